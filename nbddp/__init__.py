@@ -1,0 +1,79 @@
+"""PyTorch DDP training from inside a Jupyter kernel.
+
+    run = nbddp.notebook_launch(train, nprocs=4)    # the notebook's own model is now trained
+
+See `nbddp.notebook_launch?`, and `prepare`, `loader` and `log` for the code that runs on the ranks.
+"""
+
+import importlib as _importlib
+import sys as _sys
+import typing as _typing
+
+if _sys.platform == "win32":
+    raise ImportError("nbddp needs Linux or macOS. On Windows, run Jupyter inside WSL: https://aka.ms/wsl")
+
+from nbddp._notebook import shell as _shell
+
+if _typing.TYPE_CHECKING:
+    from nbddp._api import notebook_launch, spawn
+    from nbddp._launch.errors import WorkerError
+    from nbddp._launch.run import Run, last_run
+    from nbddp._training.collectives import barrier, broadcast, gather, main_first, mean
+    from nbddp._training.loading import loader
+    from nbddp._training.logging import log
+    from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
+    from nbddp._training.wrapping import prepare
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Run",
+    "WorkerError",
+    "barrier",
+    "broadcast",
+    "device",
+    "gather",
+    "is_main",
+    "last_run",
+    "loader",
+    "local_rank",
+    "log",
+    "main_first",
+    "mean",
+    "notebook_launch",
+    "prepare",
+    "rank",
+    "scale_lr",
+    "spawn",
+    "world_size",
+]
+
+# Names load on first use, so that the import is quick and a rank never loads the kernel's side.
+_HOMES = (
+    *("_training.ranks", "_training.logging", "_training.wrapping", "_training.loading"),
+    *("_training.collectives", "_launch.run", "_launch.errors", "_api"),
+)
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for home in _HOMES if name in __all__ else ():
+            found = getattr(_importlib.import_module(f"nbddp.{home}"), name, None)
+            if getattr(found, "__module__", None) in ("nbddp", f"nbddp.{home}"):
+                globals()[name] = found
+                return found
+        raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """For `%load_ext nbddp`, which does the same as `import nbddp`."""
+    from nbddp._notebook import extension
+
+    extension.load(shell)
+
+
+if _shell.current() is not None:
+    load_ipython_extension(_shell.current())

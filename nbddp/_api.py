@@ -1,0 +1,87 @@
+"""The two ways to launch a function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal
+
+from nbddp._launch import errors, options
+from nbddp._launch.launch import launch
+from nbddp._launch.run import Run
+from nbddp._notebook import display as displays
+
+Display = Literal["auto", "widget", "html", "text", "none"]
+
+
+def notebook_launch(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    devices: Literal["cpu"] | Sequence[int] | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    seed: int | None = None,
+    deterministic: bool = False,
+    env: Mapping[str, Any] | None = None,
+    in_place: bool = True,
+    display: Display | None = None,
+) -> Run:
+    """Call `fn(*args, **kwargs)` on several ranks, and update the notebook's models from rank 0.
+
+    Each rank has the process group ready, its device selected, torchrun's environment variables set, and
+    a copy of whatever `fn` uses from the notebook. Afterwards the models, optimizers and schedulers that it
+    used are trained in place. If a rank fails, its exception is raised here and they are left as they were.
+
+    nprocs: the number of ranks. Default: one per visible GPU, or 1 without a GPU.
+    devices: "cpu", or one GPU index per rank, such as [2, 3]. An index given twice is shared.
+    backend, timeout: of the process group. Default: NCCL on GPUs and gloo on the CPU; torch's timeout.
+    seed: Python, NumPy and torch get `seed + rank`. Default: drawn from the notebook's torch generator.
+    deterministic: use only deterministic algorithms, which can be slower.
+    env: more environment variables for the ranks.
+    in_place: False leaves the notebook's objects as they are; `run.weights` has the result.
+    display: "auto", "widget", "html", "text" or "none". Default: $NBDDP_DISPLAY, or "auto".
+    """
+    try:
+        return _launch(False, **locals())
+    except BaseException as error:
+        errors.hide_own_frames(error)
+        raise
+
+
+def spawn(
+    fn: Callable[..., Any],
+    args: Sequence[Any] = (),
+    nprocs: int | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    devices: Literal["cpu"] | Sequence[int] | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    seed: int | None = None,
+    deterministic: bool = False,
+    env: Mapping[str, Any] | None = None,
+    in_place: bool = True,
+    display: Display | None = None,
+) -> Run:
+    """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
+    try:
+        return _launch(True, **locals())
+    except BaseException as error:
+        errors.hide_own_frames(error)
+        raise
+
+
+def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, in_place: Any, display: Any, **of_ranks: Any) -> Run:
+    options.check_platform()
+    return launch(
+        fn,
+        args,
+        {} if kwargs is None else kwargs,
+        options.resolve(**of_ranks),
+        pass_rank=pass_rank,
+        in_place=options.check_flag("in_place", in_place),
+        watch=displays.choose(options.check_display(display)),
+    )

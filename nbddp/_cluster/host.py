@@ -1,0 +1,155 @@
+"""The kernel's handle on its host. It imports no torch, so that the host can warm while the kernel does."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import select
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+
+from nbddp._protocol import messages
+from nbddp._protocol.channel import Channel
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from nbddp._host.main import main; main(int(sys.argv[1]))"
+
+
+class HostError(Exception):
+    """The host does not start."""
+
+
+def host_env(extra: dict[str, str]) -> dict[str, str]:
+    env = {**os.environ, **extra}
+    env.setdefault("PYTHONHASHSEED", "0")  # sets keep their order from one host to the next
+    # Without this, importing NumPy starts threads. Each rank raises torch's count after the fork.
+    if not any(name in env for name in THREAD_VARIABLES):
+        env["OMP_NUM_THREADS"] = "1"
+    env["MPLBACKEND"] = "agg"
+    return env
+
+
+def _installed() -> list[tuple[str, int]]:
+    """Changes when a package is installed or removed."""
+    folders = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    return [(folder, os.stat(folder).st_mtime_ns) for folder in folders if os.path.isdir(folder)]
+
+
+def _library_path() -> list[str]:
+    """The notebook's folder may hold a `random.py` or a `profile.py`, which torch must not import."""
+    own = {"", ".", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "."))}
+    return [*(path for path in sys.path if isinstance(path, str) and path not in own), _PACKAGE_PARENT]
+
+
+class Host:
+    def __init__(self, env: dict[str, str]) -> None:
+        self.installed = _installed()
+        self.groups = 0
+        self.retired = False
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.channel, theirs = Channel.pair()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, str(theirs), *_library_path()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs],
+                env=env,
+                cwd="/",  # it keeps no folder of the user's busy
+                start_new_session=True,
+            )
+        finally:
+            os.close(theirs)
+        self.pid = self._process.pid
+
+    def is_usable(self) -> bool:
+        return not self.channel.ended and self._process.poll() is None and self.installed == _installed()
+
+    def last_words(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        return os.pread(self._log.fileno(), 4000, max(0, size - 4000)).decode(errors="replace").strip()
+
+    def retire(self) -> None:
+        """Take no more groups, and end with the last one."""
+        self.retired = True
+        if not self.groups:
+            self.end()
+
+    def group_closed(self) -> None:
+        with _lock:
+            self.groups -= 1
+            if self.retired:
+                self.retire()
+
+    def end(self) -> None:
+        self.channel.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2 if self.groups else 0)  # time to end its ranks
+        self._process.kill()
+        self._process.wait()
+        self._log.close()
+
+
+_lock = threading.RLock()
+_host: Host | None = None
+
+
+def warm(env: dict[str, str] | None = None) -> Host:
+    """The host, started now if there is none that is fit for use."""
+    global _host
+    with _lock:
+        if _host is not None and not _host.retired and not _host.is_usable():
+            _host.retire()
+        if _host is None or _host.retired:
+            _host = Host(env or host_env({}))
+        return _host
+
+
+def open_group(extra_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
+    """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
+    env, complaint = host_env(extra_env), ""
+    for _ in range(3):  # one host may be stale, and the next killed
+        with _lock:
+            host = warm(env)
+            channel, theirs = Channel.pair()
+            host.channel.send(messages.OpenGroup(env), [theirs])
+            os.close(theirs)
+            host.groups += 1
+        try:
+            poll = select.poll()
+            poll.register(channel, select.POLLIN)
+            while not poll.poll(100):
+                waiting()
+            reply = channel.receive()
+            if reply is not None and isinstance(reply[0], messages.GroupOpened):
+                return host, channel, reply[0].scratch
+            complaint = host.last_words()
+            host.retired = True
+        except BaseException:
+            channel.close()
+            host.group_closed()
+            raise
+        channel.close()
+        host.group_closed()
+    raise HostError(f"nbddp's host process does not start. It printed:\n{complaint or '(nothing)'}")
+
+
+def _end_at_exit() -> None:
+    if _host is not None:
+        _host.end()
+
+
+def _forget_in_child() -> None:
+    global _host, _lock
+    _host, _lock = None, threading.RLock()
+
+
+atexit.register(_end_at_exit)
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,162 @@
+"""A group of ranks on this machine."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from nbddp._cluster import host as hosts
+from nbddp._protocol import messages
+from nbddp._protocol.channel import Channel
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_MOST_READS = 16  # per pipe and poll: a rank that prints without pause must not starve the others
+_REAPING = 5.0  # seconds; a rank stuck in a GPU driver can outlast SIGKILL
+
+
+class Event(NamedTuple):
+    rank: int
+    message: Any
+    fd: int | None = None  # of a segment; the receiver closes it
+
+
+class _Pipe:
+    def __init__(self, stream: str) -> None:
+        self.stream = stream
+        self.fd, self.theirs = os.pipe()
+        os.set_blocking(self.fd, False)
+        self.ended = False
+        self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+
+    def read(self) -> str:
+        chunks = []
+        with contextlib.suppress(BlockingIOError):
+            while len(chunks) < _MOST_READS and not self.ended:
+                chunks.append(os.read(self.fd, 1 << 16))
+                self.ended = not chunks[-1]
+        return self._decode(b"".join(chunks), self.ended)
+
+
+class LocalRanks:
+    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], None]) -> None:
+        """Start the ranks. `waiting` is called while the host warms up, and may raise to give up."""
+        self.size = size
+        self.alive: set[int] = set()
+        self.pids: dict[int, int] = {}
+        self._channels: dict[int, Channel] = {}
+        self._pipes: dict[int, list[_Pipe]] = {}
+        self._selector = selectors.PollSelector()
+        self._host, self._group, self._scratch = hosts.open_group(env, waiting)
+        self._closed = False
+        try:
+            self._selector.register(self._group, selectors.EVENT_READ)
+            with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
+                listener.setblocking(True)
+                self._port = listener.getsockname()[1]
+                for rank in range(size):
+                    self._start(rank, [listener.fileno()] if rank == 0 else [])
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, rank: int, extra_fds: list[int]) -> None:
+        with contextlib.ExitStack() as handed_over:
+            self._channels[rank], theirs = Channel.pair()
+            handed_over.callback(os.close, theirs)
+            pipes = self._pipes[rank] = []
+            for stream in ("stdout", "stderr"):
+                pipes.append(_Pipe(stream))
+                handed_over.callback(os.close, pipes[-1].theirs)
+            self._group.send(messages.StartRank(rank), [theirs, *(pipe.theirs for pipe in pipes), *extra_fds])
+        self.alive.add(rank)
+        for source in (self._channels[rank], *(pipe.fd for pipe in pipes)):
+            self._selector.register(source, selectors.EVENT_READ, rank)
+
+    def network_env(self) -> dict[str, str]:
+        """Where the ranks meet. Nothing listens beyond loopback."""
+        return {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(self._port),
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+        }
+
+    def send(self, rank: int, message: object, fd: int | None = None) -> None:
+        self._channels[rank].send(message, () if fd is None else [fd])
+
+    def preload(self, modules: list[str]) -> None:
+        if modules and not self._host.retired:
+            self._host.channel.send(messages.Preload(modules))
+
+    def poll(self, timeout: float) -> list[Event]:
+        """What the ranks said and printed. A rank's last words come before the news of its death."""
+        ready = dict.fromkeys(key.data for key, _ in self._selector.select(timeout))
+        exits = self._hear_host() if None in ready else []
+        ranks = dict.fromkeys([*(rank for rank in ready if rank is not None), *(each.rank for each in exits)])
+        events = [event for rank in ranks for event in self._hear_rank(rank)]
+        return events + [Event(each.rank, each) for each in exits]
+
+    def _hear_host(self) -> list[messages.RankExited]:
+        exits = []
+        for message, _ in self._group.drain():
+            if isinstance(message, messages.RankStarted):
+                self.pids[message.rank] = message.pid
+            else:
+                exits.append(message)
+                self.alive.discard(message.rank)
+        if self._group.ended:
+            self._selector.unregister(self._group)
+            self._signal(self.alive, signal.SIGKILL)  # the ranks died with the host, but not their children
+            detail = f"nbddp's host process died, and took it along. {self._host.last_words()}".strip()
+            exits += [messages.RankExited(rank, None, detail) for rank in sorted(self.alive)]
+            self.alive.clear()
+        return exits
+
+    def _hear_rank(self, rank: int) -> list[Event]:
+        channel, events = self._channels[rank], []
+        received = channel.drain()  # first, so that all that was printed before a message is in the pipes
+        for pipe in self._pipes[rank]:
+            if text := pipe.read():
+                events.append(Event(rank, messages.Output(pipe.stream, text)))
+        for source, ended in ((channel, channel.ended), *((pipe.fd, pipe.ended) for pipe in self._pipes[rank])):
+            if ended and source in self._selector.get_map():
+                self._selector.unregister(source)
+        return events + [Event(rank, message, fds[0] if fds else None) for message, fds in received]
+
+    def _signal(self, ranks: Iterable[int], number: int) -> None:
+        for rank in self.pids.keys() & ranks:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pids[rank], number)
+
+    def close(self) -> list[Event]:
+        """Kill the ranks that are left, wait until they are gone, and give what they still printed."""
+        if self._closed:
+            return []
+        self._closed, last = True, []
+        try:
+            deadline = time.monotonic() + _REAPING
+            while self.alive and (left := deadline - time.monotonic()) > 0:
+                self._signal(self.alive, signal.SIGKILL)
+                for event in self.poll(left):
+                    if event.fd is not None:
+                        os.close(event.fd)
+                    elif isinstance(event.message, (messages.Output, messages.Progress)):
+                        last.append(event)
+        finally:
+            for channel in (*self._channels.values(), self._group):
+                channel.close()
+            for pipes in self._pipes.values():
+                for pipe in pipes:
+                    os.close(pipe.fd)
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            self._host.group_closed()
+        return last

@@ -1,0 +1,1 @@
+"""The host: one clean, warm process from which ranks are forked."""

@@ -1,0 +1,74 @@
+"""Starts one rank: by fork, or by exec where a fork of a process that has loaded torch is unsafe."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import os
+import signal
+import sys
+import traceback
+from typing import NoReturn
+
+_PR_SET_PDEATHSIG = 1
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from nbddp._host.forking import after_exec; after_exec()"
+
+
+def uses_exec() -> bool:
+    return os.environ.get("NBDDP_START_METHOD", "fork" if sys.platform == "linux" else "exec") == "exec"
+
+
+def fork_child() -> int:
+    """Fork a child that leads a process group of its own, and that dies with the host."""
+    host = os.getpid()
+    pid = os.fork()
+    # Both sides set the group, so that it exists whichever runs first and is then asked to kill it.
+    with contextlib.suppress(PermissionError, ProcessLookupError):
+        os.setpgid(pid, pid)
+    if pid == 0:
+        for number in (signal.SIGCHLD, signal.SIGTERM):
+            signal.signal(number, signal.SIG_DFL)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        if os.getppid() != host:
+            os._exit(1)
+    return pid
+
+
+def start_rank(fds: list[int], others: list[int], scratch: str) -> int:
+    """`fds` are those of `StartRank`. `others` are the host's, which the rank must not keep."""
+    pid = fork_child()
+    if pid:
+        return pid
+    try:
+        channel, stdout, stderr, *listener = fds
+        os.dup2(stdout, 1)
+        os.dup2(stderr, 2)
+        for fd in (stdout, stderr, *others):
+            os.close(fd)
+        if uses_exec():
+            for fd in (channel, *listener):
+                os.set_inheritable(fd, True)
+            numbers = ",".join(map(str, (channel, *listener)))
+            os.execv(sys.executable, [sys.executable, "-c", _BOOT, numbers, scratch, *sys.path])
+        atexit._clear()  # the host's handlers are not the job's
+        _run([channel, *listener], scratch)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def after_exec() -> NoReturn:
+    import nbddp._rank.main  # noqa: F401
+
+    gc.freeze()
+    _run([int(fd) for fd in sys.argv[1].split(",")], sys.argv[2])
+
+
+def _run(fds: list[int], scratch: str) -> NoReturn:
+    from nbddp._rank.main import main
+
+    main(fds[0], fds[1] if len(fds) > 1 else None, scratch)

@@ -1,0 +1,169 @@
+"""The host imports torch once, so that a rank costs a fork and not an import.
+
+    kernel ── channel ──────────> host           one per kernel, in a session of its own
+       ├───── a group's channel ──> │            one per launch: start ranks, hear how they ended
+       │                            ├─ fork ─> rank 0 ─> loader workers    a process group each
+       │                            └─ fork ─> rank 1
+       └───── a channel and two pipes per rank ──> ranks
+
+Forking is safe only while this process has no thread, has run no tensor operation and has not started
+the CUDA driver. So it never unpickles a job, and `preload.py` vets whatever it imports.
+
+Nothing outlives its parent: the host ends a group when the group's channel closes, and ends itself when
+the kernel's does. The kernel's interrupt goes to its own process group, and reaches none of these.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import selectors
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from nbddp._host import forking, preload
+from nbddp._protocol import messages
+from nbddp._protocol.channel import Channel
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass
+class _Group:
+    channel: Channel
+    scratch: str
+    ranks: dict[int, int] = field(default_factory=dict)  # by process id
+
+
+def main(fd: int) -> NoReturn:
+    _Host(Channel.from_fd(fd)).serve()
+
+
+class _Host:
+    def __init__(self, kernel: Channel) -> None:
+        self._kernel = kernel
+        self._groups: dict[Channel, _Group] = {}
+        self._imports = preload.Imports()
+        self._selector = selectors.PollSelector()  # epoll would be shared with the forked ranks
+        self._wakeup, self._waker = socket.socketpair()
+
+    def serve(self) -> NoReturn:
+        with self._watching_the_kernel():
+            self._imports.warm_up()
+        if sys.platform == "linux":  # the children of a killed rank come to us, and leave no zombies
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        os.register_at_fork(after_in_child=self._close_wakeup)
+        self._waker.setblocking(False)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(signal.SIGTERM, lambda *_: self._exit())
+        for source in (self._kernel, self._wakeup):
+            self._selector.register(source, selectors.EVENT_READ)
+        while True:
+            for key, _ in self._selector.select():
+                if key.fileobj is self._wakeup:
+                    self._wakeup.recv(4096)
+                    self._reap()
+                elif key.fileobj is self._kernel:
+                    self._hear_kernel()
+                else:
+                    self._hear_group(key.data)
+            if self._imports.approved and not any(group.ranks for group in self._groups.values()):
+                with self._watching_the_kernel():
+                    self._imports.load_approved()
+
+    def _close_wakeup(self) -> None:
+        signal.set_wakeup_fd(-1)
+        self._wakeup.close()
+        self._waker.close()
+
+    def _hear_kernel(self) -> None:
+        for message, fds in self._kernel.drain():
+            if isinstance(message, messages.OpenGroup):
+                self._open(Channel.from_fd(fds[0]), message.env)
+            elif isinstance(message, messages.Preload):
+                self._imports.vet(message.modules)
+        if self._kernel.ended:
+            self._exit()
+
+    def _open(self, channel: Channel, env: dict[str, str]) -> None:
+        if self._imports.are_stale(env):
+            channel.send(messages.HostStale())
+            channel.close()
+            return
+        group = self._groups[channel] = _Group(channel, tempfile.mkdtemp(prefix="nbddp-"))
+        self._selector.register(channel, selectors.EVENT_READ, group)
+        channel.send(messages.GroupOpened(group.scratch))
+
+    def _hear_group(self, group: _Group) -> None:
+        received = group.channel.drain()
+        waiting = [fd for _, fds in received for fd in fds]
+        for message, fds in received:
+            del waiting[: len(fds)]
+            # A rank that kept a later rank's channel open would hide that rank's death.
+            try:
+                pid = forking.start_rank(fds, waiting, group.scratch)
+            except OSError as error:
+                group.channel.send(messages.RankExited(message.rank, None, f"it could not be started: {error}"))
+            else:
+                group.ranks[pid] = message.rank
+                group.channel.send(messages.RankStarted(message.rank, pid))
+            for fd in fds:
+                os.close(fd)
+        if group.channel.ended:
+            self._selector.unregister(group.channel)
+            self._end(self._groups.pop(group.channel))
+
+    def _reap(self) -> None:
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return
+            if not pid:
+                return
+            self._imports.child_ended(pid)
+            for group in self._groups.values():
+                if pid in group.ranks:
+                    _kill_group(pid)
+                    group.channel.send(messages.RankExited(group.ranks.pop(pid), os.waitstatus_to_exitcode(status)))
+
+    def _end(self, group: _Group) -> None:
+        for pid in group.ranks:
+            _kill_group(pid)
+        group.channel.close()
+        shutil.rmtree(group.scratch, ignore_errors=True)
+
+    def _exit(self) -> NoReturn:
+        for group in self._groups.values():
+            self._end(group)
+        self._imports.cancel()
+        os._exit(0)
+
+    @contextlib.contextmanager
+    def _watching_the_kernel(self) -> Iterator[None]:
+        """Imports take seconds, during which the kernel may go. A thread is out of the question."""
+
+        def check(*_: object) -> None:
+            if self._kernel.hung_up():
+                self._exit()
+
+        signal.signal(signal.SIGALRM, check)
+        signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+
+
+def _kill_group(pid: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

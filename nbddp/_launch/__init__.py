@@ -1,0 +1,1 @@
+"""The kernel's side of a job: options, sending, supervising, and what comes back."""

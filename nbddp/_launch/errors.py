@@ -1,0 +1,115 @@
+"""A rank's failure, as an exception in the kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import types
+from typing import Any
+
+import tblib
+
+from nbddp._protocol import messages
+from nbddp._transfer import parcel
+from nbddp._transfer.exceptions import text_of
+from nbddp._transfer.mirror import Mirror
+from nbddp._transfer.segment import Segment
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAST_LINES = 20
+
+
+class WorkerError(RuntimeError):
+    """A rank died, or failed in a way that has no exception of its own.
+
+    `rank` is the rank that failed first. The message gives the cause and the rank's last output.
+    """
+
+    __module__ = "nbddp"
+
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Start the traceback at the user's code. A bare `raise` after this adds no frame of ours back."""
+    if os.environ.get("NBDDP_TRACEBACK") == "full":
+        return
+    link = error.__traceback__
+    while link is not None and link.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+        link = link.tb_next
+    error.__traceback__ = link
+
+
+def death(exited: messages.RankExited, output: str) -> WorkerError:
+    code = exited.code
+    if code is None:
+        cause = f"was lost: {exited.detail}"
+    elif code >= 0:
+        cause = f"exited with status {code} before it had finished."
+    else:
+        cause = f"was killed by {_signal_name(-code)}."
+    if code == -signal.SIGKILL:
+        cause += (
+            " That is often the system running out of memory: try a smaller batch, or fewer ranks or"
+            " loader workers."
+        )
+    lines = [line for line in output[-20_000:].splitlines() if not line.startswith("Extension modules: ")]
+    crash = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
+    if crash is not None:  # faulthandler's stack has the latest call first, and ends in our own frames
+        lines = [line for line in lines[max(0, crash - 5) :] if "/nbddp/_" not in line][:_LAST_LINES]
+    last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
+    return WorkerError(f"rank {exited.rank} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
+
+
+def _signal_name(number: int) -> str:
+    with contextlib.suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"
+
+
+def raised(remote: messages.RemoteError, rank: int, size: int, mirror: Mirror, segment: Segment) -> BaseException:
+    """The rank's exception as its own type, with the rank's traceback."""
+    error = _revive(remote, rank, mirror, segment)
+    if isinstance(error, SystemExit):  # it would end a script without a word
+        stand_in = WorkerError(f"rank {rank} called sys.exit({error.code!r}). To end early, return.", rank)
+        return stand_in.with_traceback(error.__traceback__)
+    error.add_note(f"Raised on rank {rank} of {size}.")
+    return error
+
+
+def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Segment) -> BaseException:
+    error = _best_form(remote, mirror, segment)
+    if error is None:
+        error = WorkerError(f"rank {rank} raised {remote.type_name}: {remote.text}", rank)
+    if remote.cause is not None:
+        error.__context__ = _revive(remote.cause, rank, mirror, segment)
+        if remote.explicit_cause:
+            error.__cause__ = error.__context__
+    frames = None if remote.traceback is None else tblib.Traceback.from_dict(remote.traceback).as_traceback()
+    return error.with_traceback(_without_columns(frames))
+
+
+def _without_columns(link: types.TracebackType | None) -> types.TracebackType | None:
+    """tblib's frames run a stub, whose columns would underline the wrong part of each line."""
+    return link and types.TracebackType(_without_columns(link.tb_next), link.tb_frame, -1, link.tb_lineno)
+
+
+def _best_form(remote: messages.RemoteError, mirror: Mirror, segment: Segment) -> BaseException | None:
+    loaded: Any = None
+    for span in remote.forms:
+        with contextlib.suppress(Exception):  # a plainer form follows
+            loaded = parcel.unpack(mirror, segment, span, copy=True).value
+            if text_of(loaded) == remote.text:
+                return loaded  # type: ignore[no-any-return]
+    if loaded is None:
+        return None
+    # Its __str__ needs something that stayed behind. A subclass is still caught as the original.
+    cls = type(loaded)
+    stand_in = type(cls.__name__, (cls,), {"__str__": lambda _: remote.text, "__module__": cls.__module__})
+    error: BaseException = stand_in.__new__(stand_in)  # type: ignore[call-overload]
+    error.args = loaded.args
+    vars(error).update(vars(loaded))
+    return error

@@ -1,0 +1,173 @@
+"""Checks a launch's options, before anything starts, and settles what they leave open."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbddp._cluster import machine
+
+DISPLAYS = ("auto", "widget", "html", "text", "none")
+
+_SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+@dataclass(frozen=True)
+class Options:
+    nprocs: int
+    gpus: tuple[int, ...] | None  # each rank's, as an index into the kernel's visible GPUs
+    visible: tuple[str, ...]  # the kernel's GPUs, as CUDA_VISIBLE_DEVICES names them
+    backend: str
+    timeout: float | None
+    seed: int | None
+    deterministic: bool
+    env: dict[str, str]
+
+    @property
+    def where(self) -> str:
+        ranks = f"{self.nprocs} rank{'s' * (self.nprocs > 1)}"
+        if self.gpus is None:
+            return f"{ranks} on the CPU"
+        return f"{ranks} on GPU{'s' * (len(self.gpus) > 1)} {', '.join(map(str, self.gpus))}"
+
+
+def check_platform() -> None:
+    if "NBDDP_RANK_OF" in os.environ:
+        raise RuntimeError(
+            "A launch cannot start inside a rank: this code already runs on each of them. Call the function "
+            "directly. If a module launches as it is imported, put that under `if __name__ == '__main__':`."
+        )
+    if not dist.is_available():
+        raise RuntimeError(f"This build of torch ({torch.__version__}) has no torch.distributed. Install another.")
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
+def check_display(display: object) -> str:
+    name = "display"
+    if display is None:
+        name, display = "NBDDP_DISPLAY", os.environ.get("NBDDP_DISPLAY") or "auto"
+    if not isinstance(display, str) or display not in DISPLAYS:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, DISPLAYS))}, not {display!r}.")
+    return display
+
+
+def resolve(
+    nprocs: Any = None,
+    devices: Any = None,
+    backend: Any = None,
+    timeout: Any = None,
+    seed: Any = None,
+    deterministic: Any = False,
+    env: Any = None,
+) -> Options:
+    if nprocs is not None and not _is_whole(nprocs):
+        raise TypeError(f"nprocs must be a whole number, such as nprocs=4, not {nprocs!r}.")
+    if nprocs is not None and nprocs < 1:
+        raise ValueError(f"nprocs must be at least 1, not {nprocs}. Leave it out for one rank per GPU.")
+    if seed is not None and not _is_whole(seed):
+        raise TypeError(f"seed must be a whole number, such as seed=0, not {seed!r}.")
+    if seed is not None and not 0 <= seed < 2**63:
+        raise ValueError(f"seed must be from 0 to 2**63 - 1, not {seed}.")
+    on_cpu = str(devices) == "cpu"
+    visible = () if on_cpu else tuple(machine.visible_gpus())
+    gpus = None if on_cpu else _gpus(devices, nprocs, len(visible))
+    return Options(
+        nprocs=len(gpus) if gpus is not None else int(nprocs or 1),
+        gpus=gpus,
+        visible=visible,
+        backend=_backend(backend, gpus),
+        timeout=_timeout(timeout),
+        seed=None if seed is None else int(seed),
+        deterministic=check_flag("deterministic", deterministic),
+        env=_env(env),
+    )
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _count(gpus: int) -> str:
+    return {0: "no GPU is", 1: "only 1 GPU is"}.get(gpus, f"only {gpus} GPUs are") + " visible"
+
+
+def _gpus(devices: Any, nprocs: int | None, visible: int) -> tuple[int, ...] | None:
+    if devices is None:
+        if nprocs is not None and 0 < visible < nprocs:
+            shared = [rank % visible for rank in range(min(nprocs, 16))]
+            raise ValueError(
+                f"nprocs={nprocs} needs {nprocs} GPUs, but {_count(visible)}. Use nprocs={visible}, or "
+                f'devices="cpu", or let ranks share a GPU with devices={shared}.'
+            )
+        return tuple(range(nprocs or visible)) if visible else None
+    if isinstance(devices, (str, bytes)) or not isinstance(devices, Sequence) or not all(map(_is_whole, devices)):
+        raise TypeError(f'devices must be "cpu" or a list of GPU indices, such as [0, 1], not {devices!r}.')
+    if not devices:
+        raise ValueError('devices is empty. List GPU indices, such as [0, 1], or use devices="cpu".')
+    for index in devices:
+        if not 0 <= index < visible:
+            choice = f"Use indices from 0 to {visible - 1}" if visible else 'Use devices="cpu", or leave it out'
+            raise ValueError(f"devices has the index {index}, but {_count(visible)}. {choice}.")
+    if nprocs not in (None, len(devices)):
+        raise ValueError(
+            f"nprocs={nprocs} does not match the {len(devices)} entries of devices={list(devices)}. "
+            "List one GPU per rank, or leave nprocs out."
+        )
+    return tuple(map(int, devices))
+
+
+def _backend(backend: Any, gpus: tuple[int, ...] | None) -> str:
+    shared = gpus is not None and len(set(gpus)) < len(gpus)
+    if backend is None:
+        return "nccl" if gpus is not None and not shared and dist.is_nccl_available() else "gloo"
+    if not isinstance(backend, str):
+        raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}.')
+    for name in (part.rpartition(":")[2] for part in backend.lower().split(",")):
+        if name == "nccl" and (gpus is None or shared):
+            why = "NCCL refuses two ranks on one GPU" if shared else "NCCL needs GPUs, and these ranks are on the CPU"
+            raise ValueError(f'{why}. Use backend="gloo", or leave it out.')
+        if name not in dist.Backend.backend_list or name == "undefined" or not dist.is_backend_available(name):
+            raise ValueError(f'This torch has no backend {name!r}. Use "gloo", or "nccl" on GPUs.')
+    return backend.lower()
+
+
+def _timeout(timeout: Any) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is None:
+        return None
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or a timedelta, not {timeout!r}.")
+    if not 0 < float(seconds) < math.inf:
+        raise ValueError(f"timeout must be above 0 and finite, not {timeout!r}. Leave it out for torch's default.")
+    return min(float(seconds), 1e9)
+
+
+def _env(env: Any) -> dict[str, str]:
+    if env is None:
+        return {}
+    if not isinstance(env, Mapping):
+        raise TypeError(f'env must be a dict, such as {{"NCCL_DEBUG": "INFO"}}, not {env!r}.')
+    checked = {}
+    for name, value in env.items():
+        if not isinstance(name, str) or not isinstance(value, (str, int, float, os.PathLike)):
+            raise TypeError(f"env must map names to text or numbers, and has {name!r}: {value!r}.")
+        text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+        if not name or "=" in name or "\0" in name + text:
+            raise ValueError(f"env has {name!r}: {value!r}, which cannot be an environment variable.")
+        if name in _SET_PER_RANK or name == "CUDA_VISIBLE_DEVICES":
+            raise ValueError(f"nbddp sets {name} for each rank. Take it out of env, and use nprocs or devices.")
+        checked[name] = text
+    return checked

@@ -1,0 +1,144 @@
+"""Gathers what a function needs from the notebook, and refuses what cannot be sent."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from nbddp._launch import user_modules
+from nbddp._transfer import code, kinds, paths, wrappers
+from nbddp._transfer.mirror import Entry, Mirror, Survey
+from nbddp._transfer.parcel import Outbox
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.segment import Span
+
+_LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
+_UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
+
+
+def name_of(fn: Any) -> str:
+    name = getattr(getattr(fn, "func", fn), "__name__", None)
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str, Any]:
+    """Raise unless `fn` can be called with these. Returns the function and its arguments by name."""
+    launcher = "spawn" if pass_rank else "notebook_launch"
+    if not callable(fn) or isinstance(fn, nn.Module):
+        raise TypeError(
+            f"{launcher} needs a function, but got {'None' if fn is None else 'a ' + type(fn).__name__}. Pass the "
+            f"function itself, not its result: {launcher}(train, args=(5,)), not {launcher}(train(5))."
+        )
+    name = name_of(fn)
+    if not isinstance(args, (tuple, list)):
+        shown = repr(args) if isinstance(args, (int, float, str)) else "value"
+        raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=({shown},).")
+    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
+        raise TypeError(f"kwargs must be a dict from argument names to values, not {type(kwargs).__name__}.")
+    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"{name} uses `yield` or `async`, so calling it would run nothing. Pass a plain function.")
+    try:
+        # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
+        signature = inspect.signature(fn, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return {name: fn, f"{name} -> args": args, f"{name} -> kwargs": kwargs}
+    try:
+        bound = signature.bind(*[0] * pass_rank, *args, **kwargs)
+    except TypeError as error:
+        hint = "spawn passes the rank first, then args." if pass_rank else "Check args= and kwargs=."
+        if not pass_rank and next(iter(signature.parameters), "").endswith("rank"):
+            hint = "For a function that takes the rank first, use nbddp.spawn."
+        raise TypeError(f"The arguments do not fit {name}({', '.join(signature.parameters)}): {error}. {hint}") from None
+    return {name: fn, **{f"{name} -> {parameter}": value for parameter, value in bound.arguments.items()}}
+
+
+def pack_call(
+    outbox: Outbox,
+    mirror: Mirror,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    roots: dict[str, Any],
+) -> tuple[Payload, Span]:
+    patches = user_modules.patches()
+    roots = {**roots, **{f"{module.__name__}.{name}": value for module, name, value in patches}}
+    survey = mirror.survey(roots.values())
+    refuse_unsendable(mirror, roots, survey.entries)
+    strings = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
+    add_names_looked_up(mirror, survey, (), strings)
+
+    stateful = [entry for entry in survey.entries if _is_stateful(entry)]
+    modules = [entry for entry in stateful if isinstance(entry.obj, nn.Module)]
+    inside = {id(inner) for entry in modules for inner in entry.obj._modules.values()}
+    tops = [entry for entry in modules if id(entry.obj) not in inside]
+    models: dict[str, nn.Module] = {}
+    for entry, path in paths.paths_to(mirror, {**roots, **survey.names}, tops).items():
+        name = paths.variable_in(path)
+        models[name if name not in models else f"{name}_{len(models)}"] = wrappers.unwrap(entry.obj)
+
+    payload = Payload(fn, tuple(args), dict(kwargs), roots, [entry.obj for entry in stateful], models, patches)
+    span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
+    for entry in survey.entries:
+        entry.shared = True
+    return payload, span
+
+
+def _is_stateful(entry: Entry) -> bool:
+    return entry.kind is not kinds.CLASS and kinds.is_stateful(type(entry.obj))
+
+
+def pack(outbox: Outbox, value: Any, **parts: Any) -> Span:
+    try:
+        return outbox.pack(value, **parts)
+    except pickle.PicklingError as error:
+        if isinstance(error.__cause__, RecursionError):
+            raise ValueError(
+                "Something that the ranks need is nested too deeply to be sent, as a long linked list is. "
+                "Flatten it, or build it on the ranks."
+            ) from None
+        raise
+
+
+def refuse_unsendable(mirror: Mirror, roots: Mapping[str, Any], entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if entry.error is None:
+            continue
+        if paths.is_one_shot(entry):
+            advice = "An iterator cannot be copied: make it on the ranks, or turn it into a list."
+        else:
+            advice = (
+                "Create it in the code that runs on the ranks, so that each has its own, and keep it out of "
+                "the objects that this code uses (a class can leave it out in `__getstate__`)."
+            )
+        raise TypeError(f"Cannot send this to the ranks: {paths.explain(mirror, roots, entry)}\n{advice}")
+
+
+def add_names_looked_up(mirror: Mirror, survey: Survey, cell: Iterable[types.CodeType], strings: list[str]) -> None:
+    """Add what code may ask for by a name in a string, as `globals()[name]` and `torch.load` do.
+
+    That is a guess, so whatever cannot be sent is left out and not refused.
+    """
+    namespace = code.namespace()
+    functions = [entry.obj for entry in survey.entries if entry.kind is kinds.FUNCTION]
+    wanted: list[str] = []
+    for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
+        used = code.uses(each)
+        by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
+        if by_name or ("load" in used.words and not _UNPICKLERS.isdisjoint(used.words)):
+            sorts = (type, types.FunctionType) if by_name else (type,)
+            wanted += (name for name, value in namespace.items() if issubclass(type(value), sorts))
+        if by_name:
+            wanted += (*sorted(used.strings), *strings)
+    reached = set(survey.entries)
+    for name in dict.fromkeys(wanted):
+        if name in namespace and name not in survey.names and not name.startswith("_"):
+            extra = mirror.survey(names=[name])
+            if not any(entry.error for entry in extra.entries):
+                survey.names.update(extra.names)
+                survey.entries += [entry for entry in extra.entries if entry not in reached]
+                reached.update(extra.entries)

@@ -1,0 +1,107 @@
+"""Starts a group of ranks and tells each who it is."""
+
+from __future__ import annotations
+
+import os
+import sys
+import uuid
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from nbddp._cluster import host, machine
+from nbddp._cluster.local import LocalRanks
+from nbddp._launch import user_modules
+from nbddp._launch.errors import WorkerError
+from nbddp._launch.options import Options
+from nbddp._protocol import messages
+from nbddp._transfer import settings
+
+
+def draw_seed(options: Options) -> int:
+    if options.seed is not None:
+        return options.seed
+    return int(torch.randint(2**31 - 1, (), device="cpu"))
+
+
+def surroundings() -> messages.Surroundings:
+    filters = [
+        (action, _pattern(message), f"{category.__module__}.{category.__qualname__}", _pattern(module), line)
+        for action, message, category, module, line in warnings.filters
+    ]
+    return messages.Surroundings(
+        cwd=os.getcwd(),
+        path=[os.fspath(entry) for entry in sys.path],
+        argv=list(sys.argv),
+        env=dict(os.environ),
+        torch_settings=settings.read(),
+        warning_filters=filters,
+        modules=user_modules.describe(),
+    )
+
+
+def _pattern(pattern: object) -> str:
+    return str(getattr(pattern, "pattern", pattern) or "")
+
+
+def start_ranks(options: Options, seed: int, waiting: Callable[[], None]) -> LocalRanks:
+    around = surroundings()
+    try:
+        ranks = LocalRanks(options.nprocs, options.env, waiting)
+    except host.HostError as error:
+        raise WorkerError(str(error)) from None
+    try:
+        given = {**around.env, **options.env}
+        threads = None
+        if not any(name in given for name in host.THREAD_VARIABLES):
+            threads = max(1, machine.usable_cores() // options.nprocs)
+        shared = {**_defaults(options, threads, given), **ranks.network_env(), **_torchrun_env(options), **options.env}
+        distinct = list(dict.fromkeys(options.gpus or ()))
+        shared["CUDA_VISIBLE_DEVICES"] = ",".join(options.visible[index] for index in distinct)
+        for rank in range(options.nprocs):
+            setup = messages.Setup(
+                rank=rank,
+                local_rank=rank,
+                world_size=options.nprocs,
+                gpu=None if options.gpus is None else distinct.index(options.gpus[rank]),
+                backend=options.backend,
+                timeout=options.timeout,
+                seed=seed,
+                deterministic=options.deterministic,
+                threads=threads,
+                env={**shared, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))},
+                surroundings=around,
+            )
+            ranks.send(rank, setup)
+    except BaseException:
+        ranks.close()
+        raise
+    return ranks
+
+
+def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> dict[str, str]:
+    """Variables that give way to the user's own."""
+    env = {"PYTHONHASHSEED": "0", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if threads is not None:
+        env["OMP_NUM_THREADS"] = str(threads)
+    if options.gpus is None:
+        env["ACCELERATE_USE_CPU"] = "true"  # or accelerate trains each rank alone, without a word
+    if options.deterministic:
+        env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+    return {name: value for name, value in env.items() if name not in given}
+
+
+def _torchrun_env(options: Options) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.nprocs)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # whoever opens the store again joins it as a client
+        "NBDDP_RANK_OF": str(os.getpid()),
+        "MPLBACKEND": "agg",
+    }

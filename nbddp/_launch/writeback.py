@@ -1,0 +1,88 @@
+"""Brings a rank's changes into the notebook's own objects, each on the device that it had."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nbddp._transfer import kinds, optimizers
+from nbddp._transfer.memory import CPU
+from nbddp._transfer.mirror import Mirror, held_by
+from nbddp._transfer.parcel import Delivery
+
+
+def apply(delivery: Delivery, stateful: Sequence[Any], *, ranks_on_gpus: bool) -> None:
+    """Whole or not at all. A tensor that is new to a model or an optimizer joins its owner's device."""
+    homes = _gpu_homes(delivery.mirror, stateful)
+
+    def place() -> None:
+        for owner, home in homes:
+            scratch = Mirror(in_kernel=True, watch=False)
+            scratch.survey([owner])
+            for entry in held_by(scratch.entries_of([owner])):
+                arrival = delivery.loader.arrivals.get(id(entry.obj))
+                if arrival is not None and (arrival.was_on_gpu or not ranks_on_gpus):
+                    delivery.loader.move(entry.obj, home)
+            scratch.clear()
+        for owner, _ in homes:
+            if isinstance(owner, torch.optim.Optimizer):
+                optimizers.follow_parameters(owner)
+
+    delivery.apply(then=place)
+
+
+def _gpu_homes(mirror: Mirror, stateful: Sequence[Any]) -> list[tuple[Any, torch.device]]:
+    if not torch.cuda.is_initialized():
+        return []
+    inside = {id(inner) for obj in stateful if isinstance(obj, nn.Module) for inner in obj._modules.values()}
+    homes = []
+    for obj in stateful:
+        if id(obj) not in inside:
+            held = held_by(mirror.entries_of([obj]))
+            devices = (entry.obj.device for entry in held if entry.kind is kinds.BYTES)
+            if (home := next((device for device in devices if device != CPU), None)) is not None:
+                homes.append((obj, home))
+    return homes
+
+
+def refuse_spread(models: Mapping[str, nn.Module]) -> None:
+    for name, model in models.items():
+        gpus = {str(tensor.device) for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
+        if len(gpus) > 1:
+            raise ValueError(
+                f"{name} is spread over {', '.join(sorted(gpus))}, but each rank holds a whole model on one "
+                f"GPU. Move it to one device first, as with {name}.cpu()."
+            )
+
+
+class Outline(NamedTuple):
+    """As much of a model as it takes to say how it changed."""
+
+    layers: dict[str, type]
+    tensors: dict[str, tuple[torch.dtype, tuple[int, ...] | None]]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> Outline:
+        tensors = {
+            name: (tensor.dtype, None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape))
+            for name, tensor in model.named_parameters()
+        }
+        return cls({name: type(module) for name, module in model.named_modules()}, tensors)
+
+    def changes(self, new: Outline) -> str | None:
+        both = [(old, new.tensors[name]) for name, old in self.tensors.items() if name in new.tensors]
+        dtypes = {f"{old[0]} to {now[0]}".replace("torch.", "") for old, now in both if old[0] != now[0]}
+        counts = {
+            "layer{} added": len(new.layers.keys() - self.layers.keys()),
+            "layer{} removed": len(self.layers.keys() - new.layers.keys()),
+            "layer{} replaced": sum(new.layers.get(name, cls) is not cls for name, cls in self.layers.items()),
+            "parameter{} resized": sum(old[1] not in (None, now[1]) for old, now in both),
+        }
+        if not any(counts.values()):
+            counts["parameter{} added or removed"] = len(new.tensors.keys() ^ self.tensors.keys())
+        found = [f"{count} {what.format('s' * (count > 1))}" for what, count in counts.items() if count]
+        found += [f"dtype changed from {change}" for change in sorted(dtypes)]
+        return ", ".join(found) or None

@@ -1,0 +1,1 @@
+"""What the notebook shows, and the magics. It only reads a run's state."""

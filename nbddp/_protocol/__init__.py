@@ -1,0 +1,1 @@
+"""Typed messages, and the channel that carries them between processes."""

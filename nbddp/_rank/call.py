@@ -1,0 +1,176 @@
+"""The job of `notebook_launch`: call the function, and send back its value and what it trained."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbddp._protocol import messages
+from nbddp._rank import context, models, setup, unshard
+from nbddp._rank.link import Link
+from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
+from nbddp._transfer.mirror import Entry, Mirror, Survey, held_by
+from nbddp._transfer.parcel import Outbox
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.segment import Segment, Span
+
+
+class CallJob:
+    def __init__(self, call: messages.Call, mirror: Mirror, link: Link, found: models.Models) -> None:
+        assert context.current is not None
+        self._rank = context.current
+        self._call = call
+        self._mirror = mirror
+        self._link = link
+        self._found = found
+        self._sent_models: dict[nn.Module, str] = {}
+
+    def run(self, segment: Segment) -> None:
+        preloaded = set(sys.modules)
+        with segment:
+            delivery = parcel.unpack(self._mirror, segment, self._call.parcel, gpu=self._rank.device)
+            delivery.apply()
+        delivery.enter(snapshot=self._rank.rank == 0)
+        payload: Payload = delivery.value
+        self._sent_models = {model: name for name, model in payload.models.items()}
+        originals = {module: dict(module._parameters) for model in self._sent_models for module in model.modules()}
+        for module, name, replacement in payload.patches:
+            setattr(module, name, replacement)
+        setup.seed()
+
+        arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
+        with self._link.reporting():
+            value = payload.fn(*arguments, **payload.kwargs)
+
+        unshard.unshard([*self._sent_models, *self._found.trained], originals)
+        if self._rank.rank == 0:
+            self._return_all(value, delivery, [name for name in sys.modules if name not in preloaded])
+            return
+        with Outbox(self._mirror) as outbox:
+            self._link.send(messages.Returned(self._pack_value(outbox, value)), outbox.segment)
+
+    def salvage(self) -> None:
+        """Runs in a thread, while the job may be stuck."""
+        with Outbox(self._mirror) as outbox, _beside_the_job(self._rank.device):
+            stepped = list(self._found.trained) or list(self._sent_models)
+            self._link.send(messages.Salvaged(self._pack_weights(outbox, stepped)), outbox.segment)
+
+    def _return_all(self, value: Any, delivery: parcel.Delivery, imported: list[str]) -> None:
+        mirror, payload = self._mirror, delivery.value
+        mirror.watch_new = False
+        survey = mirror.survey([*payload.roots.values(), *payload.stateful, *delivery.bindings.values()])
+        owned = held_by(mirror.entries_of(payload.stateful))
+        unchanged = {entry.obj for entry in survey.entries if entry.kind is kinds.BYTES and not entry.dirty}
+        as_sent = {memory: span for memory, span in delivery.loader.new_memory.items() if memory in unchanged}
+        changed_models = [model for model in self._sent_models if self._has_new_weights(model)]
+
+        with Outbox(mirror, as_sent=as_sent) as outbox:
+            result = messages.Returned(self._pack_value(outbox, value), imported=imported)
+            result.weights = self._pack_weights(outbox, changed_models)
+            if self._call.in_place:
+                result.update = self._pack_update(outbox, payload, owned)
+                result.own_value = self._pack_own_value(outbox, value, payload, result)
+                result.notes += _left_behind(mirror, survey, set(owned), delivery)
+            if self._found.forgotten:
+                result.notes.append(f"run.all_weights has only the last {models.MOST_KEPT} models that were trained.")
+            self._link.send(result, outbox.segment)
+
+    def _has_new_weights(self, model: nn.Module) -> bool:
+        tensors = self._mirror.entries_of([*model.parameters(), *model.buffers()])
+        buffers = [child for entry in tensors for child in entry.children if child.kind is kinds.BYTES]
+        return any(entry.dirty for entry in buffers)
+
+    def _pack_value(self, outbox: Outbox, value: Any) -> Span | str:
+        try:
+            return outbox.pack(value, has=parcel.is_shared_code)
+        except Exception as error:
+            return paths.why_not(self._mirror, {"the value": value}, error)
+
+    def _pack_own_value(self, outbox: Outbox, value: Any, payload: Payload, result: messages.Returned) -> Span | None:
+        """After `model = run.value` the notebook's optimizer must still point at `model`."""
+        stateful = {entry for entry in self._mirror.entries_of(payload.stateful) if entry.shared}
+        if value is None or not stateful or isinstance(result.value, str) or isinstance(result.update, str):
+            return None
+        met = []
+
+        def has(entry: Entry) -> bool:
+            if entry in stateful:
+                met.append(entry)
+            return entry in stateful or parcel.is_shared_code(entry)
+
+        span = outbox.pack(value, has=has)
+        return span if met else None
+
+    def _pack_update(self, outbox: Outbox, payload: Payload, owned: list[Entry]) -> Span | str:
+        updates = [entry for entry in owned if entry.dirty and entry.shared]
+        try:
+            return outbox.pack(settings.read_hook_counter(), updates=updates, new=outbox.new_entries((), updates))
+        except Exception as error:
+            return paths.why_not(self._mirror, {**payload.models, **payload.roots}, error)
+
+    def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
+        trained = models.outermost(list(self._found.trained))
+        named: dict[str, nn.Module] = {}
+        for model in models.outermost([*trained, *changed]):
+            name = base = self._sent_models.get(model) or self._found.trained[model]
+            while name in named:
+                name = f"{base}_{len(named)}" if name == base else f"{name}_"
+            named[name] = model
+        try:
+            for name, model in named.items():
+                if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+                    return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
+            weights = {name: wrappers.bare_state_dict(model) for name, model in named.items()}
+            span = outbox.pack(weights, has=parcel.is_shared_code)
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return messages.Weights(span, [name for name, model in named.items() if model in trained])
+
+
+def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], delivery: parcel.Delivery) -> list[str]:
+    """One line for whatever else the job changed, which the notebook will not see."""
+    namespace, sent = code.namespace(), delivery.bindings
+    roots = {**delivery.value.roots, **sent}
+    writes = {
+        name
+        for entry in survey.entries
+        if entry.kind is kinds.FUNCTION and entry.obj.__globals__ is namespace
+        for name in code.uses(entry.obj.__code__).writes
+    }
+    names = [name for name in sorted(writes) if name in namespace and _is_rebound(name, namespace[name], sent)]
+    arrived = {id(obj) for obj in delivery.new[1]}
+    changed = [
+        entry
+        for entry in survey.entries
+        if entry.dirty and id(entry.obj) in arrived and entry not in owned and _is_worth_a_word(entry)
+    ]
+    names += [paths.variable_in(path) for path in paths.paths_to(mirror, roots, changed[:100]).values()]
+    names = list(dict.fromkeys(names))
+    if not names:
+        return []
+    listed = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
+    it = "it" if len(names) == 1 else "them"
+    return [f"Rank 0 changed {listed}, but the notebook's own did not change. Return {it} from the function."]
+
+
+def _is_rebound(name: str, value: Any, sent: dict[str, Any]) -> bool:
+    return name not in sent or wrappers.unwrap(value) is not wrappers.unwrap(sent[name])
+
+
+def _is_worth_a_word(entry: Entry) -> bool:
+    """Not the bookkeeping that comes with merely using an object."""
+    if entry.kind is kinds.FUNCTION or isinstance(entry.obj, torch.utils.data.Sampler):
+        return False
+    return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp"))
+
+
+@contextlib.contextmanager
+def _beside_the_job(device: torch.device) -> Iterator[None]:
+    # The job's stream may be waiting for a collective that will never end.
+    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
+        yield

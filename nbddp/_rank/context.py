@@ -1,0 +1,32 @@
+"""Who this rank is. It is all that the training helpers know of the rank."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from nbddp._rank.ddp import note_built, refit, release
+from nbddp._transfer.wrappers import Transparent, inner_of, local_of, unwrap
+
+__all__ = ["Context", "Transparent", "current", "inner_of", "local_of", "note_built", "refit", "release", "unwrap"]
+
+
+@dataclass
+class Context:
+    rank: int
+    local_rank: int
+    world_size: int
+    local_world_size: int
+    device: torch.device
+    seed: int  # the run's, the same on all ranks
+    pid: int = field(default_factory=os.getpid)  # loader workers inherit the context, and have another
+    # Name, step, value, time and, for a value still on its way from the GPU, the event that ends the copy.
+    logged: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
+    next_step: dict[str, int] = field(default_factory=dict)
+
+
+current: Context | None = None

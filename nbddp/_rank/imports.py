@@ -1,0 +1,76 @@
+"""How a rank imports: the user's own modules as they are on disk, with what the notebook set on them."""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from nbddp._protocol.messages import UserModule
+
+_Hook = Callable[[types.ModuleType], None]
+
+_user_modules: dict[str, UserModule] = {}
+_hooks: dict[str, _Hook] = {}
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder)
+
+
+def use(modules: dict[str, UserModule]) -> None:
+    for name, module in modules.items():
+        known, _user_modules[name] = _user_modules.get(name), module
+        loaded = sys.modules.get(name)
+        if loaded is not None and getattr(loaded, "__file__", None) != module.file:
+            del sys.modules[name]  # the user's module has the name of one that the host imported
+        elif loaded is not None and (known is None or known.settings != module.settings):
+            _apply_settings(loaded)
+
+
+def after_import(name: str, hook: _Hook) -> None:
+    """Call `hook` with a module once it is imported, without importing it."""
+    if name in sys.modules:
+        hook(sys.modules[name])
+    else:
+        _hooks[name] = hook
+
+
+def _apply_settings(module: types.ModuleType) -> None:
+    for (*owners, name), value in _user_modules[module.__name__].settings.items():
+        owner = functools.reduce(lambda obj, step: getattr(obj, step, None), owners, module)  # type: ignore[arg-type,return-value]
+        if owner is not None:  # the file may have lost it since
+            setattr(owner, name, value)
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    def get_code(self, fullname: str) -> types.CodeType | None:
+        if fullname not in _user_modules:
+            return super().get_code(fullname)
+        # Cached bytecode goes by whole seconds and by size, and would miss a quick edit of one digit.
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        if self.name in _user_modules:
+            _apply_settings(module)
+        if self.name in _hooks:
+            _hooks.pop(self.name)(module)
+
+
+class _Finder:
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        if name in _user_modules:
+            file: str | None = _user_modules[name].file  # the notebook may have loaded it by its path
+        elif name in _hooks and (found := importlib.machinery.PathFinder.find_spec(name, path)):
+            file = found.origin
+        else:
+            return None
+        if file is None or not file.endswith(".py"):
+            return None
+        return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))

@@ -1,0 +1,80 @@
+"""A rank's reports to the kernel. The training loop only notes bars and metrics; a thread sends them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from nbddp._protocol import messages
+from nbddp._protocol.channel import Channel
+from nbddp._rank import context
+from nbddp._transfer.segment import Segment
+
+_INTERVAL = 0.1
+
+_libc = ctypes.CDLL(None)
+
+
+class Link:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._bars: dict[int, messages.Bar] = {}
+        self._flushing = threading.Lock()
+        self._busy = threading.Event()
+        threading.Thread(target=self._report, name="nbddp-reporter", daemon=True).start()
+
+    def send(self, message: object, segment: Segment | None = None) -> None:
+        """Send a message, after everything that was printed or logged before it."""
+        self.flush(wait_for_gpu=not isinstance(message, (messages.Raised, messages.Salvaged)))
+        _libc.fflush(None)
+        self._channel.send(message, [segment.fd] if segment is not None else ())
+
+    def show_bar(self, bar: messages.Bar) -> None:
+        self._bars[bar.id] = bar
+
+    @contextlib.contextmanager
+    def reporting(self) -> Iterator[None]:
+        self._busy.set()
+        try:
+            yield
+        finally:
+            self._busy.clear()
+
+    def flush(self, *, wait_for_gpu: bool = False) -> None:
+        with self._flushing:
+            for stream in (sys.__stdout__, sys.__stderr__):
+                with contextlib.suppress(ValueError):  # the user's code closed it
+                    stream.flush()  # type: ignore[union-attr]
+            bars = [self._bars.pop(key) for key in list(self._bars)]
+            metrics = list(_take_metrics(wait_for_gpu))
+            if bars or metrics:
+                self._channel.send(messages.Progress(bars, metrics))
+
+    def _report(self) -> None:
+        while self._busy.wait():
+            time.sleep(_INTERVAL)
+            self.flush()
+
+
+def _take_metrics(wait_for_gpu: bool) -> Iterator[tuple[str, int, float, float]]:
+    logged = context.current.logged if context.current is not None else None
+    for _ in range(len(logged or ())):
+        assert logged is not None
+        name, step, value, when, copied = logged[0]
+        if copied is not None and wait_for_gpu:
+            copied.synchronize()
+        elif copied is not None and not _has_happened(copied):
+            return
+        logged.popleft()
+        yield name, step, float(value), when
+
+
+def _has_happened(event: object) -> bool:
+    try:
+        return bool(event.query())  # type: ignore[attr-defined]
+    except RuntimeError:
+        return False  # the GPU has failed, which the job itself is about to report

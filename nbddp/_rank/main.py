@@ -1,0 +1,103 @@
+"""A rank's life: set up, run what the kernel sends, end when told to or when the kernel is gone."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import multiprocessing.process
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from typing import Any, NoReturn
+
+from nbddp._protocol import messages
+from nbddp._protocol.channel import Channel, Received
+from nbddp._rank import failure, setup
+from nbddp._rank.call import CallJob
+from nbddp._rank.link import Link
+from nbddp._rank.models import Models
+from nbddp._transfer.mirror import Mirror
+from nbddp._transfer.segment import Segment
+
+
+def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
+    """stdout and stderr are already the kernel's pipes."""
+    code = 1
+    try:
+        for name, fd in (("stdout", 1), ("stderr", 2)):
+            stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
+        faulthandler.enable(all_threads=False)
+        # multiprocessing puts sockets in a folder that a killed process would leave behind.
+        multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
+        _Rank(Channel.from_fd(channel_fd), listener_fd).serve()
+        code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)  # never back into the host's code, and past destructors that can hang
+
+
+class _Rank:
+    def __init__(self, channel: Channel, listener_fd: int | None) -> None:
+        self._channel = channel
+        self._listener_fd = listener_fd
+        self._link = Link(channel)
+        self._mirror = Mirror(in_kernel=False)
+        self._models = Models()
+        self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
+        self._job: CallJob | None = None
+
+    def serve(self) -> None:
+        threading.Thread(target=self._listen, name="nbddp-control", daemon=True).start()
+        pid = os.getpid()
+        while True:
+            message, fds = self._inbox.get()
+            if isinstance(message, messages.Exit):
+                return _run_exit_handlers()
+            try:
+                self._handle(message, fds)
+            except BaseException as error:
+                if os.getpid() != pid:
+                    raise  # a child that the user's code forked, on its way out
+                failure.report(error, self._mirror, self._link)
+
+    def _handle(self, message: Any, fds: list[int]) -> None:
+        match message:
+            case messages.Setup():
+                setup.set_up(message, self._listener_fd, self._link, self._models)
+            case messages.Call():
+                self._job = CallJob(message, self._mirror, self._link, self._models)
+                self._job.run(Segment(fds[0]))
+
+    def _listen(self) -> None:
+        """Runs in a thread, so that the kernel is heard while the job sits in a collective."""
+        while (received := self._channel.receive()) is not None:
+            if isinstance(received[0], messages.Salvage):
+                threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+            else:
+                self._inbox.put(received)
+        os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
+
+    def _salvage(self) -> None:
+        if self._job is None:
+            self._link.send(messages.Salvaged("the job had not started"))
+        else:
+            self._job.salvage()
+
+
+def _run_exit_handlers() -> None:
+    """What Python does at exit, which is where writers and loggers flush their files."""
+    with contextlib.suppress(AttributeError):
+        threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    logging.shutdown()
+    setup.release_namespace()
+    sys.stdout.flush()
+    sys.stderr.flush()

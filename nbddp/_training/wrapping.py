@@ -1,0 +1,200 @@
+"""`prepare`, and the wrappers that it returns."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from nbddp._rank import context
+from nbddp._training import ranks
+from nbddp._training.batches import to_device
+
+
+class _Prepared(context.Transparent):
+    """Looks like the model inside: the same attributes, and the same keys in its state dict."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            # DDP asks whether it has some private attributes of its own, and the model must not answer.
+            if name == "module" or name.startswith("__") or "_ready" not in vars(self):
+                raise
+        return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `net.temperature = 0.5` would otherwise be read back from the wrapper, and never reach the model.
+        is_own = "_ready" not in vars(self) or name in vars(self) or name == "module" or name.startswith("_")
+        if is_own or not hasattr(self.module, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.module[key]  # type: ignore[index]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`torch.save(net)` and `copy.deepcopy(net)` give the bare model, which needs no process group."""
+        return context.unwrap, (self.module,)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return context.unwrap(self).state_dict(*args, **kwargs)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        bare = context.unwrap(self)
+        for prefix in ("module.", "_orig_mod.", "module."):
+            if state_dict and prefix[:-1] not in bare._modules and all(key.startswith(prefix) for key in state_dict):
+                state_dict = state_dict.copy()
+                nn.modules.utils.consume_prefix_in_state_dict_if_present(state_dict, prefix)
+        return bare.load_state_dict(state_dict, *args, **kwargs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+        """Inside another module: give the keys the path that the loader is about to walk."""
+        path, inner = "", self
+        while (deeper := context.inner_of(inner)) is not None:
+            path, inner = path + next(iter(inner._modules)) + ".", deeper
+        own = "module" in inner._modules
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            rest = key.removeprefix(prefix)
+            rest = rest if own else rest.removeprefix("module.").removeprefix("_orig_mod.")
+            state_dict[prefix + path + rest] = state_dict.pop(key)
+        for name, metadata in list(getattr(state_dict, "_metadata", {}).items()):
+            if f"{name}.".startswith(prefix):
+                state_dict._metadata[f"{prefix}{path}{f'{name}.'.removeprefix(prefix)}"[:-1]] = metadata  # type: ignore[attr-defined]
+
+
+class Distributed(_Prepared, DistributedDataParallel):
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        DistributedDataParallel.__init__(self, module, **options)
+        self.training = module.training
+        self._ready = True
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            return DistributedDataParallel.forward(self, *inputs, **kwargs)
+        # DDP would broadcast the buffers, and hang when one rank evaluates alone or has a batch more.
+        if self.device_ids:
+            inputs, kwargs = to_device((inputs, kwargs), self.device)
+        return self.module(*inputs, **kwargs)
+
+
+class Alone(_Prepared):
+    """For one process, and for a model with nothing to train."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self._ready = True
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        first = next(self.module.parameters(), None)
+        if first is not None and first.is_cuda:
+            inputs, kwargs = to_device((inputs, kwargs), first.device)  # as DDP does
+        return self.module(*inputs, **kwargs)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+
+class Parallel(_Prepared, nn.DataParallel[nn.Module]):
+    def __init__(self, module: nn.Module) -> None:
+        nn.DataParallel.__init__(self, module)
+        self.training = module.training
+        self._ready = True
+
+    no_sync = Alone.no_sync
+
+
+_DDP_OPTIONS = set(inspect.signature(DistributedDataParallel).parameters) - {"module"}
+
+
+def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = False, **ddp_options: Any) -> Any:
+    """Move a model to this rank's device and wrap it in DistributedDataParallel. Call the result.
+
+    The parameters stay the same objects, so an optimizer made earlier still works. The result has the
+    model's attributes and state dict keys, and `.module` is the bare model. Preparing a model again gives
+    the same wrapper, rebuilt if the trainable parameters or the options changed. Under `torch.no_grad()`
+    a forward pass involves no other rank. A model with nothing to train gets rank 0's values.
+
+    An object with a `distribute_models(update)` method chooses what to wrap: it calls `update(submodule)`
+    and keeps the result.
+
+    sync_batchnorm: compute BatchNorm's statistics over all ranks. It needs GPUs.
+    data_parallel: outside a launch, use DataParallel on all GPUs and not just one.
+    ddp_options: passed on to DistributedDataParallel, such as `find_unused_parameters=True`.
+    """
+    if unknown := ddp_options.keys() - _DDP_OPTIONS:
+        raise TypeError(f"prepare has no option {min(unknown)!r}. DDP's are: {', '.join(sorted(_DDP_OPTIONS))}.")
+    while isinstance(module, (context.Transparent, DistributedDataParallel, nn.DataParallel)):
+        module = module.module
+    if callable(getattr(module, "distribute_models", None)):
+        if isinstance(module, nn.Module):
+            module.to(ranks.device())
+        module.distribute_models(
+            lambda inner: prepare(inner, sync_batchnorm=sync_batchnorm, data_parallel=data_parallel, **ddp_options)
+        )
+        return module
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            f"prepare takes one torch.nn.Module, not a {type(module).__name__}. An optimizer needs no "
+            "preparing, and nbddp.loader shards a dataset."
+        )
+    if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.world_size() > 1:
+        raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
+
+    device = ranks.device()
+    module.to(device)
+    if not ranks.join_group():
+        spread = data_parallel and torch.cuda.device_count() > 1
+        return _wrap(module, Parallel if spread else Alone, {})
+    if sync_batchnorm:
+        _sync_batchnorm(module, device)
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        _take_rank_zeros_values(module)
+        return _wrap(module, Alone, {})
+    return _wrap(module, Distributed, {"device_ids": [device] if device.type == "cuda" else None, **ddp_options})
+
+
+def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _Prepared:
+    local = context.local_of(context.unwrap(module))
+    wrapper = local.wrapper
+    if type(wrapper) is not cls:
+        if isinstance(wrapper, DistributedDataParallel):
+            context.release(wrapper)
+        wrapper = local.wrapper = cls(module, **options)
+        context.note_built(wrapper, options)
+    elif isinstance(wrapper, DistributedDataParallel):
+        context.refit(wrapper, module, options)
+    else:
+        wrapper.module = module
+    assert isinstance(wrapper, _Prepared)
+    return wrapper
+
+
+def _take_rank_zeros_values(module: nn.Module) -> None:
+    for tensor in (*module.parameters(), *module.buffers()):
+        dense = tensor.detach().contiguous()
+        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)  # as bytes, which every backend takes
+        if not tensor.is_contiguous():
+            tensor.detach().copy_(dense)
+
+
+def _sync_batchnorm(module: nn.Module, device: torch.device) -> None:
+    """Changes the class of each layer, where torch would replace it: the notebook gets its own back."""
+    layers = [inner for inner in module.modules() if type(inner) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]
+    if layers and device.type != "cuda":
+        warnings.warn("sync_batchnorm needs GPUs. On the CPU each rank normalises its own batch.", stacklevel=3)
+        return
+    for layer in layers:
+        local = context.local_of(layer)
+        local.original_class, local.added = type(layer), ("process_group",)
+        layer.__class__ = nn.SyncBatchNorm
+        vars(layer)["process_group"] = None

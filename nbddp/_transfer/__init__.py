@@ -1,0 +1,1 @@
+"""Objects and tensors between processes. `mirror.py` is the way in."""

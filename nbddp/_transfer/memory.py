@@ -1,0 +1,131 @@
+"""The bytes under tensors and arrays. Views of one buffer share one `Memory`, and travel as views."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+
+from nbddp._transfer import pages
+from nbddp._transfer.segment import MAPPED_FROM, Segment, Span, view_of
+
+CPU = torch.device("cpu")
+UNTOUCHED = "untouched"  # the digest of mapped memory that was never written
+
+_CHUNK = 64 << 20  # of GPU memory, on its way through the CPU's
+
+_Address = tuple[torch.device, int, int]
+
+
+def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _address_of(owner: Any) -> _Address:
+    if isinstance(owner, torch.UntypedStorage):
+        return owner.device, owner.data_ptr(), owner.nbytes()
+    return CPU, owner.ctypes.data, owner.nbytes
+
+
+class Memory:
+    """One buffer, owned by a torch storage or by a contiguous NumPy array."""
+
+    __slots__ = ("__weakref__", "device", "nbytes", "owner", "pointer")
+
+    _by_address: weakref.WeakValueDictionary[_Address, Memory] = weakref.WeakValueDictionary()
+
+    owner: Any
+    device: torch.device
+    pointer: int
+    nbytes: int
+
+    @classmethod
+    def of(cls, owner: Any) -> Memory:
+        # By address, so that an array and the tensor that torch.from_numpy made of it are one buffer.
+        memory = cls._by_address.get(_address_of(owner))
+        if memory is None or not memory.valid:
+            memory = cls()
+            memory.move_into(owner)
+        return memory
+
+    @property
+    def valid(self) -> bool:
+        """False once the owner was resized, which frees these bytes."""
+        return _address_of(self.owner) == (self.device, self.pointer, self.nbytes)
+
+    def move_into(self, owner: Any) -> None:
+        """Stand for another buffer from now on."""
+        if hasattr(self, "owner"):
+            old = (self.device, self.pointer, self.nbytes)
+            if self._by_address.get(old) is self:
+                del self._by_address[old]
+        self.owner = owner
+        self.device, self.pointer, self.nbytes = address = _address_of(owner)
+        self._by_address[address] = self
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self.device:
+            self.move_into(as_bytes(self.storage()).to(device).untyped_storage())
+
+    def storage(self) -> torch.UntypedStorage:
+        if isinstance(self.owner, torch.UntypedStorage):
+            return self.owner
+        return torch.from_numpy(self.owner.ravel("K").view("u1")).untyped_storage()
+
+    def array(self) -> Any:
+        """The bytes as a flat NumPy array."""
+        if isinstance(self.owner, torch.UntypedStorage):
+            return as_bytes(self.owner).numpy()
+        return self.owner.ravel("K").view("u1")
+
+    def chunks(self) -> Iterator[memoryview]:
+        """The bytes, on the CPU. Each chunk is valid until the next is drawn."""
+        if self.device == CPU:
+            yield view_of(self.pointer, self.nbytes)
+            return
+        for part in as_bytes(self.owner).split(_CHUNK):
+            copy = part.cpu()
+            yield view_of(copy.data_ptr(), copy.numel())
+
+    def digest(self) -> int | str:
+        if self.device == CPU and self.nbytes >= MAPPED_FROM and pages.untouched(self.pointer, self.nbytes):
+            return UNTOUCHED
+        return self.hash()
+
+    def hash(self) -> int:
+        hasher = xxhash.xxh3_128()
+        for chunk in self.chunks():
+            hasher.update(chunk)
+        return hasher.intdigest()
+
+    def check_writable(self, nbytes: int) -> None:
+        if not self.valid or nbytes != self.nbytes:
+            raise ValueError("a tensor's storage was resized in the meantime")
+        if not isinstance(self.owner, torch.UntypedStorage) and not self.owner.flags.writeable:
+            raise ValueError("its memory is read-only here")
+
+    def overwrite(self, segment: Segment, offset: int) -> None:
+        if self.device == CPU:
+            segment.read_into(offset, view_of(self.pointer, self.nbytes))
+            return
+        staging = torch.empty(min(self.nbytes, _CHUNK), dtype=torch.uint8, device=CPU)
+        for part in as_bytes(self.owner).split(_CHUNK):
+            segment.read_into(offset, view_of(staging.data_ptr(), part.numel()))
+            part.copy_(staging[: part.numel()])
+            offset += part.numel()
+
+
+def copied(segment: Segment, span: Span, device: torch.device) -> Memory:
+    """A new buffer with these bytes of a segment."""
+    memory = Memory.of(torch.empty(span[1], dtype=torch.uint8, device=device).untyped_storage())
+    memory.overwrite(segment, span[0])
+    return memory
+
+
+def mapped(mapping: memoryview, span: Span) -> Memory:
+    """A buffer that lives in a segment's mapping. Like any storage over a buffer, it cannot grow."""
+    offset, length = span
+    return Memory.of(torch.frombuffer(mapping[offset : offset + length], dtype=torch.uint8).untyped_storage())

@@ -1,0 +1,51 @@
+"""Whether a buffer in a copy-on-write mapping was ever written, without reading the buffer.
+
+Linux's /proc/self/pagemap has eight bytes per page. A page that was written is no longer the file's.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+
+mappings: dict[int, int] = {}  # the address and size of each private mapping of a segment
+
+_PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in an entry's highest byte
+_IS_OWN_COPY = bytes(bool(flags & (_PRESENT | _SWAPPED)) and not flags & _OF_FILE for flags in range(256))
+
+
+def untouched(address: int, length: int) -> bool:
+    """True only if these bytes are certainly still those of the segment that they were mapped from."""
+    mapped = any(start <= address < start + size for start, size in list(mappings.items()))
+    return mapped and _pagemap_works() and not _written(address, length)
+
+
+def _written(address: int, length: int) -> bool:
+    first, last = address // mmap.PAGESIZE, (address + length - 1) // mmap.PAGESIZE
+    size = 8 * (last - first + 1)
+    fd = os.open("/proc/self/pagemap", os.O_RDONLY)
+    try:
+        entries = os.pread(fd, size, 8 * first)
+    finally:
+        os.close(fd)
+    return len(entries) < size or 1 in entries[7::8].translate(_IS_OWN_COPY)
+
+
+@functools.cache
+def _pagemap_works() -> bool:
+    """Sandboxes hide pagemap or fill it with zeros, so try it on a page of known history."""
+    if sys.platform != "linux" or sys.byteorder != "little":
+        return False
+    try:
+        with open(os.memfd_create("nbddp-probe"), "wb") as file:
+            file.truncate(mmap.PAGESIZE)
+            with mmap.mmap(file.fileno(), mmap.PAGESIZE, access=mmap.ACCESS_COPY) as page:
+                address = ctypes.addressof(ctypes.c_char.from_buffer(page))
+                clean = page[0] == 0 and not _written(address, 1)
+                page[0] = 1
+                return clean and _written(address, 1)
+    except OSError:
+        return False

@@ -1,0 +1,195 @@
+"""A parcel is what one side sends to bring the other up to date: variables, changes in place, and a value."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbddp._transfer import code, kinds
+from nbddp._transfer.memory import CPU, Memory
+from nbddp._transfer.mirror import Entry, Mirror, below, without_gc
+from nbddp._transfer.paths import Unsendable
+from nbddp._transfer.pickling import Pickler, Unpickler
+from nbddp._transfer.segment import Segment, Span
+
+
+def is_shared(entry: Entry) -> bool:
+    return entry.shared
+
+
+def is_shared_code(entry: Entry) -> bool:
+    return entry.shared and entry.kind in (kinds.CLASS, kinds.FUNCTION)
+
+
+class Outbox:
+    """A segment under construction. Memory goes in once, however many parcels need it."""
+
+    def __init__(self, mirror: Mirror, *, as_sent: Mapping[Memory, Span] | None = None) -> None:
+        """`as_sent` is memory that the receiver finds in the segment that it sent, so it is not written."""
+        self.segment = Segment()
+        self._mirror = mirror
+        self._as_sent = as_sent or {}
+        self._written: dict[Memory, Span] = {}
+
+    def __enter__(self) -> Outbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.segment.close()
+        self._written.clear()
+
+    def new_entries(
+        self, objects: Iterable[Any], updates: Sequence[Entry], has: Callable[[Entry], bool] = is_shared
+    ) -> list[Entry]:
+        """What must go whole with these surveyed objects and updates. Raises `Unsendable`."""
+        starts = [*self._mirror.entries_of(objects), *(child for entry in updates for child in entry.children)]
+        new = below(starts, lambda entry: not has(entry))
+        for entry in (*updates, *new):
+            if entry.error is not None:
+                raise Unsendable(entry)
+        if self._mirror.in_kernel:
+            return new
+        return [entry for entry in new if entry.kind is not kinds.WRAPPER]  # these stay on the rank
+
+    def pack(
+        self,
+        value: Any = None,
+        *,
+        bindings: Mapping[str, Any] | None = None,
+        updates: Sequence[Entry] = (),
+        new: Sequence[Entry] = (),
+        has: Callable[[Entry], bool] = is_shared,
+    ) -> Span:
+        """Write a parcel. What the receiver `has` goes as a key; it will know the `new` entries by theirs."""
+        bindings = bindings or {}
+        file = io.BytesIO()
+        with without_gc(), torch.inference_mode(False):
+            states = [
+                (entry.key, self._write(entry.obj) if entry.kind is kinds.BYTES else entry.kind.state(entry.obj))
+                for entry in updates
+            ]
+            content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
+            _ParcelPickler(file, self, bindings, has).dump(content)
+        return self.segment.write(file.tell(), [file.getbuffer()])
+
+    def _write(self, memory: Memory) -> Span:
+        if memory not in self._written:
+            self._written[memory] = self.segment.write(memory.nbytes, memory.chunks())
+        return self._written[memory]
+
+    def _locate(self, memory: Memory) -> tuple[str, Span]:
+        if memory in self._as_sent:
+            return "memory_as_sent", self._as_sent[memory]
+        return "memory_here", self._write(memory)
+
+
+class _ParcelPickler(Pickler):
+    def __init__(self, file: Any, outbox: Outbox, bindings: Mapping[str, Any], has: Callable[[Entry], bool]):
+        self._outbox = outbox
+        self._entry = outbox._mirror._by_id.get
+        self._has = has
+        super().__init__(file, to_ranks=outbox._mirror.in_kernel, bindings=bindings)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        entry = self._entry(id(obj))
+        return entry.key if entry is not None and self._has(entry) else None
+
+    def locate(self, buffer: Memory) -> tuple[str, Any]:
+        return self._outbox._locate(buffer)
+
+
+@dataclass
+class Delivery:
+    """A parcel that is loaded, but has changed no object yet."""
+
+    mirror: Mirror
+    loader: Unpickler
+    bindings: dict[str, Any]
+    updates: list[tuple[Entry, Any]]
+    value: Any
+    new: tuple[list[int], list[Any]]
+
+    def apply(self, then: Callable[[], None] = lambda: None) -> None:
+        """Change the objects in place and set the variables: all of them or, if this raises, none.
+
+        `then` is a last step that may fail too.
+        """
+        memories = [(entry.obj, span) for entry, span in self.updates if entry.kind is kinds.BYTES]
+        for memory, span in memories:
+            memory.check_writable(span[1])
+        # Simple objects come first, because a __setstate__ may read them.
+        others = sorted(self.updates, key=lambda update: isinstance(update[0].kind, kinds.Opaque))
+        with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
+            for entry, state in others:
+                if entry.kind is not kinds.BYTES:
+                    undo.callback(entry.kind.apply, entry.obj, entry.kind.backup(entry.obj), self.loader)
+                    entry.kind.apply(entry.obj, state, self.loader)
+            then()
+            undo.pop_all()
+            # Bytes cannot be put back, so they go last, when nothing can fail any more.
+            for memory, span in memories:
+                memory.overwrite(self.loader.segment, span[0])
+        code.namespace().update(self.bindings)
+
+    def enter(self, *, snapshot: bool = True) -> None:
+        """Put what arrived into the table."""
+        adopted = self.mirror.adopt(*self.new)
+        if snapshot:
+            self.mirror.settle([*adopted, *(entry for entry, _ in self.updates)])
+
+
+def unpack(
+    mirror: Mirror,
+    segment: Segment,
+    span: Span,
+    *,
+    gpu: torch.device = CPU,
+    copy: bool = False,
+    earlier: Segment | None = None,
+) -> Delivery:
+    file = io.BytesIO(segment.read(span))
+    loader = Unpickler(file, segment, gpu=gpu, copy=copy, known=mirror.object_for, earlier=earlier)
+    with without_gc(), torch.inference_mode(False), _namespace_kept():
+        bindings, states, value, keys, objects = loader.load()
+    loader.memo.clear()
+    updates = []
+    for key, state in states:
+        entry = mirror.entry_for(key)
+        if entry is not None:
+            updates.append((entry, state))
+    return Delivery(mirror, loader, bindings, updates, value, (keys, objects))
+
+
+@contextlib.contextmanager
+def _namespace_kept() -> Iterator[None]:
+    """A function sets the variables that it reads while it loads. A failed load takes that back."""
+    namespace = code.namespace()
+    before = dict(namespace)
+    try:
+        yield
+    except BaseException:
+        for name in namespace.keys() - before.keys():
+            del namespace[name]
+        namespace.update(before)
+        raise
+
+
+def dumps(obj: Any) -> bytes:
+    """An object with all the notebook's code and variables that it needs, for a process with no table."""
+    mirror = Mirror(in_kernel=True, watch=False)
+    with Outbox(mirror) as outbox:
+        span = outbox.pack(obj, bindings=mirror.survey([obj]).names)
+        return pickle.dumps((span, outbox.segment.whole()))
+
+
+def loads(data: bytes) -> Any:
+    span, content = pickle.loads(data)
+    with Segment() as segment:
+        segment.write(len(content), [content])
+        return unpack(Mirror(in_kernel=False, watch=False), segment, span).value

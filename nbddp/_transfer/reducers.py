@@ -1,0 +1,214 @@
+"""Everyday objects that pickle gets wrong: by failing, or by dropping part of them without a word."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import io
+import operator
+import sys
+import types
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from nbddp._transfer import code, tensors, wrappers
+
+Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
+
+_LRU_CACHE = type(functools.lru_cache(len))
+
+# These would arrive broken or not at all, and a copy of some would close a descriptor of the receiver's.
+_BOUND_TO_PROCESS = {
+    "_io._IOBase",
+    "multiprocessing.connection._ConnectionBase",
+    "multiprocessing.process.BaseProcess",
+    "multiprocessing.pool.Pool",
+    "subprocess.Popen",
+    "tempfile._TemporaryFileWrapper",
+    "threading.Thread",
+    "tqdm.std.tqdm",
+    "ipywidgets.widgets.widget.Widget",
+    "IPython.core.interactiveshell.InteractiveShell",
+    "torch.utils.tensorboard.writer.SummaryWriter",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel",
+}
+
+
+def lineage(cls: type) -> set[str]:
+    return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
+
+
+def is_made_plainly(cls: type) -> bool:
+    return cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+
+
+def keeps_plain_state(cls: type) -> bool:
+    """A module or optimizer whose attributes are its whole state, whatever torch's pickling drops."""
+    if not issubclass(cls, (nn.Module, torch.optim.Optimizer)) or issubclass(cls, torch.jit.ScriptModule):
+        return False
+    if not is_made_plainly(cls):
+        return False
+    owner: Any = cls.__getstate__
+    # The first drops `Module.compile`, the second a subclass's attributes, and the third just raises.
+    return owner in (nn.Module.__getstate__, torch.optim.Optimizer.__getstate__) or (
+        owner.__module__ == "torch.nn.utils.parametrize"
+    )
+
+
+_chosen: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    if cls not in _chosen:
+        _chosen[cls] = _choose(cls)
+    return _chosen[cls]
+
+
+def _choose(cls: type) -> Reducer | None:
+    if issubclass(cls, types.ModuleType):
+        return _module
+    if cls in _BY_TYPE:
+        return _BY_TYPE[cls]
+    names = lineage(cls)
+    if names & _BOUND_TO_PROCESS and not issubclass(cls, (io.BytesIO, io.StringIO)):
+        return _stream
+    if keeps_plain_state(cls):
+        return _attributes
+    if issubclass(cls, DataLoader) and cls.__getstate__ is object.__getstate__:
+        return _data_loader
+    if issubclass(cls, torch.jit.ScriptModule):
+        return _script_module
+    if "numpy.memmap" in names:
+        return tensors.reduce_memmap
+    if "triton.runtime.jit.JITFunction" in names:
+        return _triton_kernel
+    return None
+
+
+def _module(module: types.ModuleType) -> tuple[Any, ...] | None:
+    # Also subclasses, such as torch.backends.cudnn and the lazy modules of transformers.
+    name = module.__name__
+    if name in sys.modules:
+        return importlib.import_module, (name,)
+    if name == "torch.ops":
+        return getattr, (torch, "ops")
+    return None
+
+
+def _stream(obj: Any) -> tuple[Any, ...]:
+    for name in ("stdout", "stderr"):
+        if obj is getattr(sys, name) or obj is getattr(sys, f"__{name}__"):
+            return getattr, (sys, name)
+    raise TypeError("it belongs to the process that made it")
+
+
+def _attributes(obj: Any) -> tuple[Any, ...]:
+    cls, attributes = wrappers.bare_state(obj)
+    return _blank, (cls,), attributes
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(cls)
+
+
+def _data_loader(loader: DataLoader[Any]) -> tuple[Any, ...]:
+    return _blank, (type(loader),), {**vars(loader), "_iterator": None}  # persistent workers stay behind
+
+
+def _weak_reference(reference: weakref.ref[Any]) -> tuple[Any, ...]:
+    return _weakly, (reference(),)
+
+
+def _weakly(target: Any) -> weakref.ref[Any]:
+    return weakref.ref(set() if target is None else target)
+
+
+def _lru_cache(cached: Any) -> tuple[Any, ...] | None:
+    return None if code.importable(cached) else (_cache, (cached.__wrapped__, cached.cache_parameters()))
+
+
+def _cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(descriptor: Any) -> tuple[Any, ...]:
+    return type(descriptor), (descriptor.func,), {"attrname": descriptor.attrname}
+
+
+def _new_type(new_type: Any) -> tuple[Any, ...] | None:
+    return None if code.importable(new_type) else (typing.NewType, (new_type.__name__, new_type.__supertype__))
+
+
+def _operator(op: Any) -> tuple[Any, ...]:
+    return _find_operator, (str(op),)
+
+
+def _find_operator(name: str) -> Any:
+    return operator.attrgetter(name)(torch.ops)
+
+
+def _triton_kernel(kernel: Any) -> tuple[Any, ...]:
+    return type(kernel), (kernel.fn,)
+
+
+def script_tensors(module: torch.jit.ScriptModule) -> dict[str, torch.Tensor]:
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
+def script_state(module: torch.jit.ScriptModule) -> tuple[dict[str, torch.Tensor], dict[str, bool]]:
+    modes = {name: inner.training for name, inner in module.named_modules() if hasattr(inner, "training")}
+    return script_tensors(module), modes
+
+
+def set_script_state(module: Any, state: tuple[dict[str, torch.Tensor], dict[str, bool]]) -> None:
+    inner = dict(module.named_modules(remove_duplicate=False))
+    for path, tensor in state[0].items():
+        owner, _, name = path.rpartition(".")
+        inner[owner]._c.setattr(name, tensor)
+    for path, training in state[1].items():
+        inner[path].training = training
+
+
+def _script_module(module: torch.jit.ScriptModule) -> tuple[Any, ...]:
+    # The tensors go again beside the archive, so that an optimizer still points at the module's own.
+    archive = io.BytesIO()
+    torch.jit.save(module, archive)
+    return _load_script, (archive.getvalue(),), script_state(module), None, None, set_script_state
+
+
+def _load_script(archive: bytes) -> Any:
+    return torch.jit.load(io.BytesIO(archive), map_location="cpu")
+
+
+def _script_function(function: Any) -> tuple[Any, ...]:
+    return _load_script_function, (function.name, function.save_to_buffer())
+
+
+def _load_script_function(name: str, archive: bytes) -> Any:
+    # An archive loads as a module, which other TorchScript could not call. Without its `self`, the
+    # module's method is the function again.
+    graph = _load_script(archive).forward.inlined_graph
+    graph.eraseInput(0)
+    return torch._C._create_function_from_graph(name, graph)
+
+
+_BY_TYPE: dict[Any, Reducer] = {
+    types.CodeType: code.reduce_code,
+    types.CellType: code.reduce_cell,
+    weakref.ref: _weak_reference,
+    _LRU_CACHE: _lru_cache,
+    functools.cached_property: _cached_property,
+    typing.NewType: _new_type,
+    torch._ops.OpOverload: _operator,
+    torch._ops.OpOverloadPacket: _operator,
+    torch.jit.ScriptFunction: _script_function,
+}

@@ -1,0 +1,130 @@
+"""Torch's global settings, read in one process and set in another. Neither touches a GPU."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.backends.cudnn.rnn
+import torch.utils.deterministic
+from torch.utils.hooks import RemovableHandle
+
+_Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+_CONFIG_MODULES = ("torch._dynamo.config", "torch._inductor.config")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+def _attribute(path: str) -> _Setting:
+    owner, _, name = path.rpartition(".")
+    return (
+        lambda: operator.attrgetter(path)(torch),
+        lambda value: setattr(operator.attrgetter(owner)(torch), name, value),
+    )
+
+
+def _calls(getter: str, setter: str) -> _Setting:
+    return (
+        lambda: operator.attrgetter(getter)(torch)(),
+        lambda value: operator.attrgetter(setter)(torch)(value),
+    )
+
+
+def _default_device() -> str | None:
+    # torch.get_default_device() would start CUDA to find out the index.
+    context = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+    return None if context is None else str(context.device.type)
+
+
+def _set_default_device(kind: str | None) -> None:
+    torch.set_default_device("cpu" if kind == "cuda" and not torch.cuda.is_available() else kind)
+
+
+def _raise_hook_counter(count: int) -> None:
+    # Hooks are stored by this number, so a new hook could otherwise take the place of one that was sent.
+    RemovableHandle.next_id = max(RemovableHandle.next_id, count)
+
+
+_ATTRIBUTES = [
+    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(f"backends.mkldnn.{name}" for name in ("enabled", "deterministic")),
+    "backends.cuda.matmul.allow_tf32",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+    "backends.quantized.engine",
+    "utils.deterministic.fill_uninitialized_memory",
+    # The finer precision flags come after the older ones, which also set them.
+    *(
+        f"backends.{owner}fp32_precision"
+        for owner in ("", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul.", "mkldnn.", "mkldnn.matmul.")
+    ),
+]
+
+_SETTINGS: dict[str, _Setting] = {
+    "default_dtype": _calls("get_default_dtype", "set_default_dtype"),
+    "default_device": (_default_device, _set_default_device),
+    "matmul_precision": _calls("get_float32_matmul_precision", "set_float32_matmul_precision"),
+    "deterministic": (
+        lambda: torch.get_deterministic_debug_mode(),
+        lambda mode: torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1),
+    ),
+    "grad": _calls("is_grad_enabled", "set_grad_enabled"),
+    "anomaly": _calls("is_anomaly_enabled", "set_anomaly_enabled"),
+    "sharing": _calls("multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"),
+    "printing": (
+        lambda: dataclasses.asdict(torch._tensor_str.PRINT_OPTS),
+        lambda options: torch.set_printoptions(**options),
+    ),
+    "hook_counter": (lambda: RemovableHandle.next_id, _raise_hook_counter),
+    **{
+        f"{name}_sdp": _calls(f"backends.cuda.{name}_sdp_enabled", f"backends.cuda.enable_{name}_sdp")
+        for name in ("flash", "mem_efficient", "math", "cudnn")
+    },
+    **{path: _attribute(path) for path in _ATTRIBUTES},
+}
+
+
+def _get(name: str) -> Any:
+    try:
+        return _SETTINGS[name][0]()
+    except (AttributeError, RuntimeError):
+        # This torch lacks the flag, or refuses to read an older precision flag after a newer was set.
+        return NotImplemented
+
+
+@functools.cache
+def _config_entries(module: str) -> list[tuple[str, Any]]:
+    return list(getattr(sys.modules[module], "_config", {}).items())
+
+
+def read() -> dict[str, Any]:
+    settings = {name: value for name in _SETTINGS if (value := _get(name)) is not NotImplemented}
+    for module in _CONFIG_MODULES:
+        for name, entry in _config_entries(module) if module in sys.modules else ():
+            override = getattr(entry, "user_override", NotImplemented)
+            if type(override).__name__ == "ContextVar":
+                override = override.get(NotImplemented)
+            if isinstance(override, _PLAIN):
+                settings[f"{module}:{name}"] = override
+    return settings
+
+
+def read_hook_counter() -> dict[str, Any]:
+    """The one setting that goes back with a rank's changes, since those may include hooks."""
+    return {"hook_counter": _get("hook_counter")}
+
+
+def write(settings: dict[str, Any]) -> None:
+    for name, value in settings.items():
+        module, _, option = name.rpartition(":")
+        if module:
+            setattr(importlib.import_module(module), option, value)
+        elif _get(name) != value:
+            _SETTINGS[name][1](value)

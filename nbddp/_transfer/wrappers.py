@@ -1,0 +1,131 @@
+"""What a rank puts around a model or a function to run it. The notebook gets back what is inside."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+LOCAL = "_nbddp_local"
+
+
+class Transparent(nn.Module):
+    """A wrapper whose `state_dict` has the keys of the model in `.module`."""
+
+    module: nn.Module
+
+
+@dataclass
+class Local:
+    """What `prepare` keeps on a module, under `LOCAL`. No copy of the module has it."""
+
+    wrapper: Transparent | None = None
+    original_class: type | None = None
+    added: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def local_of(module: nn.Module) -> Local:
+    if vars(module).get(LOCAL) is None:
+        vars(module)[LOCAL] = Local()
+    local: Local = vars(module)[LOCAL]
+    return local
+
+
+def bare_state(obj: Any) -> tuple[type, dict[str, Any]]:
+    """An instance's class and attributes, as they would be had `prepare` never touched it."""
+    attributes = dict(vars(obj))
+    local = attributes.pop(LOCAL, None)
+    if local is None or local.original_class is None:
+        return type(obj), attributes
+    return local.original_class, {name: value for name, value in attributes.items() if name not in local.added}
+
+
+def inner_name(cls: type) -> str | None:
+    """The attribute in which a wrapper class keeps its model, or None for any other class."""
+    if issubclass(cls, (nn.parallel.DistributedDataParallel, nn.DataParallel, Transparent)):
+        return "module"
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return "_orig_mod" if dynamo is not None and issubclass(cls, dynamo.OptimizedModule) else None
+
+
+def compiled_from(function: Any) -> Any:
+    """What `torch.compile` made this function from, or None."""
+    if type(function) is not types.FunctionType:
+        return None
+    # functools.wraps copies dynamo's attributes to outer wrappers, so go by the code.
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    return vars(function).get("_torchdynamo_orig_callable")
+
+
+def inner_of(obj: Any) -> Any:
+    """What a wrapper wraps, or None."""
+    name = inner_name(type(obj))
+    return obj._modules[name] if name is not None else compiled_from(obj)
+
+
+def unwrap(obj: Any) -> Any:
+    while (inner := inner_of(obj)) is not None:
+        obj = inner
+    return obj
+
+
+def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+    """`state_dict()`, without the parts of its keys that wrappers add, at any depth."""
+    model = unwrap(model)
+    state = model.state_dict()
+    if not any(inner_name(type(module)) for module in model.modules()):
+        return state
+    return {_bare_key(model, key): value for key, value in state.items()}
+
+
+def _bare_key(module: Any, key: str) -> str:
+    kept, parts = [], key.split(".")
+    while parts:
+        name = inner_name(type(module))
+        if name is None:
+            kept.append(parts.pop(0))
+            module = getattr(module, "_modules", {}).get(kept[-1])
+            continue
+        if not isinstance(module, Transparent) and parts[0] == name:
+            del parts[0]
+        module = module._modules[name]
+    return ".".join(kept)
+
+
+def same(obj: Any) -> Any:
+    return obj
+
+
+def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:
+    """Compiled code cannot travel, so compile again on arrival, with the same options."""
+    from torch._dynamo import eval_frame
+
+    if isinstance(obj, eval_frame.OptimizedModule):
+        context = obj.dynamo_ctx
+    elif compiled_from(obj) is not None:
+        context = inspect.getclosurevars(obj).nonlocals.get("self")
+    else:
+        return None
+    if isinstance(context, eval_frame.DisableContext):
+        return torch.compiler.disable, (inner_of(obj),)
+    backend = getattr(context, "callback", None)
+    for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
+        while hasattr(backend, link):
+            backend = getattr(backend, link)
+    options = bool(getattr(context, "fullgraph", False)), getattr(context, "_dynamic", None)
+    return _compile, (inner_of(obj), backend or "inductor", *options)
+
+
+def _compile(inner: Any, backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)(inner)

@@ -1,0 +1,71 @@
+import contextlib
+import itertools
+
+import pytest
+import torch
+from kernels import PRELUDE, TRAINING, Kernel, is_running
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("gpu"):
+        needed = mark.kwargs.get("count", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU{'s' * (needed > 1)}")
+
+
+@pytest.fixture(scope="session")
+def shared_kernel(tmp_path_factory):
+    """Starting a kernel and its host takes seconds, so tests share one, and replace it after a failure."""
+    kernels = []
+
+    def get():
+        if not kernels or not is_running(kernels[-1].process):
+            kernels.append(Kernel(tmp_path_factory.mktemp("kernel")))
+        return kernels[-1]
+
+    yield get
+    if kernels and is_running(kernels[-1].process):
+        kernels[-1].close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    item.failed = getattr(item, "failed", False) or report.failed
+    return report
+
+
+@pytest.fixture
+def nb(shared_kernel, tmp_path, request):
+    """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
+    kernel = shared_kernel()
+    kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
+    kernel.run(PRELUDE)
+    yield kernel
+    with contextlib.ExitStack() as unless_clean:
+        unless_clean.callback(kernel.close)
+        if not request.node.failed:
+            kernel.check_clean()
+            unless_clean.pop_all()
+
+
+@pytest.fixture
+def trainer(nb):
+    """A notebook with a model, an optimizer and a training loop."""
+    nb.run(TRAINING)
+    return nb
+
+
+@pytest.fixture
+def new_kernel(tmp_path):
+    """Starts kernels of the test's own, for what would spoil a shared one."""
+    numbers = itertools.count()
+    with contextlib.ExitStack() as cleanup:
+
+        def start(env=None, prelude=PRELUDE):
+            kernel = Kernel(tmp_path / f"kernel{next(numbers)}", env)
+            cleanup.callback(kernel.close)
+            kernel.run(prelude)
+            return kernel
+
+        yield start

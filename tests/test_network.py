@@ -1,0 +1,33 @@
+"""Nothing listens beyond loopback, and nbddp's own channels have no address at all."""
+
+import ipaddress
+import socket
+import stat
+
+
+def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
+    cell = trainer.start("""
+        def job():
+            dist.destroy_process_group()
+            dist.init_process_group("gloo", init_method="tcp://0.0.0.0:29500")
+            train()
+            group = dist.new_group([0, 1])
+            print("up", flush=True)
+            while not os.path.exists("done"):
+                time.sleep(0.02)
+
+        launch(job)
+    """)
+    trainer.wait_for_output(cell, "up")
+    sockets = [each for process in trainer.descendants() for each in process.net_connections("all")]
+    on_the_network = [each for each in sockets if each.family != socket.AF_UNIX]
+    assert sum(each.status == "LISTEN" for each in on_the_network) >= 3  # the store, and gloo in each rank
+    for each in on_the_network:
+        address = ipaddress.ip_address(each.laddr.ip)
+        assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, each
+    channels = [each for each in (*sockets, *trainer.process.net_connections("unix")) if each.family == socket.AF_UNIX]
+    assert channels and all(each.laddr == "" for each in channels)
+    (scratch,) = trainer.scratch_files()
+    assert stat.S_IMODE((trainer.temp / scratch).stat().st_mode) == 0o700
+    (tmp_path / "done").touch()
+    assert trainer.finish(cell).error is None

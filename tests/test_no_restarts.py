@@ -1,0 +1,123 @@
+"""Nothing that a notebook does makes the next launch need a kernel restart."""
+
+import os
+import sys
+
+from kernels import TRAINING, is_running, wait_until
+
+
+def test_after_threaded_tensor_work_and_autograd(trainer):
+    trainer.run("""
+        def work():
+            torch.set_num_threads(2)
+            x = torch.randn(600, 600, requires_grad=True)
+            (x @ x).sin().sum().backward()
+            return x.grad.shape[0]
+
+        work()
+        assert launch(work).rank_values == [600, 600]
+    """)
+
+
+def test_after_a_failed_launch(trainer):
+    trainer.fail("launch(lambda: 1 / 0)", "ZeroDivisionError")
+    trainer.run("assert launch(train).status == 'finished'")
+
+
+def test_after_redefining_a_class_old_and_new_instances_keep_their_own(nb):
+    nb.run("class Thing:\n    def says(self): return 'old'\nold = Thing()\nlaunch(old.says)")
+    nb.run("class Thing:\n    def says(self): return 'new'")
+    assert nb.value("launch(lambda: (Thing().says(), old.says())).value") == ("new", "old")
+
+
+def test_after_the_host_was_killed(trainer):
+    trainer.run("launch(train)")
+    for _ in range(2):
+        (host,) = trainer.hosts()
+        host.kill()
+        trainer.run("assert launch(train).status == 'finished'")
+        assert trainer.hosts() != [host]
+
+
+def test_from_two_kernels_at_once(new_kernel, tmp_path):
+    kernels = [new_kernel(), new_kernel()]
+    cells = []
+    for number, kernel in enumerate(kernels):
+        kernel.run(TRAINING)
+        code = f"""
+            def meet():
+                open({str(tmp_path / str(number))!r}, "w").close()
+                while not os.path.exists({str(tmp_path / str(1 - number))!r}):
+                    time.sleep(0.01)
+                train()
+                return nbddp.gather({number})
+
+            launch(meet).value
+        """
+        cells.append(kernel.start(code))
+    for number, (kernel, cell) in enumerate(zip(kernels, cells, strict=True)):
+        assert kernel.finish(cell).result == str([number, number])
+        kernel.check_clean()
+
+
+def test_from_a_thread_that_then_ends(trainer):
+    trainer.run("""
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(lambda n: launch(nbddp.world_size, nprocs=n).value, [2, 3])) == [2, 3]
+        launch(train)
+    """)
+
+
+def test_the_host_warms_at_import_unless_told_not_to(new_kernel):
+    assert len(new_kernel(prelude="import nbddp").hosts()) == 1
+    assert new_kernel({"NBDDP_WARM": "0"}, "%load_ext nbddp").hosts() == []
+
+
+def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_path):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(packages), *sys.path])})
+    kernel.run("launch(int)")
+    (host,) = kernel.hosts()
+    kernel.run("import sklearn, torch._dynamo; os.environ['ANYTHING'] = '1'; launch(int)")
+    assert kernel.hosts() == [host] and host.num_threads() == 1
+
+    read_at_import = "lambda: sys.modules['tqdm'].tqdm(disable=False).mininterval"
+    kernel.run("os.environ['TQDM_MININTERVAL'] = '7'")
+    assert kernel.value(f"launch({read_at_import}).value") == 7
+    assert not is_running(host)
+
+    (host,) = kernel.hosts()
+    (packages / "just_installed.py").write_text("")
+    kernel.run("launch(int)")
+    assert not is_running(host)
+    kernel.check_clean()
+
+
+def test_the_host_learns_heavy_imports_but_never_the_users_modules(nb, tmp_path):
+    (tmp_path / "mine.py").write_text("")
+    nb.run("""
+        def job():
+            had = "scipy.stats" in sys.modules, "mine" in sys.modules
+            import mine, scipy.stats
+            return had
+    """)
+    assert nb.value("launch(job).value")[1] is False
+    wait_until(lambda: nb.value("launch(job).value") == (True, False), 90)
+    assert nb.hosts()[0].num_threads() == 1
+
+
+def test_a_library_that_starts_a_thread_or_reads_the_rank_is_not_preloaded(new_kernel, tmp_path):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "timm.py").write_text("import os\nRANK = os.environ.get('RANK')")
+    (packages / "einops.py").write_text("import threading\nthreading.Timer(0.5, int).start()")
+    (packages / "seaborn.py").write_text("")
+    kernel = new_kernel({"PYTHONPATH": str(packages)})
+    kernel.run("def had(name): return (name in sys.modules, __import__(name))[0]")
+    for name in ("timm", "einops"):
+        kernel.run(f"launch(had, {name!r}, nprocs=1)")
+        wait_until(lambda: len(kernel.descendants()) == 1)
+    wait_until(lambda: kernel.value("launch(had, 'seaborn').value"))
+    assert kernel.value("[launch(had, name).value for name in ('timm', 'einops')]") == [False, False]

@@ -1,0 +1,60 @@
+"""Tensors and arrays go to the ranks and back exactly as they are."""
+
+import pathlib
+
+import pytest
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_nests_there_and_back(nb, seed):
+    nb.run((pathlib.Path(__file__).parent / "nests.py").read_text())
+    nb.run(f"""
+        nests = [make_nest(random.Random({seed} * 100 + number)) for number in range(40)]
+        expected = [describe(nest) for nest in nests]
+        run = launch(lambda: ([describe(nest) for nest in nests], nests))
+        for seen_there, returned in run.rank_values:
+            for number, wanted in enumerate(expected):
+                assert seen_there[number] == wanted, (number, seen_there[number], wanted)
+                assert describe(returned[number]) == wanted, number
+    """)
+
+
+def test_views_stay_views_and_each_rank_writes_to_its_own_copy(nb):
+    nb.run("""
+        array = np.zeros((300, 300), "f4")
+        tensor = torch.from_numpy(array)
+        row, column = tensor[1], array[:, 2]
+
+        def job():
+            row[2] = nbddp.rank() + 1
+            nbddp.barrier()
+            return float(array[1, 2]), float(column[1]), tensor.sum().item()
+
+        assert launch(job).rank_values == [(1, 1, 1), (2, 2, 2)] and not array.any()
+    """)
+
+
+def test_ranks_hold_a_dataset_once(nb):
+    nb.run("""
+        import psutil
+        data = torch.ones(64 << 20)
+
+        def private_memory():
+            assert data[::1024].sum() == 64 << 10
+            nbddp.barrier()
+            memory = psutil.Process().memory_full_info().uss
+            nbddp.barrier()
+            return memory
+
+        assert max(launch(private_memory, nprocs=3).rank_values) < data.nbytes / 2
+    """)
+
+
+def test_a_small_result_does_not_keep_the_dataset_in_memory(nb):
+    nb.run("""
+        import psutil
+        data, table = torch.ones(64 << 20), torch.ones(10_000)
+        before = psutil.virtual_memory().shared
+        run = launch(lambda: (data.sum(), table)[1])
+        assert psutil.virtual_memory().shared - before < data.nbytes / 2 and run.value.sum() == 10_000
+    """)
