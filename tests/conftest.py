@@ -1,5 +1,7 @@
 import contextlib
 import itertools
+import pathlib
+import subprocess
 
 import pytest
 import torch
@@ -69,3 +71,13 @@ def new_kernel(tmp_path):
             return kernel
 
         yield start
+
+
+@pytest.fixture(scope="session")
+def loopback_only():
+    """The start of a command that runs the rest in a network namespace, for what listens everywhere."""
+    prefix = [str(pathlib.Path(__file__).parent.parent / "benchmarks" / "loopback-only")]
+    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True, timeout=30)
+    if trial.returncode:
+        pytest.skip(f"no network namespace can be made here: {trial.stderr}")
+    return prefix

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 from jupyter_client import KernelManager
 
-TIMEOUT = 120
+TIMEOUT = float(os.environ.get("TEST_CELL_TIMEOUT", 120))
 
 PRELUDE = """
 import copy, os, sys, time
@@ -127,7 +127,7 @@ class Kernel:
         env = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython"), **(env or {})}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         self.manager = KernelManager(connection_file=str(folder / "connection.json"), ip="127.0.0.1")
-        self.manager.start_kernel(cwd=str(folder), env=env)
+        self.manager.start_kernel(cwd=str(folder), env=env, extra_arguments=["--log-level=ERROR"])
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(TIMEOUT)

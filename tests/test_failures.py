@@ -1,6 +1,7 @@
 """The first failure is the one reported, and nothing is left behind."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -38,7 +39,8 @@ def test_an_exception_on_one_rank_while_the_others_wait(trainer, rank):
     """)
     cell = trainer.fail("launch(job, nprocs=3)", "Diverged")
     assert f"Raised on rank {rank} of 3." in cell.traceback
-    assert "Cell In[" in cell.traceback and "check(7)" in cell.traceback and 'raise Diverged("loss' in cell.traceback
+    assert re.search(r"Cell In.*, line 10, in job.*\n(.*\n)*-+> 10 +check\(7\)", cell.traceback), cell.traceback
+    assert re.search(r'-+> 6 +raise Diverged\("loss', cell.traceback), cell.traceback
     assert "nbddp/" not in cell.traceback
     trainer.run("""
         assert type(sys.last_value) is Diverged and sys.last_value.args == ("loss is nan", 7)

@@ -326,7 +326,8 @@ def test_what_else_notebooks_define(nb):
                 relu(torch.tensor(-1)).item(), type(mapped), mapped[:2].tolist(),
             ]
 
-        assert launch(job).rank_values == [job()] * 2
+        for *on_ranks, here in zip(*launch(job).rank_values, job(), strict=True):
+            assert on_ranks == [here, here], (on_ranks, here)
         assert launch(lambda: device).value == torch.device("cpu")
     """)
 

@@ -298,7 +298,7 @@ def test_one_line_names_what_else_rank_zero_changed(nb):
         assert (losses, cfg, best) == ([], {"inner": {"lr": 1}}, 0) and not data.any()
     """)
     (note,) = cell.notes
-    assert all(name in note for name in ("losses", "cfg['inner']", "data", "best", "history", "Return"))
+    assert all(name in note for name in ("losses", "cfg['inner']", "data", "best", "history", "Return")), note
     assert "read_only" not in note
 
 

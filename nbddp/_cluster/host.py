@@ -18,6 +18,7 @@ from nbddp._protocol.channel import Channel
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_SITE_FOLDERS = ("site-packages", "dist-packages")
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from nbddp._host.main import main; main(int(sys.argv[1]))"
 
 
@@ -37,14 +38,15 @@ def host_env(extra: dict[str, str]) -> dict[str, str]:
 
 def _installed() -> list[tuple[str, int]]:
     """Changes when a package is installed or removed."""
-    folders = [path for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    folders = [path for path in sys.path if str(path).endswith(_SITE_FOLDERS)]
     return [(folder, os.stat(folder).st_mtime_ns) for folder in folders if os.path.isdir(folder)]
 
 
 def _library_path() -> list[str]:
     """The notebook's folder may hold a `random.py` or a `profile.py`, which torch must not import."""
-    own = {"", ".", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "."))}
-    return [*(path for path in sys.path if isinstance(path, str) and path not in own), _PACKAGE_PARENT]
+    own = {os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "."))}
+    paths = [os.path.abspath(path) for path in sys.path]
+    return [*(path for path in paths if path not in own or path.endswith(_SITE_FOLDERS)), _PACKAGE_PARENT]
 
 
 class Host:

@@ -8,8 +8,6 @@ import signal
 import types
 from typing import Any
 
-import tblib
-
 from nbddp._protocol import messages
 from nbddp._transfer import parcel
 from nbddp._transfer.exceptions import text_of
@@ -18,6 +16,8 @@ from nbddp._transfer.segment import Segment
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAST_LINES = 20
+
+_STUB = compile("raise LookupError", "", "exec")
 
 
 class WorkerError(RuntimeError):
@@ -88,13 +88,40 @@ def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Se
         error.__context__ = _revive(remote.cause, rank, mirror, segment)
         if remote.explicit_cause:
             error.__cause__ = error.__context__
-    frames = None if remote.traceback is None else tblib.Traceback.from_dict(remote.traceback).as_traceback()
-    return error.with_traceback(_without_columns(frames))
+    return error.with_traceback(traceback_of(remote.frames))
 
 
-def _without_columns(link: types.TracebackType | None) -> types.TracebackType | None:
-    """tblib's frames run a stub, whose columns would underline the wrong part of each line."""
-    return link and types.TracebackType(_without_columns(link.tb_next), link.tb_frame, -1, link.tb_lineno)
+def traceback_of(frames: list[messages.Frame]) -> types.TracebackType | None:
+    """A real traceback, which IPython shows with the cells' own lines.
+
+    Each frame runs a stub. tblib's stubs have columns and lack their function's first line, so Python
+    underlines the wrong part of a line, and IPython shows the wrong lines.
+    """
+    chain = None
+    for frame in reversed(frames):
+        code = _STUB.replace(
+            co_filename=frame.file,
+            co_name=frame.function.rpartition(".")[2],
+            co_qualname=frame.function,
+            co_firstlineno=frame.first_line,
+            co_linetable=_line_table(frame.line - frame.first_line),
+        )
+        try:
+            exec(code, {"__name__": frame.module})
+        except LookupError as marker:
+            stub = marker.__traceback__.tb_next  # type: ignore[union-attr]
+            assert stub is not None
+            chain = types.TracebackType(chain, stub.tb_frame, stub.tb_lasti, frame.line)
+    return chain
+
+
+def _line_table(lines_down: int) -> bytes:
+    """In CPython's format: every instruction of the stub is this far below the first line."""
+    no_columns, number, digits = b"\xe8", 2 * abs(lines_down) + (lines_down < 0), bytearray()
+    while number >= 64:
+        number, digit = divmod(number, 64)
+        digits.append(64 | digit)
+    return no_columns + digits + bytes([number]) + (no_columns + b"\0") * (len(_STUB.co_code) // 2 - 1)
 
 
 def _best_form(remote: messages.RemoteError, mirror: Mirror, segment: Segment) -> BaseException | None:

@@ -169,6 +169,15 @@ class Returned:
     imported: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+    first_line: int  # the function's
+    module: str
+
+
 @dataclass
 class RemoteError:
     """An exception, in a form that survives even if its object does not."""
@@ -176,7 +185,7 @@ class RemoteError:
     forms: list[Span]  # from the whole object down to its class and text; the first that loads is used
     type_name: str
     text: str
-    traceback: dict[str, Any] | None
+    frames: list[Frame]
     cause: RemoteError | None
     explicit_cause: bool
 

@@ -150,7 +150,7 @@ def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], delivery: pa
         if entry.dirty and id(entry.obj) in arrived and entry not in owned and _is_worth_a_word(entry)
     ]
     names += [paths.variable_in(path) for path in paths.paths_to(mirror, roots, changed[:100]).values()]
-    names = list(dict.fromkeys(names))
+    names = [name for name in dict.fromkeys(names) if "._" not in name]  # not private caches
     if not names:
         return []
     listed = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
@@ -166,7 +166,7 @@ def _is_worth_a_word(entry: Entry) -> bool:
     """Not the bookkeeping that comes with merely using an object."""
     if entry.kind is kinds.FUNCTION or isinstance(entry.obj, torch.utils.data.Sampler):
         return False
-    return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp"))
+    return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp._training"))
 
 
 @contextlib.contextmanager

@@ -6,10 +6,9 @@ import contextlib
 import os
 import re
 import time
+import traceback
 import types
-from typing import Any
-
-import tblib
+from collections.abc import Iterable
 
 from nbddp._protocol import messages
 from nbddp._rank.link import Link
@@ -43,19 +42,16 @@ def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> mes
             forms.append(outbox.pack(form, has=parcel.is_shared_code))
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     remote_cause = describe(cause, outbox, depth + 1) if cause is not None and depth < _MOST_CAUSES else None
-    frames = _user_frames(error.__traceback__)
+    frames = user_frames(traceback.walk_tb(error.__traceback__))
     return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, error.__cause__ is not None)
 
 
-def _user_frames(link: types.TracebackType | None) -> dict[str, Any] | None:
-    kept = []
-    while link is not None:
-        if not link.tb_frame.f_code.co_filename.startswith(_PACKAGE):
-            kept.append(link)
-        link = link.tb_next
-    if len(kept) > _MOST_FRAMES:
-        kept[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2] = []
-    chain = None
-    for link in reversed(kept):
-        chain = types.TracebackType(chain, link.tb_frame, link.tb_lasti, link.tb_lineno or 0)
-    return None if chain is None else dict(tblib.Traceback(chain).as_dict())
+def user_frames(stack: Iterable[tuple[types.FrameType, int | None]]) -> list[messages.Frame]:
+    frames = [
+        messages.Frame(code.co_filename, line or 0, code.co_qualname, code.co_firstlineno, frame.f_globals.get("__name__", ""))
+        for frame, line in stack
+        if not (code := frame.f_code).co_filename.startswith(_PACKAGE)
+    ]
+    if len(frames) > _MOST_FRAMES:
+        frames[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2] = []
+    return frames

@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import gc
+import io
 import logging
 import multiprocessing.process
 import os
@@ -27,7 +29,7 @@ from nbddp._transfer.segment import Segment
 
 def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
     """stdout and stderr are already the kernel's pipes."""
-    code = 1
+    status = 1
     try:
         for name, fd in (("stdout", 1), ("stderr", 2)):
             stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
@@ -37,11 +39,11 @@ def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
         _Rank(Channel.from_fd(channel_fd), listener_fd).serve()
-        code = 0
+        status = 0
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(code)  # never back into the host's code, and past destructors that can hang
+        os._exit(status)  # never back into the host's code, and past destructors that can hang
 
 
 class _Rank:
@@ -98,6 +100,7 @@ def _run_exit_handlers() -> None:
         threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     logging.shutdown()
-    setup.release_namespace()
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for obj in gc.get_objects():
+        if issubclass(type(obj), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
+            with contextlib.suppress(ValueError, OSError):  # closed already
+                obj.flush()

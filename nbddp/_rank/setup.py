@@ -16,7 +16,7 @@ from nbddp._protocol import messages
 from nbddp._rank import context, group, imports, patch_multiprocessing, patch_torch, patch_tqdm
 from nbddp._rank.link import Link
 from nbddp._rank.models import Models
-from nbddp._transfer import code, settings
+from nbddp._transfer import settings
 
 
 def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: Models) -> None:
@@ -71,8 +71,3 @@ def seed() -> None:
     torch.manual_seed(value % 2**64)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(value % 2**32)
-
-
-def release_namespace() -> None:
-    """Files that the job left open in global variables are flushed as they are freed."""
-    code.namespace().clear()

@@ -310,7 +310,8 @@ class Wrapper(Kind):
     """DDP, a compiled model or a compiled function."""
 
     def look(self, obj: Any) -> Look:
-        return Look((wrappers.inner_of(obj),))
+        backend = (wrappers.compile_options(obj) or [None])[0]
+        return Look((wrappers.inner_of(obj), getattr(backend, "compiler_fn", None)))
 
 
 class Scripted(Kind):

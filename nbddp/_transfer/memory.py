@@ -33,7 +33,7 @@ def _address_of(owner: Any) -> _Address:
 class Memory:
     """One buffer, owned by a torch storage or by a contiguous NumPy array."""
 
-    __slots__ = ("__weakref__", "device", "nbytes", "owner", "pointer")
+    __slots__ = ("__weakref__", "device", "nbytes", "often_rewritten", "owner", "pointer")
 
     _by_address: weakref.WeakValueDictionary[_Address, Memory] = weakref.WeakValueDictionary()
 
@@ -41,6 +41,10 @@ class Memory:
     device: torch.device
     pointer: int
     nbytes: int
+
+    def __init__(self) -> None:
+        # DDP writes rank 0's weights over each rank's, mostly with the same bytes. Only a hash can tell.
+        self.often_rewritten = False
 
     @classmethod
     def of(cls, owner: Any) -> Memory:
@@ -91,9 +95,8 @@ class Memory:
             yield view_of(copy.data_ptr(), copy.numel())
 
     def digest(self) -> int | str:
-        if self.device == CPU and self.nbytes >= MAPPED_FROM and pages.untouched(self.pointer, self.nbytes):
-            return UNTOUCHED
-        return self.hash()
+        may_be_mapped = self.device == CPU and self.nbytes >= MAPPED_FROM and not self.often_rewritten
+        return UNTOUCHED if may_be_mapped and pages.untouched(self.pointer, self.nbytes) else self.hash()
 
     def hash(self) -> int:
         hasher = xxhash.xxh3_128()

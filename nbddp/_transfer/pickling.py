@@ -39,6 +39,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._bindings = bindings or {}
         self._reducers: dict[type, reducers.Reducer | None] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
+        self._classes: dict[type, int] = {}
 
     def locate(self, buffer: Memory) -> tuple[str, Any]:
         """The name of the `Unpickler` method that loads this memory, and that method's argument."""
@@ -90,7 +91,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if self.to_ranks and isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
             raise TypeError("it belongs to the kernel's own process group; send its `.module`")
         if self.to_ranks and isinstance(wrapper, torch.nn.DataParallel):
-            return _data_parallel, (wrapper.module, wrapper.dim)
+            return _data_parallel, (wrapper.module, vars(wrapper).get("dim", 0))
         if self.to_ranks:
             return type(wrapper), (wrapper.module,)
         return wrappers.same, (wrappers.inner_of(wrapper),)
@@ -115,12 +116,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _class(self, cls: type) -> Any:
         reduced = super().reducer_override(cls)
-        if reduced is not NotImplemented and "__slots__" in vars(cls):
+        if reduced is NotImplemented or len(reduced) == 2:
+            return reduced
+        if "__slots__" in vars(cls) and not issubclass(cls, tuple):
             # cloudpickle makes the class without its slots, and instances would not fit the original.
             for argument in reduced[1]:
                 if isinstance(argument, dict) and "__module__" in argument:
                     argument["__slots__"] = vars(cls)["__slots__"]
-        return reduced
+        number = self._classes.setdefault(cls, len(self._classes))
+        return _call, (_LOADER, "empty_class", number, *reduced[:2]), *reduced[2:]
 
 
 def _the_loader() -> None:
@@ -201,6 +205,7 @@ class Unpickler(pickle.Unpickler):
         self._known = known
         self._earlier = earlier
         self._mappings: dict[Segment, memoryview] = {}
+        self._classes: dict[int, type] = {}
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _the_loader.__name__):
@@ -210,6 +215,12 @@ class Unpickler(pickle.Unpickler):
     def persistent_load(self, key: int) -> Any:
         assert self._known is not None
         return self._known(key)
+
+    def empty_class(self, number: int, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+        """A class that its base refers to is pickled twice, and must not run `__init_subclass__` twice."""
+        if number not in self._classes:
+            self._classes[number] = make(*arguments)
+        return self._classes[number]
 
     def memory_here(self, span: Span, was_on_gpu: bool) -> Memory:
         return self._memory(self.segment, span, was_on_gpu)
@@ -240,6 +251,8 @@ class Unpickler(pickle.Unpickler):
                 tensor = data.requires_grad_(requires_grad)
             else:
                 tensor = torch.Tensor._make_subclass(cls, data, requires_grad)
+        if buffer is not None and issubclass(cls, torch.nn.Parameter):
+            buffer.often_rewritten = True
         self.arrivals[id(tensor)] = Arrival(tensor, buffer, view, on_gpu)
         return tensor
 

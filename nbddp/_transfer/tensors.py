@@ -43,7 +43,7 @@ def take_apart(tensor: torch.Tensor) -> tuple[Memory | None, View, bool, torch.T
         if not meta and not storage.nbytes() and tensor.numel():
             raise ValueError("its storage was freed, as FSDP does with a parameter that it has sharded")
         memory = Memory.of(storage) if storage.nbytes() and not meta else None
-        shape, offset = tuple(tensor.shape), int(tensor.storage_offset())
+        shape, offset = tuple(torch.Tensor.size(tensor)), int(tensor.storage_offset())
         view = View(tensor.dtype, shape, tensor.stride(), offset, tensor.is_conj(), tensor.is_neg(), meta)
         leaf = tensor.is_leaf
         return memory, view, leaf and tensor.requires_grad, tensor.grad if leaf else None

@@ -105,27 +105,33 @@ def same(obj: Any) -> Any:
     return obj
 
 
-def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:
-    """Compiled code cannot travel, so compile again on arrival, with the same options."""
-    from torch._dynamo import eval_frame
-
-    if isinstance(obj, eval_frame.OptimizedModule):
+def compile_options(obj: Any) -> tuple[Any, bool, bool | None] | None:
+    """The backend, `fullgraph` and `dynamic` of something compiled. No backend means `compiler.disable`."""
+    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
+    if eval_frame is not None and isinstance(obj, eval_frame.OptimizedModule):
         context = obj.dynamo_ctx
-    elif compiled_from(obj) is not None:
+    elif eval_frame is not None and compiled_from(obj) is not None:
         context = inspect.getclosurevars(obj).nonlocals.get("self")
     else:
         return None
     if isinstance(context, eval_frame.DisableContext):
-        return torch.compiler.disable, (inner_of(obj),)
+        return None, False, None
     backend = getattr(context, "callback", None)
     for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
         while hasattr(backend, link):
             backend = getattr(backend, link)
-    options = bool(getattr(context, "fullgraph", False)), getattr(context, "_dynamic", None)
-    return _compile, (inner_of(obj), backend or "inductor", *options)
+    return backend or "inductor", bool(getattr(context, "fullgraph", False)), getattr(context, "_dynamic", None)
+
+
+def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:
+    """Compiled code cannot travel, so compile again on arrival, with the same options."""
+    options = compile_options(obj)
+    return options and (_compile, (inner_of(obj), *options))
 
 
 def _compile(inner: Any, backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
     import torch._dynamo
 
+    if backend is None:
+        return torch.compiler.disable(inner)
     return torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)(inner)

@@ -1,0 +1,45 @@
+# Each target sets up what it needs. `make test TORCH=2.14.1` picks another torch, PYTHON another Python.
+PYTHON ?= python3
+TORCH ?= 2.13.0
+CUDA_TORCH ?= 2.14.1
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+# Kernels are started as `python`, so the environment comes first on the path.
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo lab test test-browser test-cuda-build lint bench
+
+demo: $(VENV)/has-demo-$(TORCH)
+	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
+
+lab: $(VENV)/has-lab-$(TORCH)
+	$(BIN)/jupyter lab notebooks
+
+test: $(VENV)/has-test-$(TORCH)
+	$(BIN)/pytest $(ARGS)
+
+# Needs chromium on the path, or named by CHROMIUM.
+test-browser: $(VENV)/has-browser-$(TORCH)
+	$(BIN)/pytest -m browser $(ARGS)
+
+# Installs several GB, in an environment of its own. It needs a C compiler, but no GPU.
+test-cuda-build:
+	$(MAKE) test VENV=.venv-cuda TORCH=$(CUDA_TORCH) ARGS="-m cuda_build"
+
+lint: $(VENV)/has-lint-$(TORCH)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/has-bench-$(TORCH)
+	benchmarks/loopback-only $(BIN)/python benchmarks/launch.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# The stamp's name is has-EXTRA-TORCH. Stamps of another torch are no longer true.
+$(VENV)/has-%-$(TORCH): pyproject.toml | $(BIN)/python
+	find $(VENV) -maxdepth 1 -name 'has-*' ! -name 'has-*-$(TORCH)' -delete
+	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[$*]"
+	touch $@

@@ -1,0 +1,45 @@
+/* Stands in for libcuda.so.1 and libnvidia-ml.so.1. It reports two GPUs, and appends the id of each
+   process that starts the driver to the file named by STUB_DRIVER_LOG. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static int started;
+
+int cuInit(unsigned flags) {
+    FILE *log = fopen(getenv("STUB_DRIVER_LOG"), "a");
+    fprintf(log, "%d\n", getpid());
+    fclose(log);
+    started = 1;
+    return 0;
+}
+
+int cuDeviceGetCount(int *count) {
+    *count = 2;
+    return started ? 0 : 3; /* CUDA_ERROR_NOT_INITIALIZED */
+}
+
+int cuDriverGetVersion(int *version) {
+    *version = 99000;
+    return 0;
+}
+
+/* The CUDA runtime finds the driver's functions through this one. */
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long flags, int *status) {
+    *function = !strcmp(name, "cuInit")               ? (void *)cuInit
+                : !strcmp(name, "cuDriverGetVersion") ? (void *)cuDriverGetVersion
+                : !strcmp(name, "cuGetProcAddress")   ? (void *)cuGetProcAddress_v2
+                                                      : NULL;
+    if (status) *status = !*function;
+    return 0;
+}
+
+int nvmlInit_v2(void) { return getenv("STUB_NVML_FAILS") ? 9 : 0; }
+
+int nvmlInit(void) { return nvmlInit_v2(); }
+
+int nvmlDeviceGetCount_v2(int *count) {
+    *count = 2;
+    return 0;
+}

@@ -1,0 +1,35 @@
+"""The notebooks and the documentation's examples run as they stand."""
+
+import pathlib
+import re
+
+import nbformat
+import pytest
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+def run_notebook(kernel, name):
+    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    return [kernel.run(cell.source) for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def test_quickstart(new_kernel):
+    kernel = new_kernel(prelude="")
+    *_, launched, evaluated, plotted = run_notebook(kernel, "quickstart.ipynb")
+    assert any("application/vnd.jupyter.widget-view+json" in bundle for bundle in launched.displays)
+    assert re.search(r"finished, 4 ranks.*\nepochs: 100% 12/12", launched.displays[-1]["text/plain"])
+    assert launched.stderr == ""
+    assert float(re.search(r"([\d.]+)%", evaluated.stdout)[1]) >= 95
+    assert "image/png" in plotted.displays[0]
+    kernel.check_clean()
+
+
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_in_the_docs(new_kernel, page):
+    kernel = new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude="")
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        kernel.run(block)

@@ -1,0 +1,101 @@
+"""The CUDA and NCCL paths. With one GPU, two ranks share it over gloo."""
+
+import pytest
+from kernels import TRAINING
+
+pytestmark = pytest.mark.gpu
+
+LAYOUTS = [[0], [0, 0], pytest.param([0, 1], marks=pytest.mark.gpu(count=2))]
+
+
+@pytest.fixture(params=LAYOUTS, ids=str)
+def gpus(trainer, request):
+    trainer.run(f"GPUS = {request.param}\non_gpus = lambda fn, *args: launch(fn, *args, nprocs=None, devices=GPUS)")
+    return trainer
+
+
+def test_each_rank_has_its_device_and_backend(gpus):
+    gpus.run("""
+        def job():
+            assert torch.ones(1, device="cuda").device == nbddp.device()
+            gathered = nbddp.gather(torch.ones(1, device="cuda"), cat=True)
+            assert gathered.device == nbddp.device() and nbddp.mean(gathered[0]).item() == 1
+            batch = next(iter(nbddp.loader([{"x": torch.ones(1)}] * 4, 1)))
+            return batch["x"].device.index, dist.get_backend()
+
+        backend = "nccl" if len(set(GPUS)) == len(GPUS) else "gloo"
+        assert on_gpus(job).rank_values == [(index, backend) for index in GPUS]
+    """)
+
+
+def test_a_model_on_a_gpu_arrives_on_each_ranks_own_and_stays_where_it_was(gpus):
+    gpus.run("""
+        home = torch.device("cuda", GPUS[-1])
+        model = nn.Sequential(nn.LayerNorm(6), model).to(home)
+        model.register_buffer("count", torch.zeros((), device=home))
+        opt = torch.optim.Adam(model.parameters(), 0.01)
+        alone, alone_opt = copy.deepcopy((model, opt))
+        fit(alone, alone_opt, 4)
+        weight = model[0].weight
+
+        def job(start):
+            assert model[0].weight.device == nbddp.device() == home
+            train(2, start)
+            model.count = model.count + 1
+            return model[0].weight * 2
+
+        on_gpus(job, 0)
+        run = on_gpus(job, 2)
+        assert model[0].weight is weight and model.count == 2
+        assert {model.count.device, weight.device, weight.grad.device, opt.state[weight]["exp_avg"].device} == {home}
+        assert opt.state[weight]["step"].is_cpu and run.value.is_cpu and run.weights["0.weight"].is_cpu
+        assert_close(list(model.parameters()), list(alone.parameters()), atol=1e-4, rtol=1e-3)
+        fit(model, opt, 1)
+        launch(train)  # on the CPU
+        assert weight.device == opt.state[weight]["exp_avg"].device == home
+    """)
+
+
+def test_a_model_on_the_cpu_finds_adams_state_on_the_gpu_in_a_second_launch(gpus):
+    gpus.run("""
+        alone, alone_opt = copy.deepcopy((model, opt))
+        fit(alone, alone_opt, 4)
+        on_gpus(train, 2)
+        run = on_gpus(train, 2, 2)
+        assert all(each.is_cpu for each in (model.head.bias, *opt.state[model.head.bias].values()))
+        assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)
+        assert len(run.metrics["loss"]) == 2
+    """)
+
+
+def test_sync_batchnorm_is_undone(gpus):
+    gpus.run("""
+        model = nn.Sequential(nn.BatchNorm1d(6), model)
+
+        def job():
+            fit(nbddp.prepare(model, sync_batchnorm=True), opt, 1)
+            return type(model[0])
+
+        assert on_gpus(job).value is nn.SyncBatchNorm and type(model[0]) is nn.BatchNorm1d
+        assert_close(model[0].running_mean, 0.1 * X[:16].mean(0))
+    """)
+
+
+def test_a_failure_beside_a_collective(gpus):
+    gpus.fail("on_gpus(lambda: (train(), dist.barrier() if nbddp.rank() else 1 / 0))", "ZeroDivisionError")
+    gpus.run("assert nbddp.last_run().weights and on_gpus(train).status == 'finished'")
+
+
+def test_the_kernel_stays_off_the_gpu(new_kernel):
+    kernel = new_kernel()
+    kernel.run(TRAINING)
+    kernel.run("""
+        run = nbddp.notebook_launch(lambda: (train(), torch.ones(9, device="cuda"))[1])
+        assert run.value.is_cpu and not torch.cuda.is_initialized()
+    """)
+
+
+@pytest.mark.gpu(count=2)
+def test_a_model_spread_over_gpus_is_refused(trainer):
+    cell = trainer.fail("model.body.cuda(0), model.head.cuda(1), nbddp.notebook_launch(train)", "ValueError")
+    assert "spread over cuda:0, cuda:1" in cell.error["evalue"]
