@@ -29,7 +29,8 @@ def train(): step(Accelerator(cpu=True).prepare(model))
 
 # The floor: it forks the kernel itself, sends nothing and brings nothing back.
 FORK = """
-import gc, socket
+import ctypes, gc, socket
+ctypes.CDLL(None).__nss_configure_lookup(b"hosts", b"files")  # as in nbddp, the store asks no DNS
 gc.freeze()
 
 def fork():

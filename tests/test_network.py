@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 import stat
+import subprocess
+import sys
 
 
 def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
@@ -31,3 +33,19 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
     assert stat.S_IMODE((trainer.temp / scratch).stat().st_mode) == 0o700
     (tmp_path / "done").touch()
     assert trainer.finish(cell).error is None
+
+
+def test_a_launch_with_no_network_asks_no_name_server_and_the_job_still_can(loopback_only):
+    script = """
+import socket, nbddp
+
+def look_up():
+    try:
+        socket.getnameinfo(("::ffff:127.0.0.1", 1), socket.NI_NAMEREQD)
+    except socket.gaierror as error:
+        return error.errno
+
+run = nbddp.notebook_launch(look_up, nprocs=2, devices="cpu")
+assert run.output(0) == run.output(1) == "" and run.rank_values == [look_up()] * 2
+"""
+    subprocess.run([*loopback_only, sys.executable, "-c", script], check=True, timeout=120)

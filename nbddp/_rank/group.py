@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
+import re
+from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -44,3 +49,21 @@ class World:
             options["device_id"] = context.current.device
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
         _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
+
+
+@contextlib.contextmanager
+def without_dns() -> Iterator[None]:
+    """The store asks DNS for the name of ::ffff:127.0.0.1, for a log line. Offline, that stalls and warns."""
+    configure = getattr(ctypes.CDLL(None), "__nss_configure_lookup", None)  # glibc's
+    try:
+        sources = re.search(rb"^hosts:([^#\n]+)", Path("/etc/nsswitch.conf").read_bytes(), re.MULTILINE)
+    except OSError:
+        sources = None
+    if configure is None or os.environ["MASTER_ADDR"] != "127.0.0.1":
+        yield
+        return
+    configure(b"hosts", b"files")
+    try:
+        yield
+    finally:
+        configure(b"hosts", sources[1].strip() if sources else b"files dns")

@@ -44,9 +44,10 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: M
     patch_tqdm.install(link)
     patch_multiprocessing.install()
     models.watch()
-    world = group.World(setup, listener_fd)
+    with group.without_dns():
+        world = group.World(setup, listener_fd)
+        world.start()
     patch_torch.install(world)
-    world.start()
 
 
 def adopt(surroundings: messages.Surroundings) -> None:
