@@ -100,7 +100,8 @@ def test_the_wrapper_looks_like_the_model(trainer, run):
             outer = nn.ModuleDict(dict(inner=net))
             assert list(net.state_dict()) == list(model.state_dict())
             assert list(outer.state_dict()) == ["inner." + key for key in model.state_dict()]
-            for number, (target, prefix) in enumerate([(net, ""), (net, "module."), (outer, "inner."), (outer, "inner.module.")]):
+            ways = (net, ""), (net, "module."), (outer, "inner."), (outer, "inner.module.")
+            for number, (target, prefix) in enumerate(ways):
                 state = {{prefix + key: torch.full_like(value, number) for key, value in model.state_dict().items()}}
                 target.load_state_dict(state)
                 assert (weight == number).all()
@@ -199,7 +200,8 @@ def test_loader_exact_workers_and_streams(nb):
         def job():
             exact = nbddp.loader(list(range(7)), 2, exact=True, num_workers=3)
             assert exact.num_workers == 1 and exact.persistent_workers
-            loaders = exact, nbddp.loader(range(2), 2, exact=True), *(nbddp.loader(Stream(), 2, exact=e) for e in (0, 1))
+            streams = [nbddp.loader(Stream(), 2, exact=each) for each in (False, True)]
+            loaders = exact, nbddp.loader(range(2), 2, exact=True), *streams
             return [nbddp.gather([int(x) for batch in batches for x in batch], cat=True) for batches in loaders]
 
         exact, tiny, padded, whole = launch(job, nprocs=3).value

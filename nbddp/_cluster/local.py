@@ -38,7 +38,7 @@ class _Pipe:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
 
     def read(self) -> str:
-        chunks = []
+        chunks: list[bytes] = []
         with contextlib.suppress(BlockingIOError):
             while len(chunks) < _MOST_READS and not self.ended:
                 chunks.append(os.read(self.fd, 1 << 16))
@@ -78,7 +78,7 @@ class LocalRanks:
                 handed_over.callback(os.close, pipes[-1].theirs)
             self._group.send(messages.StartRank(rank), [theirs, *(pipe.theirs for pipe in pipes), *extra_fds])
         self.alive.add(rank)
-        for source in (self._channels[rank], *(pipe.fd for pipe in pipes)):
+        for source in (self._channels[rank].fileno(), *(pipe.fd for pipe in pipes)):
             self._selector.register(source, selectors.EVENT_READ, rank)
 
     def network_env(self) -> dict[str, str]:
@@ -127,7 +127,10 @@ class LocalRanks:
         for pipe in self._pipes[rank]:
             if text := pipe.read():
                 events.append(Event(rank, messages.Output(pipe.stream, text)))
-        for source, ended in ((channel, channel.ended), *((pipe.fd, pipe.ended) for pipe in self._pipes[rank])):
+        for source, ended in (
+            (channel.fileno(), channel.ended),
+            *((pipe.fd, pipe.ended) for pipe in self._pipes[rank]),
+        ):
             if ended and source in self._selector.get_map():
                 self._selector.unregister(source)
         return events + [Event(rank, message, fds[0] if fds else None) for message, fds in received]

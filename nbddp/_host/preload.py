@@ -20,10 +20,10 @@ _ALWAYS = ("torch", "torch._dynamo", "torch.distributed.algorithms.join", "nbddp
 
 # Libraries that keep no state of the importing process. Even these are tried in a child first, since
 # what they import depends on what else is installed.
-_CANDIDATES = frozenset(
-    "IPython PIL accelerate diffusers einops huggingface_hub ipywidgets matplotlib numpy pandas peft "
-    "safetensors scipy seaborn sklearn sympy timm tokenizers torch torchaudio torchmetrics torchvision "
-    "tqdm transformers".split()
+_CANDIDATES = (
+    *("IPython", "PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "ipywidgets", "matplotlib", "numpy"),
+    *("pandas", "peft", "safetensors", "scipy", "seaborn", "sklearn", "sympy", "timm", "tokenizers", "torch"),
+    *("torchaudio", "torchmetrics", "torchvision", "tqdm", "transformers"),
 )
 
 # Set per rank after the fork. A library that reads one during its import cannot be preloaded.

@@ -53,8 +53,7 @@ def death(exited: messages.RankExited, output: str) -> WorkerError:
         cause = f"was killed by {_signal_name(-code)}."
     if code == -signal.SIGKILL:
         cause += (
-            " That is often the system running out of memory: try a smaller batch, or fewer ranks or"
-            " loader workers."
+            " That is often the system running out of memory: try a smaller batch, or fewer ranks or loader workers."
         )
     lines = [line for line in output[-20_000:].splitlines() if not line.startswith("Extension modules: ")]
     crash = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)

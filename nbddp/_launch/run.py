@@ -104,8 +104,7 @@ class Run:
             raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
         if len(names) > 1:
             raise RuntimeError(
-                f"This run trained several models: {', '.join(names)}. Choose one, as in "
-                f"run.all_weights[{names[0]!r}]."
+                f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
             )
         return weights[names[0]]
 

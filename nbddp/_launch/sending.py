@@ -53,7 +53,9 @@ def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str,
         hint = "spawn passes the rank first, then args." if pass_rank else "Check args= and kwargs=."
         if not pass_rank and next(iter(signature.parameters), "").endswith("rank"):
             hint = "For a function that takes the rank first, use nbddp.spawn."
-        raise TypeError(f"The arguments do not fit {name}({', '.join(signature.parameters)}): {error}. {hint}") from None
+        raise TypeError(
+            f"The arguments do not fit {name}({', '.join(signature.parameters)}): {error}. {hint}"
+        ) from None
     return {name: fn, **{f"{name} -> {parameter}": value for parameter, value in bound.arguments.items()}}
 
 

@@ -29,6 +29,7 @@ def surroundings() -> messages.Surroundings:
     filters = [
         (action, _pattern(message), f"{category.__module__}.{category.__qualname__}", _pattern(module), line)
         for action, message, category, module, line in warnings.filters
+        if isinstance(category, type)
     ]
     return messages.Surroundings(
         cwd=os.getcwd(),

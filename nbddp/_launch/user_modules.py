@@ -62,7 +62,7 @@ def look() -> None:
         if not is_own or name == "__main__" or name.partition(".")[0] == "torch" or code.is_library_file(file):
             _others[name] = id(module)
             continue
-        file = os.path.abspath(file)
+        file = os.path.abspath(str(file))
         source = None if _edited_since_import(file, attributes.get("__cached__")) else _read(file)
         values = {path: _fingerprint(value) for path, value in _attributes(module)}
         _seen[name] = _Seen(module, spec, file, source, _stamp(file), values)
@@ -173,13 +173,11 @@ def _set(seen: _Seen, assigned: dict[str, set[_Path]]) -> Iterator[tuple[_Path, 
     named = assigned.get(seen.module.__name__)
     literals, mentioned = _literals(seen.source) if named is not None and seen.source is not None else ({}, None)
     for path, value in _attributes(seen.module):
-        if named is not None and path in named:
-            yield path, value
-        elif path[0].startswith("_") or (now := _fingerprint(value)) is None:
-            continue
-        elif now != seen.values.get(path) or (path in literals and literals[path] != value):
-            yield path, value
-        elif mentioned is not None and len(path) == 1 and path[0] not in mentioned:
+        is_set = named is not None and path in named
+        if not is_set and not path[0].startswith("_") and (now := _fingerprint(value)) is not None:
+            is_set = now != seen.values.get(path) or (path in literals and literals[path] != value)
+            is_set |= mentioned is not None and len(path) == 1 and path[0] not in mentioned
+        if is_set:
             yield path, value
 
 

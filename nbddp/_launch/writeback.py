@@ -62,7 +62,7 @@ class Outline(NamedTuple):
     """As much of a model as it takes to say how it changed."""
 
     layers: dict[str, type]
-    tensors: dict[str, tuple[torch.dtype, tuple[int, ...] | None]]
+    tensors: Mapping[str, tuple[torch.dtype, tuple[int, ...] | None]]
 
     @classmethod
     def of(cls, model: nn.Module) -> Outline:

@@ -116,7 +116,9 @@ class Widget(Html):
         self._panel = self._panel or Panel()
         self._panel.show(self._state)
         if is_new:
-            self._publish({**self._static(), **self._panel.box._repr_mimebundle_(), "text/plain": render.text(self._state)})
+            self._publish(
+                {**self._static(), **self._panel.box._repr_mimebundle_(), "text/plain": render.text(self._state)}
+            )
 
     def close(self) -> None:
         super().close()

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nbddp._protocol import messages
-from nbddp._rank import context, models, setup, unshard
+from nbddp._rank import context, imports, models, setup, unshard
 from nbddp._rank.link import Link
 from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey, held_by
@@ -31,7 +31,7 @@ class CallJob:
         self._sent_models: dict[nn.Module, str] = {}
 
     def run(self, segment: Segment) -> None:
-        preloaded = set(sys.modules)
+        preloaded = len(sys.modules)
         with segment:
             delivery = parcel.unpack(self._mirror, segment, self._call.parcel, gpu=self._rank.device)
             delivery.apply()
@@ -49,7 +49,7 @@ class CallJob:
 
         unshard.unshard([*self._sent_models, *self._found.trained], originals)
         if self._rank.rank == 0:
-            self._return_all(value, delivery, [name for name in sys.modules if name not in preloaded])
+            self._return_all(value, delivery, imports.since(preloaded))
             return
         with Outbox(self._mirror) as outbox:
             self._link.send(messages.Returned(self._pack_value(outbox, value)), outbox.segment)

@@ -48,7 +48,9 @@ def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> mes
 
 def user_frames(stack: Iterable[tuple[types.FrameType, int | None]]) -> list[messages.Frame]:
     frames = [
-        messages.Frame(code.co_filename, line or 0, code.co_qualname, code.co_firstlineno, frame.f_globals.get("__name__", ""))
+        messages.Frame(
+            code.co_filename, line or 0, code.co_qualname, code.co_firstlineno, frame.f_globals.get("__name__", "")
+        )
         for frame, line in stack
         if not (code := frame.f_code).co_filename.startswith(_PACKAGE)
     ]

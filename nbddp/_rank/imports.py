@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.machinery
 import importlib.util
+import itertools
 import sys
 import types
 from collections.abc import Callable
@@ -30,6 +31,11 @@ def use(modules: dict[str, UserModule]) -> None:
             del sys.modules[name]  # the user's module has the name of one that the host imported
         elif loaded is not None and (known is None or known.settings != module.settings):
             _apply_settings(loaded)
+
+
+def since(count: int) -> list[str]:
+    """The modules imported after the first `count`. Touching the host's own would copy their pages."""
+    return list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
 
 
 def after_import(name: str, hook: _Hook) -> None:

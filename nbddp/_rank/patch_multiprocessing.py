@@ -14,7 +14,7 @@ from nbddp._transfer import code, parcel
 
 
 def _reducer_override(_: object, obj: Any) -> Any:
-    if context.get_spawning_popen() is None:  # type: ignore[attr-defined]
+    if context.get_spawning_popen() is None:
         return NotImplemented
     is_local_class = isinstance(obj, type) and code.travels_by_value(obj)
     if is_local_class or (type(obj) is types.FunctionType and not code.importable(obj)):
@@ -23,4 +23,4 @@ def _reducer_override(_: object, obj: Any) -> Any:
 
 
 def install() -> None:
-    reduction.ForkingPickler.reducer_override = _reducer_override  # type: ignore[method-assign,assignment]
+    reduction.ForkingPickler.reducer_override = _reducer_override  # type: ignore[method-assign]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import importlib
 import os
 import random
 import sys
@@ -61,7 +60,6 @@ def adopt(surroundings: messages.Surroundings) -> None:
         found = getattr(sys.modules.get(owner), name, None)
         if found is not None:
             warnings.filterwarnings(action, message, found, module, line)  # type: ignore[arg-type]
-    importlib.invalidate_caches()
 
 
 def seed() -> None:
@@ -69,6 +67,8 @@ def seed() -> None:
     assert context.current is not None
     value = context.current.seed + context.current.rank
     random.seed(value)
-    torch.manual_seed(value % 2**64)
+    torch.default_generator.manual_seed(value)  # torch.manual_seed spends milliseconds on absent devices
+    if context.current.device.type == "cuda":
+        torch.cuda.manual_seed_all(value)
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(value % 2**32)

@@ -161,9 +161,13 @@ def _check(dataset: Any, batch_size: Any, shuffle: bool, exact: bool, limit: Any
         raise TypeError("loader takes a dataset, not a DataLoader. Pass the DataLoader's .dataset.")
     if isinstance(dataset, IterableDataset):
         if shuffle:
-            raise ValueError("An iterable dataset has no order to shuffle. Shuffle inside it, with one seed on all ranks.")
+            raise ValueError(
+                "An iterable dataset has no order to shuffle. Shuffle inside it, with one seed on all ranks."
+            )
     elif not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__"):
-        raise TypeError(f"loader takes a dataset with __len__ and __getitem__, or an IterableDataset, not a {type(dataset).__name__}.")
+        raise TypeError(
+            f"loader takes an IterableDataset, or a dataset with a length and items, not a {type(dataset).__name__}."
+        )
     for name in ("sampler", "batch_sampler"):
         if options.get(name) is not None:
             raise ValueError(f"loader chooses each rank's samples itself. For a {name} of your own, use a DataLoader.")

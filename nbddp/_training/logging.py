@@ -21,7 +21,9 @@ def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, 
     """
     if values is not None:
         if not isinstance(values, Mapping):
-            raise TypeError(f"log needs a name for each value, as in log(loss=loss), not a bare {type(values).__name__}.")
+            raise TypeError(
+                f"log needs a name for each value, as in log(loss=loss), not a bare {type(values).__name__}."
+            )
         scalars = {**values, **scalars}
     if step is not None:
         try:
@@ -47,7 +49,9 @@ def _read(name: Any, value: Any) -> tuple[Any, Any]:
         raise TypeError(f"A metric's name must be text, not {name!r}.")
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
-            raise ValueError(f"log takes one number per name, but {name} has the shape {tuple(value.shape)}. Log its mean().")
+            raise ValueError(
+                f"log takes one number per name, but {name} has the shape {tuple(value.shape)}. Log its mean()."
+            )
         if value.is_cuda:
             on_host = value.detach().to("cpu", non_blocking=True)
             copied = torch.cuda.Event()

@@ -45,7 +45,7 @@ def uses(code: types.CodeType) -> Uses:
         instructions = list(dis.get_instructions(code))
         reads = [each.argval for each in instructions if each.opname in _READS]
         writes = [each.argval for each in instructions if each.opname in _WRITES]
-        words, strings = set(code.co_names), set()
+        words, strings = set(code.co_names), set[str]()
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 inner = uses(constant)
@@ -123,9 +123,7 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     return marshal.loads, (marshal.dumps(code),)
 
 
-def reduce_function(
-    function: types.FunctionType, scope: Any, bindings: dict[str, Any], source: Any
-) -> tuple[Any, ...]:
+def reduce_function(function: types.FunctionType, scope: Any, bindings: dict[str, Any], source: Any) -> tuple[Any, ...]:
     """`scope` loads as the function's globals, into which `bindings` go as soon as the function exists."""
     words = uses(function.__code__).words
     in_sight = [*globals_read(function).values(), *map(cell_content, function.__closure__ or ())]

@@ -226,7 +226,8 @@ class Array(Kind):
 
 def _own_name(obj: Any) -> tuple[str, ...]:
     """Plain pickle, as in `torch.save(model)`, looks a function or a class up by its name."""
-    return (obj.__name__,) if code.namespace().get(obj.__name__) is obj else ()
+    name = obj.__name__
+    return (name,) if code.namespace().get(name) is obj else ()
 
 
 class Function(Kind):

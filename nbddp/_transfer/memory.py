@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import xxhash
@@ -35,7 +35,7 @@ class Memory:
 
     __slots__ = ("__weakref__", "device", "nbytes", "often_rewritten", "owner", "pointer")
 
-    _by_address: weakref.WeakValueDictionary[_Address, Memory] = weakref.WeakValueDictionary()
+    _by_address: ClassVar[weakref.WeakValueDictionary[_Address, Memory]] = weakref.WeakValueDictionary()
 
     owner: Any
     device: torch.device

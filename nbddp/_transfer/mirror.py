@@ -333,7 +333,8 @@ class _Walk:
     def _link(self, entry: Entry, parts: Sequence[Any]) -> None:
         mirror, children = self._mirror, []
         if len(parts) < 32 or not ATOMS.issuperset(map(type, parts)):
-            known, kind_of, previous = mirror._by_id, self._classifier.kind_of, None
+            known, kind_of = mirror._by_id, self._classifier.kind_of
+            previous: Any = None
             for index, part in enumerate(parts):
                 if type(part) not in ATOMS:
                     child = known.get(id(part))

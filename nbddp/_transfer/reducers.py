@@ -44,7 +44,7 @@ def lineage(cls: type) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
 
 
-def is_made_plainly(cls: type) -> bool:
+def is_made_plainly(cls: Any) -> bool:
     return cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
 
 

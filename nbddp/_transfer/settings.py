@@ -108,7 +108,7 @@ def read() -> dict[str, Any]:
     settings = {name: value for name in _SETTINGS if (value := _get(name)) is not NotImplemented}
     for module in _CONFIG_MODULES:
         for name, entry in _config_entries(module) if module in sys.modules else ():
-            override = getattr(entry, "user_override", NotImplemented)
+            override: Any = getattr(entry, "user_override", NotImplemented)
             if type(override).__name__ == "ContextVar":
                 override = override.get(NotImplemented)
             if isinstance(override, _PLAIN):

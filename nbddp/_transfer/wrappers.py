@@ -8,7 +8,6 @@ import types
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 LOCAL = "_nbddp_local"
@@ -81,7 +80,7 @@ def unwrap(obj: Any) -> Any:
 def bare_state_dict(model: nn.Module) -> dict[str, Any]:
     """`state_dict()`, without the parts of its keys that wrappers add, at any depth."""
     model = unwrap(model)
-    state = model.state_dict()
+    state: dict[str, Any] = model.state_dict()
     if not any(inner_name(type(module)) for module in model.modules()):
         return state
     return {_bare_key(model, key): value for key, value in state.items()}
