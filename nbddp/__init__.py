@@ -2,7 +2,7 @@
 
     run = nbddp.notebook_launch(train, nprocs=4)    # the notebook's own model is now trained
 
-See `nbddp.notebook_launch?`, and `prepare`, `loader` and `log` for the code that runs on the ranks.
+See `nbddp.notebook_launch?` and `%%ddp?`, and `prepare`, `loader` and `log` for the code that runs on the ranks.
 """
 
 import importlib as _importlib

@@ -47,6 +47,7 @@ def nb(shared_kernel, tmp_path, request):
     with contextlib.ExitStack() as unless_clean:
         unless_clean.callback(kernel.close)
         if not request.node.failed:
+            kernel.run("%ddp stop")
             kernel.check_clean()
             unless_clean.pop_all()
 

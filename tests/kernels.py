@@ -173,7 +173,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        return ast.literal_eval(self.run(f"print(repr({expression}))").stdout)
+        return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)
 
     def interrupt(self):
         self.manager.interrupt_kernel()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from nbddp._launch import run as runs
-from nbddp._launch import sending, start, user_modules, writeback
+from nbddp._launch import sending, sessions, start, writeback
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
 from nbddp._launch.run import Lost, Run, RunState
@@ -20,8 +20,6 @@ from nbddp._transfer.segment import Segment, Span
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
 _SALVAGE_WAIT = 2.0  # seconds for a stuck rank to find its weights; and again for each GiB that was sent
-
-_warned_of_determinism = False
 
 
 def launch(
@@ -42,10 +40,10 @@ def launch(
         payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
         writeback.refuse_spread(payload.models)
 
-        state = RunState(sending.name_of(fn), options.where, options.nprocs, start.draw_seed(options))
+        state = RunState(sending.name_of(fn), options.where, options.nprocs, start.draw_seed(options.seed))
         run = runs.begin(state)
         watcher = cleanup.enter_context(contextlib.closing(watch(state)))
-        for note in opening_notes(options):
+        for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
             watcher.note(note)
         call = messages.Call(span, pass_rank, in_place)
         try:
@@ -56,20 +54,6 @@ def launch(
                 state.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
             raise
     return run
-
-
-def opening_notes(options: Options) -> list[str]:
-    global _warned_of_determinism
-    notes = []
-    if edited := user_modules.edited():
-        notes.append(
-            f"{', '.join(edited)} changed on disk after the kernel imported {'it' if len(edited) == 1 else 'them'}. "
-            "The ranks use the new version; the kernel has the older one until you reload it."
-        )
-    if options.deterministic and not _warned_of_determinism:
-        _warned_of_determinism = True
-        notes.append("deterministic=True makes runs repeatable, but can slow training down.")
-    return notes
 
 
 class _Launch:
@@ -118,8 +102,7 @@ class _Launch:
                 raise error
             supervisor.listen()
 
-        for rank in range(ranks.size):
-            ranks.send(rank, messages.Exit())
+        supervisor.send(messages.Exit())
         self._bring_home(returned)
         self._state.end("finished")
         for _ in supervisor.ticks(_EXIT_WAIT):

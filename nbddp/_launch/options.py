@@ -55,6 +55,14 @@ def check_flag(name: str, value: object) -> bool:
     return value
 
 
+def check_seed(seed: Any) -> int | None:
+    if seed is not None and not _is_whole(seed):
+        raise TypeError(f"seed must be a whole number, such as seed=0, not {seed!r}.")
+    if seed is not None and not 0 <= seed < 2**63:
+        raise ValueError(f"seed must be from 0 to 2**63 - 1, not {seed}.")
+    return None if seed is None else int(seed)
+
+
 def check_display(display: object) -> str:
     name = "display"
     if display is None:
@@ -77,10 +85,6 @@ def resolve(
         raise TypeError(f"nprocs must be a whole number, such as nprocs=4, not {nprocs!r}.")
     if nprocs is not None and nprocs < 1:
         raise ValueError(f"nprocs must be at least 1, not {nprocs}. Leave it out for one rank per GPU.")
-    if seed is not None and not _is_whole(seed):
-        raise TypeError(f"seed must be a whole number, such as seed=0, not {seed!r}.")
-    if seed is not None and not 0 <= seed < 2**63:
-        raise ValueError(f"seed must be from 0 to 2**63 - 1, not {seed}.")
     on_cpu = str(devices) == "cpu"
     visible = () if on_cpu else tuple(machine.visible_gpus())
     gpus = None if on_cpu else _gpus(devices, nprocs, len(visible))
@@ -90,7 +94,7 @@ def resolve(
         visible=visible,
         backend=_backend(backend, gpus),
         timeout=_timeout(timeout),
-        seed=None if seed is None else int(seed),
+        seed=check_seed(seed),
         deterministic=check_flag("deterministic", deterministic),
         env=_env(env),
     )

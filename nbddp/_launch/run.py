@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -30,6 +31,8 @@ class RunState:
     where: str
     size: int
     seed: int
+    shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
+    is_cell: bool = False
     status: Status = "running"
     phase: str = "starting"
     started: float = field(default_factory=time.monotonic)
@@ -90,6 +93,9 @@ class Run:
         """The state dict of each model that changed, by name, on the CPU."""
         if isinstance(self._state.weights, Lost):
             raise RuntimeError(f"This run has no weights: {self._state.weights.why}.")
+        for state in self._state.weights.values():
+            # A cell's run shares what did not change with the notebook's model, which may be on a GPU.
+            state.update({key: value.cpu() for key, value in state.items() if getattr(value, "is_cuda", False)})
         return self._state.weights
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from nbddp._launch import user_modules
+from nbddp._launch.placeholder import Placeholder, explanation
 from nbddp._transfer import code, kinds, paths, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey
 from nbddp._transfer.parcel import Outbox
@@ -110,6 +111,8 @@ def refuse_unsendable(mirror: Mirror, roots: Mapping[str, Any], entries: Iterabl
     for entry in entries:
         if entry.error is None:
             continue
+        if type(entry.obj) is Placeholder:
+            raise TypeError(f"Cannot send a placeholder to the ranks: {explanation(entry.obj)}")
         if paths.is_one_shot(entry):
             advice = "An iterator cannot be copied: make it on the ranks, or turn it into a list."
         else:
@@ -120,27 +123,26 @@ def refuse_unsendable(mirror: Mirror, roots: Mapping[str, Any], entries: Iterabl
         raise TypeError(f"Cannot send this to the ranks: {paths.explain(mirror, roots, entry)}\n{advice}")
 
 
-def add_names_looked_up(mirror: Mirror, survey: Survey, cell: Iterable[types.CodeType], strings: list[str]) -> None:
+def add_names_looked_up(
+    mirror: Mirror, survey: Survey, cell: Iterable[types.CodeType], strings: list[str], guesses: Iterable[str] = ()
+) -> None:
     """Add what code may ask for by a name in a string, as `globals()[name]` and `torch.load` do.
 
     That is a guess, so whatever cannot be sent is left out and not refused.
     """
     namespace = code.namespace()
     functions = [entry.obj for entry in survey.entries if entry.kind is kinds.FUNCTION]
-    wanted: list[str] = []
+    wanted = list(guesses)
     for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
         used = code.uses(each)
         by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
         if by_name or ("load" in used.words and not _UNPICKLERS.isdisjoint(used.words)):
             sorts = (type, types.FunctionType) if by_name else (type,)
-            wanted += (name for name, value in namespace.items() if issubclass(type(value), sorts))
+            wanted += (name for name, value in namespace.items() if issubclass(type(value), sorts) and name[0] != "_")
         if by_name:
             wanted += (*sorted(used.strings), *strings)
-    reached = set(survey.entries)
     for name in dict.fromkeys(wanted):
-        if name in namespace and name not in survey.names and not name.startswith("_"):
+        if name in namespace and name not in survey.names and not name.startswith("__"):
             extra = mirror.survey(names=[name])
-            if not any(entry.error for entry in extra.entries):
-                survey.names.update(extra.names)
-                survey.entries += [entry for entry in extra.entries if entry not in reached]
-                reached.update(extra.entries)
+            if all(entry.error is None or (cell and type(entry.obj) is Placeholder) for entry in extra.entries):
+                survey.merge(extra)

@@ -19,10 +19,25 @@ from nbddp._protocol import messages
 from nbddp._transfer import settings
 
 
-def draw_seed(options: Options) -> int:
-    if options.seed is not None:
-        return options.seed
-    return int(torch.randint(2**31 - 1, (), device="cpu"))
+_warned_of_determinism = False
+
+
+def opening_notes(options: Options) -> list[str]:
+    global _warned_of_determinism
+    notes = []
+    if edited := user_modules.edited():
+        notes.append(
+            f"{', '.join(edited)} changed on disk after the kernel imported {'it' if len(edited) == 1 else 'them'}. "
+            "The ranks use the new version; the kernel has the older one until you reload it."
+        )
+    if options.deterministic and not _warned_of_determinism:
+        _warned_of_determinism = True
+        notes.append("deterministic=True makes runs repeatable, but can slow training down.")
+    return notes
+
+
+def draw_seed(given: int | None) -> int:
+    return int(torch.randint(2**31 - 1, (), device="cpu")) if given is None else given
 
 
 def surroundings() -> messages.Surroundings:
@@ -46,7 +61,7 @@ def _pattern(pattern: object) -> str:
     return str(getattr(pattern, "pattern", pattern) or "")
 
 
-def start_ranks(options: Options, seed: int, waiting: Callable[[], None]) -> LocalRanks:
+def start_ranks(options: Options, seed: int, waiting: Callable[[], object]) -> LocalRanks:
     around = surroundings()
     try:
         ranks = LocalRanks(options.nprocs, options.env, waiting)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from nbddp._cluster.local import Event, LocalRanks
@@ -23,9 +23,13 @@ class Watcher(Protocol):
 
     def refresh(self) -> None: ...
 
-    def write(self, stream: str, text: str) -> None: ...
+    def write(self, rank: int, stream: str, text: str) -> None: ...
 
     def note(self, text: str) -> None: ...
+
+    def remark(self, text: str) -> None: ...
+
+    def show(self, rank: int, output: messages.Show) -> None: ...
 
     def close(self) -> None: ...
 
@@ -59,8 +63,13 @@ class Supervisor:
             match message:
                 case messages.Output(stream, text):
                     self.state.output.setdefault(rank, []).append(text)
-                    if rank == 0:
-                        self.watcher.write(stream, text)
+                    if rank in self.state.shown:
+                        self.watcher.write(rank, stream, text)
+                case messages.Show():
+                    self.watcher.show(rank, message)
+                    self.ranks.send(rank, messages.Shown())
+                case messages.Note(text):
+                    self.watcher.note(text)
                 case messages.Progress(bars, metrics):
                     self.state.metrics._add(rank, metrics)
                     for bar in bars:
@@ -76,6 +85,15 @@ class Supervisor:
     def replies(self, kind: type) -> dict[int, Reply]:
         return {reply.rank: reply for reply in self._replies if isinstance(reply.message, kind)}
 
+    def take(self, kind: type) -> dict[int, Reply]:
+        replies = self.replies(kind)
+        self._replies = [reply for reply in self._replies if not isinstance(reply.message, kind)]
+        return replies
+
+    def send(self, message: object, ranks: Iterable[int] | None = None) -> None:
+        for rank in list(self.ranks.alive if ranks is None else ranks):
+            self.ranks.send(rank, message)
+
     def ticks(self, seconds: float) -> Iterator[None]:
         """Listen until the caller stops iterating, or the time is up."""
         deadline = time.monotonic() + seconds
@@ -85,15 +103,21 @@ class Supervisor:
                 return
             self.listen(min(TICK, left))
 
-    def first_failure(self) -> Reply | None:
-        """The failure to report, once that is certain."""
+    def has_fatal_failure(self) -> bool:
+        return any(getattr(failure.message, "fatal", True) for failure in self.failures)
+
+    def lost_a_connection(self) -> bool:
+        return any(getattr(failure.message, "from_peer", False) for failure in self.failures)
+
+    def first_failure(self, *, settled: bool = False) -> Reply | None:
+        """The failure to report, once that is certain. `settled` says that no other can follow."""
         # A death comes with no time, but nothing that a peer raises can kill a rank.
         deaths = [each for each in self.failures if isinstance(each.message, messages.RankExited)]
         raised = sorted((each for each in self.failures if each not in deaths), key=lambda each: each.message.at)
         causes = [each for each in raised if not each.message.from_peer] + deaths
         if causes:
             return causes[0]
-        everyone = len(raised) == self.ranks.size
+        everyone = settled or len(raised) == self.ranks.size
         return raised[0] if raised and (everyone or time.monotonic() > self._first_failure_at + _CAUSE_WAIT) else None
 
     def error_for(self, failure: Reply, mirror: Mirror) -> BaseException:

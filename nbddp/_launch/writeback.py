@@ -34,8 +34,12 @@ def apply(delivery: Delivery, stateful: Sequence[Any], *, ranks_on_gpus: bool) -
     delivery.apply(then=place)
 
 
+def uses_gpus() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 def _gpu_homes(mirror: Mirror, stateful: Sequence[Any]) -> list[tuple[Any, torch.device]]:
-    if not torch.cuda.is_initialized():
+    if not uses_gpus():
         return []
     inside = {id(inner) for obj in stateful if isinstance(obj, nn.Module) for inner in obj._modules.values()}
     homes = []

@@ -11,6 +11,7 @@ from typing import Any
 
 from nbddp._launch.run import RunState
 from nbddp._notebook import render, shell
+from nbddp._protocol import messages
 
 _FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
 _LIVE_EVERY = 0.2
@@ -39,6 +40,8 @@ class Quiet:
         self._state = state
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
+        self._mid_line: set[tuple[int, str]] = set()
+        self.result: messages.Show | None = None  # a cell's last value
 
     def refresh(self) -> None:
         now = time.monotonic()
@@ -47,11 +50,50 @@ class Quiet:
             self._due, self._drawn = now + self.every, True
             self._draw()
 
-    def write(self, stream: str, text: str) -> None:
+    def write(self, rank: int, stream: str, text: str) -> None:
+        if len(self._state.shown) > 1:
+            lines = text.splitlines(keepends=True)
+            text = "".join(
+                line if index == 0 and (rank, stream) in self._mid_line else f"[{rank}] {line}"
+                for index, line in enumerate(lines)
+            )
+            (self._mid_line.discard if text.endswith("\n") else self._mid_line.add)((rank, stream))
+        self._print(stream, text)
+
+    def _print(self, stream: str, text: str) -> None:
         getattr(sys, stream).write(text)
 
     def note(self, text: str) -> None:
-        self.write("stderr", f"nbddp: {text}\n")
+        self._print("stderr", f"nbddp: {text}\n")
+
+    def remark(self, text: str) -> None:
+        """A note that is no warning."""
+        if shell.has_front_end():
+            self.show(0, messages.Show({"text/html": render.remark_html(text), "text/plain": text}), labelled=False)
+        else:
+            self._print("stdout", f"{text}\n")
+
+    def show(self, rank: int, output: messages.Show, *, labelled: bool = True) -> None:
+        current = shell.current()
+        if output.action == "result" and len(self._state.shown) == 1:
+            self.result = output
+        elif current is None:
+            self.write(rank, "stdout", f"{output.data.get('text/plain', '')}\n")
+        elif output.action == "clear":
+            current.display_pub.clear_output(**output.metadata)
+        else:
+            if labelled and len(self._state.shown) > 1 and output.action != "update":
+                self._print("stdout", f"[{rank}]\n")
+            transient = {} if output.display_id is None else {"display_id": output.display_id}
+            current.display_pub.publish(
+                output.data, output.metadata, transient=transient, update=output.action == "update"
+            )
+
+    @property
+    def _has_summary(self) -> bool:
+        """A quick cell shows its own output and nothing else, as any cell does."""
+        state = self._state
+        return not state.is_cell or self._drawn or bool(state.bars or state.metrics)
 
     def close(self) -> None:
         sys.stdout.flush()
@@ -70,7 +112,8 @@ class Text(Quiet):
 
     def close(self) -> None:
         sys.stdout.flush()
-        print(render.text(self._state), file=sys.stderr, flush=True)
+        if self._has_summary:
+            print(render.text(self._state), file=sys.stderr, flush=True)
 
 
 class Html(Quiet):
@@ -94,14 +137,15 @@ class Html(Quiet):
     def _draw(self) -> None:
         self._publish(self._static())
 
-    def write(self, stream: str, text: str) -> None:
-        if self._handle is None:
+    def _print(self, stream: str, text: str) -> None:
+        if self._handle is None and self._has_summary:
             self._publish(self._static())  # the run's place is above what it prints
-        super().write(stream, text)
+        super()._print(stream, text)
 
     def close(self) -> None:
-        # With no trace of a widget, which a saved notebook would reopen as "model not found".
-        self._publish(self._static())
+        if self._has_summary:
+            # With no trace of a widget, which a saved notebook would reopen as "model not found".
+            self._publish(self._static())
 
 
 class Widget(Html):

@@ -3,19 +3,58 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from nbddp._cluster import host
 from nbddp._launch import user_modules
+from nbddp._notebook import shell as shells
 
 
 def _after_cell(_: object) -> None:
     user_modules.look()
+    if (sessions := sys.modules.get("nbddp._launch.sessions")) is not None:
+        sessions.sweep()
+
+
+def ddp(line: str, cell: str | None = None) -> Any:
+    """Run a cell on several ranks, with the notebook's variables in and out.
+
+    %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--seed S] [--deterministic]
+          [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
+
+    The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
+    from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
+    variables stay for the next %%ddp cell.
+
+      --ranks    whose output is shown (default: rank 0's)
+      --fresh    start new ranks first
+      --seed     seed the ranks now, each with S + rank
+
+    The other options are those of nbddp.notebook_launch. Changing one, except --display, restarts the ranks.
+
+    %ddp status                the ranks, their memory and their variables
+    %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size
+    %ddp push NAME             give all ranks the notebook's value
+    %ddp stop                  end the ranks, and free their GPUs
+    """
+    from nbddp._launch import errors
+    from nbddp._notebook import magics
+
+    try:
+        if cell is not None:
+            return magics.run_cell(shells.current(), line, cell)
+        magics.run_line(line)
+    except BaseException as error:
+        errors.hide_own_frames(error)
+        raise
+    return None
 
 
 def load(shell: Any) -> None:
     if _after_cell in shell.events.callbacks["post_run_cell"] or "NBDDP_RANK_OF" in os.environ:
         return
+    shell.register_magic_function(ddp, "line_cell")
     shell.events.register("post_run_cell", _after_cell)
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":

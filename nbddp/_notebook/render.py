@@ -20,6 +20,13 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
+def size(count: int) -> str:
+    for unit, factor in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= factor:
+            return f"{count / factor:.{1 if count < 10 * factor else 0}f} {unit}"
+    return f"{count} B"
+
+
 def bars(state: RunState) -> list[Bar]:
     """The open bars, and as many of the latest closed ones as there is room for."""
     latest = sorted(state.bars.values(), key=lambda bar: (not bar.closed, bar.id))[-MOST_BARS:]
@@ -53,6 +60,10 @@ def status_html(state: RunState) -> str:
         f"<b>{escape(state.title)}</b> {_status(state)} "
         f'<span style="opacity: .7">&middot; {state.where} &middot; {duration(state.elapsed)}</span></div>'
     )
+
+
+def remark_html(text: str) -> str:
+    return f'<div style="{_FONT}; opacity: .6">{escape(text)}</div>'
 
 
 def label_html(label: str) -> str:

@@ -112,6 +112,63 @@ class Call:
 
 
 @dataclass
+class Forget:
+    """The notebook no longer has these variables, or the objects under these keys."""
+
+    names: list[str]
+    keys: list[int]
+
+
+@dataclass
+class RunCell:
+    """Take the changes in the attached segment, and run the cell that is the parcel's value."""
+
+    parcel: Span
+    round: int
+    reached: list[str]  # the variables that the cell may use
+    surroundings: Surroundings | None  # if they changed
+    seed: int | None
+    shows: bool  # whether this rank's rich output is wanted
+
+
+@dataclass
+class Interrupt:
+    """Raise KeyboardInterrupt in the job. With `unblock`, also break the collectives that it may wait in."""
+
+    unblock: bool
+
+
+@dataclass
+class Collect:
+    """The cell has ended on all ranks: report what it changed."""
+
+    recover: bool = False  # it ended early, so first make the replicas equal
+    regroup: bool = False  # and before that, replace the process group
+
+
+@dataclass
+class Pull:
+    """Send one variable, whatever its size. Ranks other than 0 send a copy."""
+
+    name: str
+
+
+@dataclass
+class Retract:
+    """The kernel could not load the last `Changes`."""
+
+
+@dataclass
+class Describe:
+    """Answer with a `Description`."""
+
+
+@dataclass
+class Shown:
+    """The last `Show` is on the page, so what the rank prints next comes after it."""
+
+
+@dataclass
 class Salvage:
     """The job will not finish: send the weights as they are."""
 
@@ -127,6 +184,21 @@ class Exit:
 @dataclass
 class Output:
     stream: str  # "stdout" or "stderr"
+    text: str
+
+
+@dataclass
+class Show:
+    """Rich output, as IPython's `display` makes it."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+    action: str = "display"  # or "update", "clear", or "result" for a cell's last expression
+
+
+@dataclass
+class Note:
     text: str
 
 
@@ -197,8 +269,52 @@ class Raised:
     error: RemoteError
     at: float  # time.time()
     from_peer: bool  # it looks like a lost connection, which another rank's failure would explain
+    fatal: bool  # the rank can run nothing more
 
 
 @dataclass
 class Salvaged:
     weights: Weights | str
+
+
+@dataclass
+class Ended:
+    """The cell is over on this rank. If it raised, `Raised` came first."""
+
+    loaded: bool  # the rank took the notebook's changes
+    collectives: dict[str, int]  # how many it has begun, by process group
+
+
+@dataclass
+class Stays:
+    """Why a variable's value is not sent, and what of the notebook's it leads to."""
+
+    type_name: str
+    why: str
+    can_pull: bool
+    keys: list[int]
+    reads: list[str]
+
+
+@dataclass
+class Changes:
+    """What a cell did to a rank's variables. Only rank 0 sends a parcel."""
+
+    digests: dict[str, int | None]  # of each variable that changed; None for one that was deleted
+    added: set[int]
+    dropped: set[int]
+    memory: tuple[int, int]  # bytes held: of the CPU's, and of the GPU's
+    parcel: Span | str | None = None
+    stays: dict[str, Stays] = field(default_factory=dict)
+    withheld: dict[int, str] = field(default_factory=dict)  # changed objects that are not sent, and who holds each
+    wrapped: list[str] = field(default_factory=list)  # variables of which the notebook gets the bare model
+    weights: Weights | str | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Description:
+    pid: int
+    device: str
+    memory: tuple[int, int]
+    variables: list[tuple[str, str, int]]  # name, type, and bytes of tensors and arrays

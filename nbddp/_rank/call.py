@@ -114,22 +114,9 @@ class CallJob:
             return paths.why_not(self._mirror, {**payload.models, **payload.roots}, error)
 
     def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
-        trained = models.outermost(list(self._found.trained))
-        named: dict[str, nn.Module] = {}
-        for model in models.outermost([*trained, *changed]):
-            name = base = self._sent_models.get(model) or self._found.trained[model]
-            while name in named:
-                name = f"{base}_{len(named)}" if name == base else f"{name}_"
-            named[name] = model
-        try:
-            for name, model in named.items():
-                if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
-                    return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
-            weights = {name: wrappers.bare_state_dict(model) for name, model in named.items()}
-            span = outbox.pack(weights, has=parcel.is_shared_code)
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-        return messages.Weights(span, [name for name, model in named.items() if model in trained])
+        trained = dict(self._found.trained)
+        names = {model: self._sent_models.get(model) or trained[model] for model in (*trained, *changed)}
+        return models.pack_weights(outbox, names, list(trained), parcel.is_shared_code)
 
 
 def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], delivery: parcel.Delivery) -> list[str]:

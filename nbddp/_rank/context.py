@@ -9,10 +9,21 @@ from typing import Any
 
 import torch
 
-from nbddp._rank.ddp import note_built, refit, release
+from nbddp._rank.ddp import note_built, refit, release, take_rank_zeros_values
 from nbddp._transfer.wrappers import Transparent, inner_of, local_of, unwrap
 
-__all__ = ["Context", "Transparent", "current", "inner_of", "local_of", "note_built", "refit", "release", "unwrap"]
+__all__ = [
+    "Context",
+    "Transparent",
+    "current",
+    "inner_of",
+    "local_of",
+    "note_built",
+    "refit",
+    "release",
+    "take_rank_zeros_values",
+    "unwrap",
+]
 
 
 @dataclass

@@ -6,13 +6,19 @@ with no error. Rebuilding the wrapper in place leaves every variable that holds 
 
 from __future__ import annotations
 
+import weakref
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbddp._transfer import wrappers
+
 _BUILT = "_nbddp_built"
+
+_live: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
 
 
 class _Built(NamedTuple):
@@ -26,13 +32,28 @@ class _Built(NamedTuple):
 
 
 def _layout(module: nn.Module) -> list[Any]:
-    return [(id(each), each.requires_grad, each.dtype, each.shape, each.device) for each in module.parameters()]
+    parameters = [(id(each), each.requires_grad, each.dtype, each.shape, each.device) for each in module.parameters()]
+    return [*parameters, *(name for name, _ in module.named_buffers())]
+
+
+def live() -> list[DistributedDataParallel]:
+    """Oldest first. Which dropped ones are still here differs between ranks, with their garbage collectors."""
+    return [wrapper for wrapper in _live if _BUILT in vars(wrapper)]
 
 
 def note_built(wrapper: nn.Module, options: dict[str, Any]) -> None:
     if isinstance(wrapper, DistributedDataParallel):
         module = wrapper.module
+        if options.get("process_group") is dist.group.WORLD:
+            options = {**options, "process_group": None}  # whichever group is the default at a rebuild
         vars(wrapper)[_BUILT] = _Built(options, list(module.parameters()), _layout(module), dist.group.WORLD)
+        wrappers.local_of(wrappers.unwrap(module)).replicated = spans_all_ranks(wrapper)
+        _live[wrapper] = None
+
+
+def spans_all_ranks(wrapper: DistributedDataParallel) -> bool:
+    options = vars(wrapper)[_BUILT].options
+    return options.get("process_group") is None and options.get("device_mesh") is None
 
 
 def release(wrapper: DistributedDataParallel) -> None:
@@ -40,13 +61,44 @@ def release(wrapper: DistributedDataParallel) -> None:
     wrapper._remove_autograd_hooks()
 
 
-def refit(wrapper: DistributedDataParallel, module: nn.Module, options: dict[str, Any]) -> None:
-    """Rebuild the wrapper if anything that it was built on has changed. That is a collective."""
+def refit(
+    wrapper: DistributedDataParallel, module: nn.Module | None = None, options: dict[str, Any] | None = None
+) -> None:
+    """Rebuild the wrapper if anything that it was built on has changed."""
     built = vars(wrapper)[_BUILT]
+    module, options = wrapper.module if module is None else module, built.options if options is None else options
     same = wrapper.module is module and built.options == options and built.layout == _layout(module)
-    if same and built.world is dist.group.WORLD:
-        return
+    if not same or built.world is not dist.group.WORLD:
+        rebuild(wrapper, module, options)
+
+
+def rebuild(
+    wrapper: DistributedDataParallel, module: nn.Module | None = None, options: dict[str, Any] | None = None
+) -> None:
+    """This is a collective."""
+    module = wrapper.module if module is None else module
+    options = vars(wrapper)[_BUILT].options if options is None else options
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        return  # DDP would refuse, and there is nothing to keep in step
+    hooks = wrapper._comm_hooks
     release(wrapper)
-    vars(wrapper).clear()
-    type(wrapper).__init__(wrapper, module, **options)
+    ready = vars(wrapper).pop("_ready", None)  # prepare's wrapper must not pass DDP's own attributes on
+    try:
+        DistributedDataParallel.__init__(wrapper, module, **options)
+    finally:
+        if ready:
+            vars(wrapper)["_ready"] = ready
+    vars(wrapper)["training"] = module.training
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
     note_built(wrapper, options)
+
+
+def take_rank_zeros_values(module: nn.Module) -> None:
+    """A collective."""
+    for tensor in (*module.parameters(), *module.buffers()):
+        device = torch.device("cuda") if dist.get_backend() == "nccl" else tensor.device
+        dense = tensor.detach().to(device).contiguous()
+        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)  # as bytes, which every backend takes
+        if dense.data_ptr() != tensor.data_ptr():
+            tensor.detach().copy_(dense)

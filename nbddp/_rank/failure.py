@@ -22,15 +22,15 @@ _MOST_CAUSES = 8
 _PLAIN = (str, int, float, bool, type(None))
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|Read error \[|Socket closed|ncclRemoteError"
-    r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted"
+    r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted|Timed out waiting|pair closure"
 )
 
 
-def report(error: BaseException, mirror: Mirror, link: Link) -> None:
+def report(error: BaseException, mirror: Mirror, link: Link, *, fatal: bool) -> None:
     at = time.time()
     from_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(text_of(error)))
     with parcel.Outbox(mirror) as outbox:
-        link.send(messages.Raised(describe(error, outbox), at, from_peer), outbox.segment)
+        link.send(messages.Raised(describe(error, outbox), at, from_peer, fatal), outbox.segment)
 
 
 def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> messages.RemoteError:

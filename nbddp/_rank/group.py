@@ -6,17 +6,21 @@ import contextlib
 import ctypes
 import os
 import re
+import socket
+import stat
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from torch.distributed import distributed_c10d
 
 from nbddp._protocol import messages
 from nbddp._rank import context
 
-_init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces it
+_init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
+_destroy_process_group = dist.destroy_process_group
 
 _STORE_TIMEOUT = timedelta(minutes=30)
 
@@ -28,6 +32,7 @@ class World:
         self.backend = setup.backend
         self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
         self._generation = 0
+        self._sockets: set[tuple[int, int]] = set()  # gloo's, by descriptor and inode
         # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
         self._store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
@@ -42,13 +47,64 @@ class World:
         """Make the default group. Each one has keys of its own, or it would read its predecessor's."""
         assert context.current is not None
         self._generation += 1
-        backend = backend or self.backend
+        backend = self.backend = str(backend or self.backend).lower()
         if options.get("timeout") is None:
             options["timeout"] = self._timeout
         if backend == "nccl" and options.get("device_id") is None and context.current.device.type == "cuda":
             options["device_id"] = context.current.device
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
-        _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
+        with self.noting_sockets():
+            _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
+
+    @contextlib.contextmanager
+    def noting_sockets(self) -> Iterator[None]:
+        before = _sockets()
+        try:
+            yield
+        finally:
+            now = _sockets()
+            self._sockets = (self._sockets & now) | (now - before)
+
+    def collectives(self) -> dict[str, int]:
+        """How many collectives this rank has begun, in each group. Any thread may ask."""
+        counts = {}
+        for group, name in list(distributed_c10d._world.pg_names.items()):
+            with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count
+                counts[f"{self._generation}/{name}"] = group._get_sequence_number_for_group()
+        return counts
+
+    def unblock(self) -> None:
+        """Make every collective in flight fail. The groups are useless afterwards. Any thread may call."""
+        if self.backend != "gloo":
+            for group in list(distributed_c10d._world.pg_names):
+                with contextlib.suppress(AttributeError, RuntimeError):
+                    group.abort()
+            return
+        for fd, _ in self._sockets & _sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+                # This fails for gloo's listening socket, whose shutdown would abort the process.
+                ends = sock.getpeername(), sock.getsockname()
+                if sock.family != socket.AF_UNIX and self._store.port not in (end[1] for end in ends):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+    def replace(self) -> None:
+        """A new default group, in place of all groups. All ranks must call this."""
+        self.unblock()
+        if dist.is_initialized() and self.backend == "gloo":
+            _destroy_process_group()
+        elif dist.is_initialized():
+            distributed_c10d._abort_process_group()
+        self.start()
+
+
+def _sockets() -> set[tuple[int, int]]:
+    found = set()
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((int(name), status.st_ino))
+    return found
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import functools
 import importlib.machinery
 import importlib.util
 import itertools
+import os
 import sys
 import types
 from collections.abc import Callable
@@ -17,6 +18,7 @@ _Hook = Callable[[types.ModuleType], None]
 
 _user_modules: dict[str, UserModule] = {}
 _hooks: dict[str, _Hook] = {}
+_imported: dict[str, tuple[str, int]] = {}  # the user's modules that this rank ran: the file, and its time then
 
 
 def install() -> None:
@@ -31,6 +33,15 @@ def use(modules: dict[str, UserModule]) -> None:
             del sys.modules[name]  # the user's module has the name of one that the host imported
         elif loaded is not None and (known is None or known.settings != module.settings):
             _apply_settings(loaded)
+        if name in sys.modules and name not in _imported:  # a cell imported it before the kernel did
+            _imported[name] = module.file, os.stat(module.file).st_mtime_ns
+
+
+def edited() -> list[str]:
+    """The user's modules that changed on disk after this rank imported them."""
+    return [
+        name for name, (file, when) in _imported.items() if os.path.exists(file) and os.stat(file).st_mtime_ns != when
+    ]
 
 
 def since(count: int) -> list[str]:
@@ -57,6 +68,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> types.CodeType | None:
         if fullname not in _user_modules:
             return super().get_code(fullname)
+        _imported[fullname] = self.path, os.stat(self.path).st_mtime_ns
         # Cached bytecode goes by whole seconds and by size, and would miss a quick edit of one digit.
         return self.source_to_code(self.get_data(self.path), self.path)
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import queue
 import sys
 import threading
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
@@ -24,14 +26,26 @@ class Link:
         self._channel = channel
         self._bars: dict[int, messages.Bar] = {}
         self._flushing = threading.Lock()
+        self._asking = threading.Lock()
+        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._busy = threading.Event()
         threading.Thread(target=self._report, name="nbddp-reporter", daemon=True).start()
 
     def send(self, message: object, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""
-        self.flush(wait_for_gpu=not isinstance(message, (messages.Raised, messages.Salvaged)))
+        self.flush(wait_for_gpu=not isinstance(message, (messages.Raised, messages.Salvaged, messages.Ended)))
         _libc.fflush(None)
         self._channel.send(message, [segment.fd] if segment is not None else ())
+
+    def ask(self, message: object) -> Any:
+        """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None."""
+        if not self._busy.is_set() or self._channel.ended:
+            return None
+        with self._asking:
+            while not self.answers.empty():  # to a question that was interrupted
+                self.answers.get()
+            self.send(message)
+            return self.answers.get()
 
     def show_bar(self, bar: messages.Bar) -> None:
         self._bars[bar.id] = bar

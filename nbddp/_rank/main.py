@@ -21,6 +21,9 @@ from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
 from nbddp._rank import failure, setup
 from nbddp._rank.call import CallJob
+from nbddp._rank.cell import Cells
+from nbddp._rank.group import World
+from nbddp._rank.interrupter import Interrupter
 from nbddp._rank.link import Link
 from nbddp._rank.models import Models
 from nbddp._transfer.mirror import Mirror
@@ -53,7 +56,10 @@ class _Rank:
         self._link = Link(channel)
         self._mirror = Mirror(in_kernel=False)
         self._models = Models()
+        self._interrupter = Interrupter()
         self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
+        self._world: World | None = None
+        self._cells: Cells | None = None
         self._job: CallJob | None = None
 
     def serve(self) -> None:
@@ -68,23 +74,37 @@ class _Rank:
             except BaseException as error:
                 if os.getpid() != pid:
                     raise  # a child that the user's code forked, on its way out
-                failure.report(error, self._mirror, self._link)
+                failure.report(error, self._mirror, self._link, fatal=True)
 
     def _handle(self, message: Any, fds: list[int]) -> None:
-        match message:
-            case messages.Setup():
-                setup.set_up(message, self._listener_fd, self._link, self._models)
-            case messages.Call():
-                self._job = CallJob(message, self._mirror, self._link, self._models)
-                self._job.run(Segment(fds[0]))
+        if isinstance(message, messages.Setup):
+            self._world = setup.set_up(message, self._listener_fd, self._link, self._models)
+            self._cells = Cells(message, self._mirror, self._link, self._models, self._world, self._interrupter)
+        elif self._cells is None:
+            return  # the set-up failed, and the kernel has been told
+        elif isinstance(message, messages.Call):
+            self._job = CallJob(message, self._mirror, self._link, self._models)
+            self._job.run(Segment(fds[0]))
+        else:
+            self._cells.handle(message, fds)
 
     def _listen(self) -> None:
         """Runs in a thread, so that the kernel is heard while the job sits in a collective."""
         while (received := self._channel.receive()) is not None:
-            if isinstance(received[0], messages.Salvage):
-                threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
-            else:
-                self._inbox.put(received)
+            match received[0]:
+                case messages.Salvage():
+                    threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+                case messages.Interrupt(unblock):
+                    self._interrupter.interrupt()
+                    if unblock and self._world is not None:
+                        self._world.unblock()
+                case messages.Shown():
+                    self._link.answers.put(received[0])
+                case messages.RunCell():
+                    self._interrupter.reset()  # here, in order with the interrupts that follow it
+                    self._inbox.put(received)
+                case _:
+                    self._inbox.put(received)
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
 
     def _salvage(self) -> None:

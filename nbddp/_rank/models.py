@@ -6,14 +6,17 @@ import gc
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from nbddp._protocol import messages
 from nbddp._transfer import code, optimizers, wrappers
+from nbddp._transfer.mirror import Entry
+from nbddp._transfer.parcel import Outbox
 
 MOST_KEPT = 8  # a search that trains a hundred models in one job must not keep them all on the GPU
 
@@ -23,6 +26,10 @@ class Models:
         self.trained: dict[nn.Module, str] = {}  # with a name from the job's own variables
         self.forgotten = 0
         self._devices: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+    def reset(self) -> None:
+        self.trained, self.forgotten = {}, 0
+        self._devices.clear()
 
     def watch(self) -> None:
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
@@ -40,6 +47,24 @@ class Models:
         while len(self.trained) > MOST_KEPT:
             del self.trained[next(iter(self.trained))]
             self.forgotten += 1
+
+
+def pack_weights(
+    outbox: Outbox, names: Mapping[nn.Module, str], trained: list[nn.Module], has: Callable[[Entry], bool]
+) -> messages.Weights | str:
+    """The state dicts of these models, or the reason why they cannot be sent."""
+    named: dict[str, nn.Module] = {}
+    for model in outermost(list(names)):
+        name = names[model]
+        named[name if name not in named else f"{name}_{len(named)}"] = model
+    for name, model in named.items():
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+            return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
+    try:
+        span = outbox.pack({name: wrappers.bare_state_dict(model) for name, model in named.items()}, has=has)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return messages.Weights(span, [name for name, model in named.items() if model in trained])
 
 
 def outermost(models: list[nn.Module]) -> list[nn.Module]:

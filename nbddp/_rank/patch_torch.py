@@ -1,4 +1,4 @@
-"""Patches to torch, in ranks only, so that code which manages the process group itself keeps working."""
+"""Patches to torch, in ranks only, each with its reason."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
 
+from nbddp._rank import ddp
 from nbddp._rank.group import World
 
 _init = dist.init_process_group
@@ -18,6 +20,14 @@ _INIT_SIGNATURE = inspect.signature(_init)
 
 
 def install(world: World) -> None:
+    _patch_process_group(world)
+    _patch_ddp()
+    _patch_new_group(world)
+
+
+def _patch_process_group(world: World) -> None:
+    """Code that manages the process group itself keeps working."""
+
     @functools.wraps(_init)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         # The group is up already, and a second call would raise. The caller's address is ignored:
@@ -48,3 +58,31 @@ def install(world: World) -> None:
 
     for module in (dist, distributed_c10d):
         vars(module).update(init_process_group=init_process_group, destroy_process_group=destroy_process_group)
+
+
+def _patch_ddp() -> None:
+    """A wrapper can be rebuilt only if its arguments are known, and DDP keeps few of them."""
+    init = DistributedDataParallel.__init__
+    names = list(inspect.signature(init).parameters)[2:]
+
+    @functools.wraps(init)
+    def recording_init(self: DistributedDataParallel, module: Any, *args: Any, **kwargs: Any) -> None:
+        while isinstance(module, DistributedDataParallel):  # a cell with `model = DDP(model)`, run again
+            module = module.module
+        init(self, module, *args, **kwargs)
+        ddp.note_built(self, {**dict(zip(names, args, strict=False)), **kwargs})
+
+    DistributedDataParallel.__init__ = recording_init  # type: ignore[method-assign]
+
+
+def _patch_new_group(world: World) -> None:
+    """Only closing its sockets frees a rank from a gloo collective, and gloo does not say which they are."""
+    new_group = dist.new_group
+
+    @functools.wraps(new_group)
+    def noting_new_group(*args: Any, **kwargs: Any) -> Any:
+        with world.noting_sockets():
+            return new_group(*args, **kwargs)
+
+    for module in (dist, distributed_c10d):
+        vars(module).update(new_group=noting_new_group)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import os
 import random
 import sys
 import types
 import warnings
+from collections.abc import Collection
 
 import torch
 
 from nbddp._protocol import messages
-from nbddp._rank import context, group, imports, patch_multiprocessing, patch_torch, patch_tqdm
+from nbddp._rank import context, group, imports, patch_multiprocessing, patch_torch, patch_tqdm, rich_output
 from nbddp._rank.link import Link
 from nbddp._rank.models import Models
 from nbddp._transfer import settings
 
 
-def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: Models) -> None:
+def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: Models) -> group.World:
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.modules["__main__"] = main
@@ -41,12 +43,14 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: M
     context.current = context.Context(setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed)
 
     patch_tqdm.install(link)
+    rich_output.install(link, shows=setup.rank == 0)
     patch_multiprocessing.install()
     models.watch()
     with group.without_dns():
         world = group.World(setup, listener_fd)
         world.start()
     patch_torch.install(world)
+    return world
 
 
 def adopt(surroundings: messages.Surroundings) -> None:
@@ -60,6 +64,25 @@ def adopt(surroundings: messages.Surroundings) -> None:
         found = getattr(sys.modules.get(owner), name, None)
         if found is not None:
             warnings.filterwarnings(action, message, found, module, line)  # type: ignore[arg-type]
+
+
+def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collection[str]) -> None:
+    """Take over what the notebook changed between two cells, and keep what the cells changed here."""
+    for name in (old.env.keys() | new.env.keys()).difference(fixed):
+        if name not in new.env:
+            os.environ.pop(name, None)
+        elif new.env[name] != old.env.get(name):
+            os.environ[name] = new.env[name]
+    changed = dataclasses.replace(
+        new,
+        cwd=new.cwd if new.cwd != old.cwd else os.getcwd(),
+        path=[*new.path, *(entry for entry in sys.path if entry not in old.path and entry not in new.path)],
+        torch_settings={
+            key: value for key, value in new.torch_settings.items() if value != old.torch_settings.get(key)
+        },
+        warning_filters=[each for each in new.warning_filters if each not in old.warning_filters],
+    )
+    adopt(changed)
 
 
 def seed() -> None:

@@ -51,6 +51,8 @@ def _passes_over(dataset: Any) -> list[int]:
 
 
 class _Share(Sampler[int]):
+    _nbddp_of_one_rank = True
+
     def __init__(self, dataset: Any, shuffle: bool, exact: bool, drop_last: bool) -> None:
         self._dataset, self._exact, self._drop_last = dataset, exact, drop_last
         self._rank, self._size = ranks.rank(), ranks.world_size()
@@ -85,6 +87,8 @@ class _Share(Sampler[int]):
 
 class _StreamShare(IterableDataset[Any]):
     """Every rank reads the whole stream and keeps its part. Rank r gets items r, r + n, r + 2n and so on."""
+
+    _nbddp_of_one_rank = True
 
     def __init__(self, stream: Any, exact: bool, drop_last: bool) -> None:
         self._stream, self._exact, self._drop_last = stream, exact, drop_last

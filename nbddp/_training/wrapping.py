@@ -8,7 +8,6 @@ import warnings
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -158,7 +157,7 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        _take_rank_zeros_values(module)
+        context.take_rank_zeros_values(module)
         return _wrap(module, Alone, {})
     return _wrap(module, Distributed, {"device_ids": [device] if device.type == "cuda" else None, **ddp_options})
 
@@ -177,14 +176,6 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
         wrapper.module = module
     assert isinstance(wrapper, _Prepared)
     return wrapper
-
-
-def _take_rank_zeros_values(module: nn.Module) -> None:
-    for tensor in (*module.parameters(), *module.buffers()):
-        dense = tensor.detach().contiguous()
-        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)  # as bytes, which every backend takes
-        if not tensor.is_contiguous():
-            tensor.detach().copy_(dense)
 
 
 def _sync_batchnorm(module: nn.Module, device: torch.device) -> None:

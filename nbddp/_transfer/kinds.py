@@ -100,6 +100,8 @@ class Sequential(Frozen):
         return list(obj)
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
+        if not isinstance(obj, set):
+            state = [*map(wrappers.keep_wrapper, obj, state), *state[len(obj) :]]
         obj.clear()
         (obj.update if isinstance(obj, set) else obj.extend)(state)
 
@@ -123,6 +125,7 @@ class Keyed(Kind):
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
         items, attributes, factory = state
+        items = [(key, wrappers.keep_wrapper(obj.get(key), value)) for key, value in items]
         obj.clear()
         for key, value in items:
             obj[key] = value
@@ -135,6 +138,7 @@ class Keyed(Kind):
 def replace_attributes(obj: Any, attributes: dict[str, Any], keep: Sequence[str] = ()) -> None:
     own = vars(obj)
     kept = {name: own[name] for name in keep if name in own}
+    attributes = {name: wrappers.keep_wrapper(own.get(name), value) for name, value in attributes.items()}
     own.clear()
     own.update(attributes)
     own.update(kept)

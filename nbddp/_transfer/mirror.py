@@ -50,6 +50,10 @@ class Survey:
     entries: list[Entry] = field(default_factory=list)
     names: dict[str, Any] = field(default_factory=dict)  # the variables, with their values
 
+    def merge(self, other: Survey) -> None:
+        self.entries = list(dict.fromkeys([*self.entries, *other.entries]))
+        self.names.update(other.names)
+
 
 @contextlib.contextmanager
 def without_gc() -> Iterator[None]:
@@ -148,6 +152,15 @@ class Mirror:
             entry.dirty = False
             entry.synced_at = self._clock
 
+    def touch(self, entries: Iterable[Entry]) -> None:
+        """Have these sent again although they did not change, since the other side's may differ."""
+        for entry in entries:
+            self._changed(entry, updatable(entry))
+
+    @property
+    def clock(self) -> int:
+        return self._clock
+
     def hold(self, entry: Entry) -> None:
         entry.holders += 1
 
@@ -155,8 +168,8 @@ class Mirror:
         entry.holders -= 1
         self._loose.append(entry)
 
-    def collect(self) -> int:
-        """Drop the entries that nothing holds, and say how many. The cost follows what was let go."""
+    def collect(self) -> list[Any]:
+        """Drop the entries that nothing holds, and give their objects. The cost follows what was let go."""
         suspects = below(entry for entry in self._loose if self._by_key.get(entry.key) is entry)
         self._loose = []
         from_suspects = Counter(child for entry in suspects for child in entry.children)
@@ -168,7 +181,7 @@ class Mirror:
             for child in entry.children:
                 child.holders -= 1
             entry.children = ()
-        return len(garbage)
+        return [entry.obj for entry in garbage]
 
     def clear(self) -> None:
         """Let go of all objects now, without waiting for the garbage collector."""
@@ -296,6 +309,8 @@ class _Walk:
         entry.error = None
         try:
             if kind is kinds.BYTES:
+                if not obj.valid:
+                    return entry.look or Look(())  # its tensors were resized, and have other memory now
                 return Look((), obj.digest() if mirror.watch and (entry.shared or mirror.watch_new) else None)
             if isinstance(kind, kinds.Opaque):
                 return opaque.look(obj, self._is_tracked, to_ranks=mirror.in_kernel, hash_memory=mirror.watch)

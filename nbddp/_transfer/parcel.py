@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nbddp._transfer import code, kinds
+from nbddp._transfer import code, kinds, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.mirror import Entry, Mirror, below, without_gc
 from nbddp._transfer.paths import Unsendable
@@ -135,7 +135,9 @@ class Delivery:
             # Bytes cannot be put back, so they go last, when nothing can fail any more.
             for memory, span in memories:
                 memory.overwrite(self.loader.segment, span[0])
-        code.namespace().update(self.bindings)
+        namespace = code.namespace()
+        for name, value in self.bindings.items():
+            namespace[name] = wrappers.keep_wrapper(namespace.get(name), value)
 
     def enter(self, *, snapshot: bool = True) -> None:
         """Put what arrived into the table."""
@@ -168,16 +170,15 @@ def unpack(
 
 @contextlib.contextmanager
 def _namespace_kept() -> Iterator[None]:
-    """A function sets the variables that it reads while it loads. A failed load takes that back."""
+    """A function sets the variables that it reads while it loads. They count only once `apply` is through."""
     namespace = code.namespace()
     before = dict(namespace)
     try:
         yield
-    except BaseException:
+    finally:
         for name in namespace.keys() - before.keys():
             del namespace[name]
         namespace.update(before)
-        raise
 
 
 def dumps(obj: Any) -> bytes:
@@ -192,4 +193,6 @@ def loads(data: bytes) -> Any:
     span, content = pickle.loads(data)
     with Segment() as segment:
         segment.write(len(content), [content])
-        return unpack(Mirror(in_kernel=False, watch=False), segment, span).value
+        delivery = unpack(Mirror(in_kernel=False, watch=False), segment, span)
+        delivery.apply()
+        return delivery.value

@@ -1,7 +1,8 @@
-"""What `notebook_launch` sends, beside the notebook's variables."""
+"""What a launch and a cell send, beside the notebook's variables."""
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,3 +19,12 @@ class Payload:
     stateful: list[Any]  # what is updated in place, with all that it holds
     models: dict[str, nn.Module]  # the outermost modules, by name
     patches: list[tuple[Any, str, Any]]  # objects that the notebook put into the user's own modules
+
+
+@dataclass
+class CellCode:
+    body: types.CodeType
+    last: types.CodeType | None  # the final expression, if its value is to be shown
+    source: list[str]
+    imports: list[str]  # submodules that the code reaches through a package's name
+    patches: list[tuple[Any, str, Any]]

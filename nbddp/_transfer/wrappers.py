@@ -21,11 +21,12 @@ class Transparent(nn.Module):
 
 @dataclass
 class Local:
-    """What `prepare` keeps on a module, under `LOCAL`. No copy of the module has it."""
+    """What a rank keeps on a module, under `LOCAL`. No copy of the module has it."""
 
     wrapper: Transparent | None = None
     original_class: type | None = None
     added: tuple[str, ...] = ()
+    replicated: bool = False  # it was wrapped in DDP, so it is meant to be the same on all ranks
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -75,6 +76,11 @@ def unwrap(obj: Any) -> Any:
     while (inner := inner_of(obj)) is not None:
         obj = inner
     return obj
+
+
+def keep_wrapper(old: Any, new: Any) -> Any:
+    """The notebook has the bare model where a rank has its wrapper, so getting that back is no change."""
+    return old if old is not new and isinstance(old, (nn.Module, types.FunctionType)) and unwrap(old) is new else new
 
 
 def bare_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -1,0 +1,275 @@
+"""The kernel's record of what the live ranks have: what to send for a cell, and how to take its changes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from nbddp._launch import placeholder, sending, user_modules, writeback
+from nbddp._launch.placeholder import NOTHING, Placeholder
+from nbddp._protocol import messages
+from nbddp._transfer import code, kinds, parcel, settings
+from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer.segment import Segment, Span
+from nbddp._transfer.variables import Variables
+
+
+@dataclass
+class Needs:
+    """The variables that a cell mentions."""
+
+    reads: Collection[str]  # before it assigns them
+    guesses: Collection[str] = ()  # in the text of a magic: sent if they can be
+    stores: Collection[str] = ()
+    codes: Collection[Any] = ()
+
+
+@dataclass
+class Plan:
+    survey: Survey
+    bindings: dict[str, Any]
+    updates: list[Entry]
+    patches: list[tuple[Any, str, Any]]
+    overwritten: list[str]  # variables that differed between the ranks until now
+    sent: dict[int, list[Entry]]  # what each rank gets whole
+
+
+class Ledger:
+    def __init__(self, size: int) -> None:
+        self.mirror = Mirror(in_kernel=True)
+        self.differing: set[str] = set()  # variables whose value is not the same on all ranks
+        self.wrapped: set[str] = set()  # variables that are a wrapper there and the bare model here
+        self.behind: dict[int, str] = {}  # objects whose newer value stayed on the ranks, and a name for each
+        self._variables = Variables(self.mirror)
+        self._lacking: list[set[int]] = [set() for _ in range(size)]  # keys that a rank does not know
+        self._extra: list[set[int]] = [set() for _ in range(size)]  # keys that it knows and we do not
+
+    def placeholders(self) -> dict[str, Placeholder]:
+        namespace = code.namespace()
+        return {name: namespace[name] for name in self._variables if _is_placeholder(name, namespace.get(name))}
+
+    def sweep(self, assigned: Collection[str] = ()) -> messages.Forget | None:
+        """Let go of the variables that the notebook has assigned or deleted. The ranks must do the same."""
+        names = [name for name in self._variables if name in assigned or self._variables.is_rebound(name)]
+        names += [name for name in self.differing if name not in self._variables and name in code.namespace()]
+        for name in names:
+            self._variables.forget(name)
+        self.differing.difference_update(names)
+        self.wrapped.difference_update(names)
+        self.mirror.collect()
+        keys, self.mirror.dropped, self.mirror.added = self.mirror.dropped, set(), set()
+        for key in keys:
+            self.behind.pop(key, None)
+        for lacking, extra in zip(self._lacking, self._extra, strict=True):
+            extra |= keys - lacking  # until the rank says that it dropped them too
+            lacking -= keys
+        return messages.Forget(names, list(keys)) if names or keys else None
+
+    def plan(self, needs: Needs, *, push: bool = False) -> Plan:
+        """Raises if the cell cannot run. With `push`, the notebook's values go whether they changed or not."""
+        mirror = self.mirror
+        mirror.round += 1
+        patches = user_modules.patches()
+        survey = self._survey(needs, [value for *_, value in patches])
+        closures = {name: self._closure(name, value) for name, value in survey.names.items()}
+        rebind = set()
+        for name, entries in closures.items():
+            if push and name in needs.reads:
+                mirror.touch(held_by(entries[:1]))
+                rebind.add(name)
+            elif any(entry.dirty and entry.key in self.behind for entry in entries):
+                self._refuse_conflict(entries)
+            elif self._is_uneven(name, entries) and (path := _leading_to_changes(entries)) is not None:
+                mirror.touch(path)  # a rank's own containers may not lead to the object that changed
+                rebind.add(name)
+        bindings = {
+            name: value
+            for name, value in survey.names.items()
+            if not _is_placeholder(name, value) and (name in rebind or self._variables.must_be_sent(name))
+        }
+        updates = [entry for entry in survey.entries if entry.dirty and entry.shared]
+        return Plan(survey, bindings, updates, patches, sorted(self.differing & bindings.keys()), {})
+
+    def _survey(self, needs: Needs, objects: list[Any]) -> Survey:
+        mirror = self.mirror
+        survey = mirror.survey(objects, needs.reads)
+        sending.add_names_looked_up(mirror, survey, needs.codes, [], needs.guesses)
+        seen: set[str] = set()
+        while waiting := [
+            name for name, value in survey.names.items() if _is_placeholder(name, value) and name not in seen
+        ]:
+            seen.update(waiting)
+            reads = [read for name in waiting for read in survey.names[name]._nbddp_stays.reads]
+            survey.merge(mirror.survey([entry.obj for entry in self._variables.held(waiting)], reads))
+
+        for name, value in list(survey.names.items()):
+            lost = _is_placeholder(name, value) and name not in self._variables
+            broken = [entry for entry in self._closure(name, value) if entry.error is not None]
+            if (lost or broken) and name in needs.stores:
+                del survey.names[name]  # such as last cell's `f`, where this one opens a file of its own
+            elif lost:
+                raise NameError(placeholder.explanation(value))
+            elif broken:
+                roots = {root: survey.names[root] for root in needs.reads if root in survey.names}
+                sending.refuse_unsendable(mirror, roots or {name: value}, broken)
+        wanted = [*mirror.entries_of(objects), *(e for item in survey.names.items() for e in self._closure(*item)[:1])]
+        survey.entries = below([*wanted, *self._variables.held(seen)])
+        return survey
+
+    def _closure(self, name: str, value: Any) -> list[Entry]:
+        return below(self._variables.held([name]) if _is_placeholder(name, value) else self.mirror.entries_of([value]))
+
+    def _is_uneven(self, name: str, entries: list[Entry]) -> bool:
+        if name not in self._variables:
+            return False
+        return name in self.differing or any(
+            entry.key in lacking for lacking in self._lacking if lacking for entry in entries
+        )
+
+    def _refuse_conflict(self, entries: list[Entry]) -> None:
+        name = next(self.behind[entry.key] for entry in entries if entry.dirty and entry.key in self.behind)
+        raise RuntimeError(
+            f"{name} was changed both here and on the ranks, where its newer value stayed. Choose one: "
+            f"`%ddp pull {name}` takes the ranks' value, and `%ddp push {name}` the notebook's."
+        )
+
+    def pack(self, plan: Plan, outbox: parcel.Outbox, value: Any) -> list[Span]:
+        """A parcel for each rank. They are one and the same unless a rank lacks something."""
+        reached = {entry.key for entry in plan.survey.entries}
+        packed: dict[frozenset[int], tuple[Span, list[Entry]]] = {}
+        spans = []
+        for rank, all_lacking in enumerate(self._lacking):
+            lacking = frozenset(all_lacking & reached)
+            if lacking not in packed:
+
+                def has(entry: Entry, lacking: frozenset[int] = lacking) -> bool:
+                    return entry.shared and entry.key not in lacking
+
+                updates = list(filter(has, plan.updates))
+                new = outbox.new_entries([*plan.bindings.values(), *(each[2] for each in plan.patches)], updates, has)
+                span = sending.pack(outbox, value, bindings=plan.bindings, updates=updates, new=new, has=has)
+                packed[lacking] = span, new
+            span, plan.sent[rank] = packed[lacking]
+            spans.append(span)
+        return spans
+
+    def commit(self, plan: Plan) -> None:
+        """The ranks have loaded their parcels."""
+        for rank, new in plan.sent.items():
+            for entry in new:
+                entry.shared = True
+                self._lacking[rank].discard(entry.key)
+        for entry in plan.updates:
+            self.behind.pop(entry.key, None)
+        self.mirror.agree(plan.survey.entries)
+        for name in plan.bindings:
+            self._variables.agree(name)
+        self.differing.difference_update(plan.bindings)
+
+    def note_keys(self, rank: int, changes: messages.Changes) -> None:
+        self._extra[rank] |= changes.added
+        self._extra[rank] -= changes.dropped
+        self._lacking[rank] |= {key for key in changes.dropped - changes.added if self.mirror.entry_for(key)}
+
+    def compare(self, reports: list[messages.Changes]) -> list[str]:
+        """Note which of the variables that a cell changed now differ between the ranks, and give those."""
+        differ = []
+        for name in sorted({name for report in reports for name in report.digests}):
+            if len({report.digests.get(name, "unchanged") for report in reports}) > 1:
+                self.differing.add(name)
+                differ.append(name)
+            else:
+                self.differing.discard(name)
+        return differ
+
+    def take(self, changes: messages.Changes, segment: Segment, *, ranks_on_gpus: bool) -> None:
+        """Bring rank 0's changes into the notebook: all of them or, if this raises, none."""
+        if not isinstance(changes.parcel, tuple):
+            raise ValueError(changes.parcel)
+        mirror = self.mirror
+        delivery = parcel.unpack(mirror, segment, changes.parcel, copy=True)
+        owners = (
+            [entry.obj for entry in mirror.entries() if kinds.is_stateful(type(entry.obj))]
+            if writeback.uses_gpus()
+            else []
+        )
+        writeback.apply(delivery, owners, ranks_on_gpus=ranks_on_gpus)
+        delivery.enter()
+        settings.write(delivery.value or {})
+        for lacking, extra in zip(self._lacking, self._extra, strict=True):
+            lacking.update(key for key in delivery.new[0] if key not in extra)
+            extra.difference_update(delivery.new[0])
+        for entry, _ in delivery.updates:
+            self.behind.pop(entry.key, None)
+        self.behind.update(changes.withheld)
+        for name in delivery.bindings:
+            self._variables.agree(name)
+        self.wrapped = self.wrapped.difference(delivery.bindings).union(changes.wrapped)
+
+    def take_copy(self, name: str, changes: messages.Changes, segment: Segment) -> None:
+        """Another rank's value. It does not count as a change of the notebook's, so each rank keeps its own."""
+        if not isinstance(changes.parcel, tuple):
+            raise ValueError(changes.parcel)
+        parcel.unpack(self.mirror, segment, changes.parcel, copy=True).apply()
+        self.mirror.agree(entry for entry in self.mirror.survey(names=[name]).entries if not entry.shared)
+        self._variables.agree(name)
+
+    def delete(self, names: Iterable[str]) -> None:
+        for name in names:
+            code.namespace().pop(name, None)
+            self._variables.forget(name)
+
+    def leave_on_ranks(self, name: str, stays: messages.Stays) -> bool:
+        """Put a placeholder under the name. False if it had one already."""
+        namespace = code.namespace()
+        held = [entry for key in stays.keys if (entry := self.mirror.entry_for(key)) is not None]
+        old = namespace.get(name, NOTHING)
+        was_there = _is_placeholder(name, old) and name in self._variables
+        older = old._nbddp_older if was_there else old
+        namespace[name] = Placeholder(name, stays, older if any(entry.obj is older for entry in held) else NOTHING)
+        self._variables.agree(name, held)
+        return not was_there
+
+    def restore_older(self, name: str) -> bool:
+        """Give the notebook its own object back in place of a placeholder, if it had one."""
+        held = self.placeholders().get(name)
+        if held is None or held._nbddp_older is NOTHING:
+            return False
+        code.namespace()[name] = held._nbddp_older
+        self._variables.agree(name)
+        return True
+
+    def close(self) -> tuple[list[str], list[str]]:
+        """The ranks are gone. Gives the variables that only they had, and those of which they had a newer value."""
+        lost, outdated = [], set(self.behind.values())
+        for name, held in self.placeholders().items():
+            if self.restore_older(name):
+                outdated.add(name)
+            else:
+                placeholder.mark_lost(held)
+                lost.append(name)
+        self._variables = Variables(self.mirror)
+        self.mirror.clear()
+        return lost, sorted(outdated.difference(lost))
+
+
+def _is_placeholder(name: str, value: Any) -> bool:
+    return type(value) is Placeholder and value._nbddp_name == name
+
+
+def _leading_to_changes(entries: list[Entry]) -> list[Entry] | None:
+    """The unchanged holders of changed objects, up to the variable. None if nothing changed."""
+    found = [entry for entry in entries if entry.dirty]
+    if not found:
+        return None
+    holders: dict[Entry, list[Entry]] = {}
+    for entry in entries:
+        for child in entry.children:
+            holders.setdefault(child, []).append(entry)
+    seen = set(found)
+    for entry in found:
+        fresh = [holder for holder in dict.fromkeys(holders.get(entry, ())) if holder not in seen]
+        seen.update(fresh)
+        found += fresh
+    return [entry for entry in found if not entry.dirty and entry.kind is not kinds.WRAPPER]

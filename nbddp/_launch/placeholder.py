@@ -1,0 +1,73 @@
+"""What the notebook has under the name of a value that stayed on the ranks."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from nbddp._protocol import messages
+
+NOTHING = object()
+
+
+class OnTheRanks(RuntimeError, AttributeError):
+    """Also an AttributeError, so that tools which probe every variable with `hasattr` keep working."""
+
+
+class Placeholder:
+    __slots__ = ("_nbddp_lost", "_nbddp_name", "_nbddp_older", "_nbddp_stays")
+
+    _nbddp_name: str
+    _nbddp_stays: messages.Stays
+    _nbddp_older: Any  # the notebook's own object, if the ranks changed that in place
+    _nbddp_lost: bool
+
+    def __init__(self, name: str, stays: messages.Stays, older: Any = NOTHING) -> None:
+        for slot, value in zip(self.__slots__, (False, name, older, stays), strict=True):
+            object.__setattr__(self, slot, value)
+
+    def __repr__(self) -> str:
+        return f"<{explanation(self)}>"
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise OnTheRanks(explanation(self))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self._refuse()
+
+
+for _method in (
+    "setattr call len iter getitem setitem delitem contains bool int float index neg abs lt le gt ge enter exit reduce_ex"
+).split():
+    setattr(Placeholder, f"__{_method}__", Placeholder._refuse)
+for _method in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
+    setattr(Placeholder, f"__{_method}__", Placeholder._refuse)
+    setattr(Placeholder, f"__r{_method}__", Placeholder._refuse)
+for _method in ("eq", "ne"):
+    setattr(Placeholder, f"__{_method}__", lambda self, other: self._refuse() if self is not other else NotImplemented)
+Placeholder.__torch_function__ = classmethod(  # type: ignore[attr-defined,assignment]
+    lambda cls, function, types, args=(), kwargs=None: _first_in([*args, *(kwargs or {}).values()])._refuse()
+)
+
+
+def _first_in(items: list[Any]) -> Placeholder:
+    for item in items:
+        if type(item) is Placeholder:
+            return item
+        items += item if isinstance(item, (list, tuple)) else ()
+    raise TypeError("a placeholder for a value on the ranks cannot be used in the notebook")
+
+
+def explanation(placeholder: Placeholder) -> str:
+    name, stays = placeholder._nbddp_name, placeholder._nbddp_stays
+    if placeholder._nbddp_lost:
+        return f"{name} ({stays.type_name}) was only on the ranks, which have ended. Run the cell that made it again."
+    if stays.can_pull:
+        return f"{name} ({stays.type_name}, {stays.why}) stayed on the ranks. `%ddp pull {name}` brings it here."
+    return (
+        f"{name} ({stays.type_name}) stayed on the ranks, and `%ddp pull {name}` cannot bring it here: "
+        f"{stays.why}. Use it in a %%ddp cell."
+    )
+
+
+def mark_lost(placeholder: Placeholder) -> None:
+    object.__setattr__(placeholder, "_nbddp_lost", True)

@@ -1,0 +1,244 @@
+"""The ranks that stay between `%%ddp` cells, and one exchange with them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from nbddp._cluster.local import LocalRanks
+from nbddp._launch import start
+from nbddp._launch.errors import WorkerError
+from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.ledger import Ledger, Plan
+from nbddp._launch.options import Options
+from nbddp._launch.run import Lost, RunState
+from nbddp._launch.supervisor import Reply, Supervisor, Watcher
+from nbddp._protocol import messages
+from nbddp._transfer import code, parcel
+from nbddp._transfer.payload import CellCode
+
+# Seconds after one rank's error. The others first get the time to meet the same error themselves.
+_INTERRUPT_AFTER, _UNBLOCK_AFTER, _GIVE_UP_AFTER = 0.3, 0.6, 6.0
+_RECOVERY_WAIT = 120.0
+
+
+class RanksLost(Exception):
+    """The ranks cannot go on. `error` is what the cell raises."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.ledger = Ledger(options.nprocs)
+        self.ranks: LocalRanks | None = None
+        self.seed = 0
+        self.memory = [(0, 0)] * options.nprocs
+        self._surroundings: messages.Surroundings | None = None
+
+    def has_died(self) -> bool:
+        """Between cells. What idle ranks printed is dropped."""
+        if self.ranks is None:
+            return False
+        self.ranks.poll(0)
+        return len(self.ranks.alive) < self.ranks.size
+
+    def sweep(self, assigned: set[str]) -> None:
+        forget = self.ledger.sweep(assigned)
+        if forget is not None and self.ranks is not None:
+            for rank in self.ranks.alive:
+                self.ranks.send(rank, forget)
+
+    def close(self, *, gently: bool) -> None:
+        if self.ranks is None:
+            return
+        try:
+            for rank in self.ranks.alive if gently else ():
+                self.ranks.send(rank, messages.Exit())
+            deadline = time.monotonic() + _GIVE_UP_AFTER
+            while gently and self.ranks.alive and time.monotonic() < deadline:
+                self.ranks.poll(0.1)
+        finally:
+            self.ranks.close()
+
+    @contextlib.contextmanager
+    def exchange(self, state: RunState, watcher: Watcher) -> Iterator[Exchange]:
+        """Starts the ranks if need be."""
+        with Interrupts() as interrupts:
+            if self.ranks is None:
+                self._surroundings = start.surroundings()
+                self.ranks = start.start_ranks(
+                    self.options, state.seed, lambda: (interrupts.check(), watcher.refresh())
+                )
+            with contextlib.closing(Supervisor(self.ranks, state, watcher)) as supervisor:
+                yield Exchange(self, supervisor, interrupts)
+
+    def new_surroundings(self) -> messages.Surroundings | None:
+        old, self._surroundings = self._surroundings, start.surroundings()
+        return None if old == self._surroundings else self._surroundings
+
+
+class Exchange:
+    """Any method may raise `RanksLost`."""
+
+    def __init__(self, session: Session, supervisor: Supervisor, interrupts: Interrupts) -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._supervisor = supervisor
+        self._interrupts = interrupts
+        self._everyone = range(supervisor.ranks.size)
+
+    def run(
+        self, plan: Plan, outbox: parcel.Outbox, spans: list[tuple[int, int]], seed: int | None
+    ) -> BaseException | None:
+        """Run a cell and take its changes. Gives the error that the cell must raise."""
+        supervisor, state = self._supervisor, self._supervisor.state
+        message = messages.RunCell(
+            spans[0], self._ledger.mirror.round, list(plan.survey.names), self._session.new_surroundings(), seed, False
+        )
+        for rank in self._everyone:
+            own = dataclasses.replace(message, parcel=spans[rank], shows=rank in state.shown)
+            supervisor.ranks.send(rank, own, outbox.segment.fd)
+        state.phase = "running"
+        error, unblocked = self._until_ended()
+
+        ended = [reply.message for reply in supervisor.take(messages.Ended).values()]
+        if all(each.loaded for each in ended):
+            self._ledger.commit(plan)
+        elif any(each.loaded for each in ended):
+            assert error is not None
+            raise RanksLost(error)
+        unmatched = any(
+            each.collectives.get(group, count) != count
+            for one in ended
+            for group, count in one.collectives.items()
+            for each in ended
+        )
+        regroup = error is not None and (unblocked or unmatched or supervisor.lost_a_connection())
+        supervisor.failures.clear()
+        supervisor.send(messages.Collect(recover=error is not None, regroup=regroup))
+        replies = self._await(messages.Changes, self._everyone, error)
+        self._take(replies)
+        return error or (KeyboardInterrupt() if self._interrupts.count else None)
+
+    def _until_ended(self) -> tuple[BaseException | None, bool]:
+        supervisor = self._supervisor
+        error: BaseException | None = None
+        since, sent = 0.0, set()
+        while True:
+            running = set(self._everyone) - supervisor.replies(messages.Ended).keys()
+            failure = supervisor.first_failure(settled=not running)
+            if error is None and (failure is not None or self._interrupts.count):
+                error = KeyboardInterrupt() if failure is None else supervisor.error_for(failure, self._ledger.mirror)
+                since = time.monotonic() - (_INTERRUPT_AFTER if failure is None else 0)
+            if error is not None and (supervisor.has_fatal_failure() or self._interrupts.count > 1):
+                raise RanksLost(error)
+            if not running:
+                return error, True in sent
+            waited = time.monotonic() - since if error is not None else 0
+            for unblock, due in ((False, _INTERRUPT_AFTER), (True, _UNBLOCK_AFTER)):
+                if waited >= due and unblock not in sent:
+                    sent.add(unblock)
+                    supervisor.send(messages.Interrupt(unblock), running)
+            if error is not None and waited > _GIVE_UP_AFTER:
+                supervisor.watcher.note(f"Rank {min(running)} could not be stopped, so the ranks were ended.")
+                raise RanksLost(error)
+            supervisor.listen()
+
+    def _await(self, kind: type, ranks: range | list[int], error: BaseException | None = None) -> dict[int, Reply]:
+        supervisor, interrupts = self._supervisor, self._interrupts.count
+        for _ in supervisor.ticks(_RECOVERY_WAIT if error is not None else float("inf")):
+            if supervisor.replies(kind).keys() >= set(ranks):
+                return supervisor.take(kind)
+            if (failure := supervisor.first_failure()) is not None:
+                cause = supervisor.error_for(failure, self._ledger.mirror)
+                if error is not None:
+                    supervisor.watcher.note(f"The ranks could not recover: {cause}")
+                raise RanksLost(error or cause)
+            if self._interrupts.count > max(1, interrupts):
+                raise RanksLost(KeyboardInterrupt())
+        raise RanksLost(error or WorkerError("the ranks did not answer"))
+
+    def _take(self, replies: dict[int, Reply]) -> None:
+        ledger, watcher = self._ledger, self._supervisor.watcher
+        reports: list[messages.Changes] = [replies[rank].message for rank in self._everyone]
+        for rank, report in enumerate(reports):
+            ledger.note_keys(rank, report)
+        self._session.memory = [report.memory for report in reports]
+        first, stays = reports[0], dict(reports[0].stays)
+        known_behind = set(ledger.behind.values())
+        if self._try_to_take(replies[0]) is not None:
+            # One value that does not load here must not cost the others.
+            for name in (name for name, digest in first.digests.items() if digest is not None and name not in stays):
+                if (why := self.pull(name, 0)) is not None:
+                    stays[name] = messages.Stays("value", why, False, [], [])
+        else:
+            self._take_weights(replies[0])
+        ledger.delete(name for name, digest in first.digests.items() if digest is None)
+
+        remarks = []
+        differing = [name for name in ledger.compare(reports) if name not in stays and not name.startswith("_")]
+        if differing:
+            remarks.append(f"Differ between ranks (the notebook has rank 0's): {', '.join(differing)}.")
+        if staying := [name for name in stays if ledger.leave_on_ranks(name, stays[name])]:
+            remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
+        if remarks:
+            watcher.remark(" ".join(remarks))
+        for note in dict.fromkeys(first.notes):
+            if not any(note.startswith(f"Part of {name} ") for name in known_behind):
+                watcher.note(note)
+
+    def _try_to_take(self, reply: Reply) -> str | None:
+        """Gives the reason if the changes could not be taken."""
+        assert reply.segment is not None
+        try:
+            self._ledger.take(reply.message, reply.segment, ranks_on_gpus=self._session.options.gpus is not None)
+        except Exception as error:
+            self._supervisor.send(messages.Retract(), [0])
+            return reply.message.parcel if isinstance(reply.message.parcel, str) else f"{type(error).__name__}: {error}"
+        return None
+
+    def _take_weights(self, reply: Reply) -> None:
+        state, weights = self._supervisor.state, reply.message.weights
+        if not isinstance(weights, messages.Weights):
+            state.weights = {} if weights is None else Lost(weights)
+            return
+        assert reply.segment is not None
+        state.weights = parcel.unpack(self._ledger.mirror, reply.segment, weights.parcel).value
+        state.trained = weights.trained
+        reply.segment.trim()
+
+    def pull(self, name: str, rank: int) -> str | None:
+        """Gives the reason if the variable could not be brought."""
+        self._supervisor.send(messages.Pull(name), [rank])
+        reply = self._await(messages.Changes, [rank])[rank]
+        assert reply.segment is not None
+        self._ledger.note_keys(rank, reply.message)
+        if rank == 0:
+            why = self._try_to_take(reply)
+            if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
+                return reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0]
+            return why
+        try:
+            self._ledger.take_copy(name, reply.message, reply.segment)
+        except Exception as error:
+            return str(error)
+        return None
+
+    def describe(self) -> list[messages.Description]:
+        self._supervisor.send(messages.Describe())
+        replies = self._await(messages.Description, self._everyone)
+        return [replies[rank].message for rank in self._everyone]
+
+
+def with_imports(cell: CellCode, names: dict[str, Any]) -> CellCode:
+    words = frozenset().union(*(code.uses(part).words for part in (cell.body, cell.last) if part is not None))
+    modules = [value for value in names.values() if issubclass(type(value), type(time))]
+    return dataclasses.replace(
+        cell, imports=sorted({name for each in modules for name in code.submodules(each, words)})
+    )

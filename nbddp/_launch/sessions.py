@@ -1,0 +1,220 @@
+"""What the magics do: this kernel's one session, started, replaced and ended as the cells ask."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from torch import nn
+
+from nbddp._launch import options, start, writeback
+from nbddp._launch import run as runs
+from nbddp._launch.ledger import Needs, Plan
+from nbddp._launch.run import RunState
+from nbddp._launch.session import Exchange, RanksLost, Session, with_imports
+from nbddp._launch.supervisor import Watcher
+from nbddp._protocol import messages
+from nbddp._transfer import code, parcel
+from nbddp._transfer.payload import CellCode
+
+_T = TypeVar("_T")
+Watch = Callable[[RunState], Watcher]
+
+_session: Session | None = None
+_given: dict[str, Any] = {}  # the options that the last ranks were started with
+_news: list[str] = []  # for the next cell to say
+_assigned: set[str] = set()  # by plain cells since the last sweep, even if to the same object
+# Rank 0's copy of each variable that differed between ranks that are gone, and whether they died.
+_orphans: dict[str, tuple[Any, bool]] = {}
+
+
+def current() -> Session | None:
+    """The live session, after noticing if it has died."""
+    if _session is not None and _session.has_died():
+        _news.append(f"A rank died between cells. {_end(died=True)}".strip())
+    return _session
+
+
+def watched_names() -> set[str]:
+    """The variables for which assigning the very same object is a change."""
+    return {*_orphans, *(_session.ledger.differing | _session.ledger.wrapped if _session is not None else ())}
+
+
+def note_assigned(*names: str) -> None:
+    _assigned.update(names)
+
+
+def sweep() -> None:
+    """After each cell: free what the notebook has replaced, here and on the ranks."""
+    for name, (value, _) in list(_orphans.items()):
+        if name in _assigned or code.namespace().get(name, _orphans) is not value:
+            del _orphans[name]
+    if _session is not None:
+        _session.sweep(_assigned)
+    _assigned.clear()
+
+
+def notes_for_a_launch() -> list[str]:
+    if (session := current()) is None or session.ranks is None:
+        return []
+    on_cpu, on_gpu = (sum(sizes) for sizes in zip(*session.memory, strict=True))
+    held = f"{on_gpu / 2**30:.1f} GiB of GPU memory" if session.options.gpus else f"{on_cpu / 2**30:.1f} GiB of memory"
+    return [f"The %%ddp ranks are still up, and hold {held}. `%ddp stop` frees it."]
+
+
+def stop() -> str:
+    """End the ranks, and say what went with them."""
+    _given.clear()
+    said = "No ranks are up." if current() is None else f"The ranks have ended. {_end(died=False)}"
+    said, _news[:] = " ".join([*_news, said]), []
+    return said.strip()
+
+
+def _end(*, died: bool) -> str:
+    global _session
+    assert _session is not None
+    session, _session = _session, None
+    session.close(gently=not died)
+    namespace, ledger = code.namespace(), session.ledger
+    lost, outdated = ledger.close()
+    differed = sorted(name for name in ledger.differing if name not in lost and not name.startswith("_"))
+    _orphans.update({name: (namespace[name], died) for name in differed if name in namespace})
+    losses = (
+        (lost, "Lost, since only the ranks had them"),
+        (differed, "Lost except for rank 0's, since they differed between ranks"),
+        (outdated, "Back at the notebook's older value"),
+        (sorted(ledger.wrapped), "Bare models now, so wrap them again"),
+    )
+    # A model that was a wrapper would train on without DDP, which is as wrong as a stale value.
+    _orphans.update({name: (namespace[name], died) for name in ledger.wrapped if name in namespace})
+    return " ".join(f"{what}: {', '.join(names)}." for names, what in losses if names)
+
+
+def resolve(given: dict[str, Any]) -> tuple[dict[str, Any], options.Options]:
+    """Options that a cell leaves out stay as the last ranks had them, as far as they still fit."""
+    kept = dict(_given)
+    if isinstance(given.get("devices"), list):
+        kept.pop("nprocs", None)
+    if isinstance(kept.get("devices"), list) and given.get("nprocs") not in (None, len(kept["devices"])):
+        del kept["devices"]
+    merged = {**kept, **given}
+    return merged, options.resolve(**merged)
+
+
+def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) -> Session:
+    global _session
+    sweep()
+    session = current()
+    if session is not None and (fresh or session.options != wanted):
+        why = "as asked" if fresh else f"as the cell asks for other ones ({wanted.where})"
+        started, losses = session.ranks is not None, _end(died=False)
+        _news.extend([f"Restarting the ranks, {why}. {losses}".strip()] if started else [])
+    _given.clear()
+    _given.update(given)
+    _session = _session or Session(wanted)
+    return _session
+
+
+def run_cell(
+    session: Session, cell: CellCode, needs: Needs, *, seed: int | None, shown: Collection[int], watch: Watch
+) -> Watcher:
+    is_new = session.ranks is None
+    plan = session.ledger.plan(needs)
+    notes = _check_orphans(plan, needs)
+    writeback.refuse_spread({name: value for name, value in plan.bindings.items() if isinstance(value, nn.Module)})
+    if is_new or seed is not None:
+        session.seed = start.draw_seed(seed)
+
+    where = session.options
+    state = RunState("%%ddp", where.where, where.nprocs, session.seed, shown, is_cell=True)
+    with parcel.Outbox(session.ledger.mirror) as outbox:
+        cell = with_imports(dataclasses.replace(cell, patches=plan.patches), plan.survey.names)
+        spans = session.ledger.pack(plan, outbox, cell)
+        runs.begin(state)
+        with contextlib.closing(watch(state)) as watcher:
+            for note in (*_news, *notes, *(start.opening_notes(where) if is_new else ())):
+                watcher.note(note)
+            _news.clear()
+            reseed = session.seed if is_new or seed is not None else None
+            error = _exchange(session, state, watcher, lambda exchange: exchange.run(plan, outbox, spans, reseed))
+            state.end(_status_after(error))
+    if error is not None:
+        raise error
+    return watcher
+
+
+def _status_after(error: BaseException | None) -> runs.Status:
+    return "finished" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+
+
+def _check_orphans(plan: Plan, needs: Needs) -> list[str]:
+    notes = []
+    if plan.overwritten:
+        notes.append(f"All ranks now have the notebook's {', '.join(plan.overwritten)}, since it was changed here.")
+    orphans = [name for name in plan.bindings if name in _orphans and name not in needs.stores]
+    if refused := [name for name in orphans if _orphans[name][1]]:
+        raise RuntimeError(
+            f"Each rank had its own {', '.join(refused)}, and that was lost when a rank died. Run the cell that "
+            f"made it again, or give all ranks the notebook's with `%ddp push {refused[0]}`."
+        )
+    if orphans:
+        notes.append(f"All ranks get the notebook's {', '.join(orphans)}. The earlier ranks each had their own.")
+    for name in {*orphans, *needs.stores} & _orphans.keys():
+        del _orphans[name]
+    return notes
+
+
+def _exchange(session: Session, state: RunState, watcher: Watcher, action: Callable[[Exchange], _T]) -> _T:
+    try:
+        with session.exchange(state, watcher) as exchange:
+            return action(exchange)
+    except BaseException as raised:
+        error = raised.error if isinstance(raised, RanksLost) else raised
+    state.end(_status_after(error))
+    if session.ranks is not None:
+        losses = _end(died=True)
+        _news.append(f"These are new ranks, since the last ones were lost. {losses}".strip())
+        watcher.note(f"The ranks have ended, and this cell's changes with them. {losses}".strip())
+    raise error
+
+
+def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
+    """An exchange that is no run."""
+    sweep()
+    session = current()
+    if session is None or session.ranks is None:
+        raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
+    state = RunState("%ddp", session.options.where, session.options.nprocs, session.seed, is_cell=True)
+    return _exchange(session, state, watch(state), action)
+
+
+def pull(name: str, rank: int, watch: Watch) -> None:
+    if (session := current()) is not None and not 0 <= rank < session.options.nprocs:
+        raise ValueError(f"There is no rank {rank}: the ranks are 0 to {session.options.nprocs - 1}.")
+    why = _ask(watch, lambda exchange: exchange.pull(name, rank))
+    if why is not None:
+        raise RuntimeError(f"{name} cannot be pulled: {why}")
+
+
+def push(name: str, watch: Watch) -> None:
+    if name not in code.namespace():
+        raise NameError(f"The notebook has no variable {name!r} to push.")
+    sweep()
+    _orphans.pop(name, None)
+    session = current()
+    if session is None or session.ranks is None:
+        return  # the next cell that uses it sends it
+    if name in session.ledger.placeholders() and not session.ledger.restore_older(name):
+        raise RuntimeError(f"The notebook has no value of {name} to push: it is only on the ranks.")
+    plan = session.ledger.plan(Needs([name]), push=True)
+    with parcel.Outbox(session.ledger.mirror) as outbox:
+        spans = session.ledger.pack(plan, outbox, None)
+        error = _ask(watch, lambda exchange: exchange.run(plan, outbox, spans, None))
+    if error is not None:
+        raise error
+
+
+def describe(watch: Watch) -> list[messages.Description]:
+    return _ask(watch, Exchange.describe)

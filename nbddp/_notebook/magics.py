@@ -1,0 +1,137 @@
+"""`%%ddp` and `%ddp`: their arguments and their output. `_launch.sessions` does the work."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from nbddp._launch import options, sessions
+from nbddp._notebook import cell_source, display, render
+from nbddp._notebook.assignments import MarkAssignments
+from nbddp._protocol import messages
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(add_help=False, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+    def read(self, line: str) -> argparse.Namespace:
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            self.error(str(error))
+        return self.parse_args(words)
+
+
+def _numbers_or(word: str) -> Any:
+    def parse(text: str) -> Any:
+        parts = text.strip("[]").split(",")
+        if text != word and not all(part.strip().isdecimal() for part in parts):
+            raise argparse.ArgumentTypeError(f"must be {word}, or numbers such as 0,2, not {text!r}")
+        return text if text == word else [int(part) for part in parts]
+
+    return parse
+
+
+_CELL = _Parser(prog="%%ddp")
+_CELL.add_argument("nprocs", nargs="?", type=int)
+_CELL.add_argument("--devices", type=_numbers_or("cpu"), metavar="cpu|0,1")
+_CELL.add_argument("--ranks", type=_numbers_or("all"), default=[0], metavar="all|0,2")
+_CELL.add_argument("--fresh", action="store_true")
+_CELL.add_argument("--seed", type=int)
+_CELL.add_argument("--deterministic", action="store_true", default=None)
+_CELL.add_argument("--backend")
+_CELL.add_argument("--timeout", type=float, metavar="SECONDS")
+_CELL.add_argument("--display", choices=options.DISPLAYS)
+
+_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | stop")
+_LINE.add_argument("command", choices=["status", "pull", "push", "stop"])
+_LINE.add_argument("names", nargs="*")
+_LINE.add_argument("--rank", type=int)
+
+
+class _Result:
+    """A rank's last value, already formatted."""
+
+    def __init__(self, output: messages.Show) -> None:
+        self._output = output
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._output.data, self._output.metadata
+
+    def __repr__(self) -> str:
+        return str(self._output.data.get("text/plain", ""))
+
+
+def run_cell(shell: Any, line: str, text: str) -> _Result | None:
+    options.check_platform()
+    arguments = _CELL.read(line)
+    given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
+    cell, needs = cell_source.compile_cell(shell, line, text)
+    try:
+        given, wanted = sessions.resolve({name: value for name, value in given.items() if value is not None})
+        shown = range(wanted.nprocs) if arguments.ranks == "all" else sorted(set(arguments.ranks))
+        if max(shown) >= wanted.nprocs:
+            raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.nprocs - 1}.")
+        options.check_seed(arguments.seed)
+        watch = display.choose(options.check_display(arguments.display))
+    except (TypeError, ValueError) as error:
+        _CELL.error(str(error))
+    if not any(isinstance(each, MarkAssignments) for each in shell.ast_transformers):
+        shell.ast_transformers.append(MarkAssignments())
+    session = sessions.session_for(given, wanted, fresh=arguments.fresh)
+    watcher: Any = sessions.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, watch=watch)
+    return watcher.result and _Result(watcher.result)
+
+
+def run_line(line: str) -> None:
+    if line.strip().isdecimal():
+        _LINE.error("To run a cell on ranks, start it with %%ddp: two percent signs, on its first line.")
+    arguments = _LINE.read(line or "status")
+    command, names = arguments.command, arguments.names
+    if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
+        _LINE.error(f"these are not the arguments of {command}")
+    if command == "stop":
+        print(sessions.stop())
+    elif command == "status":
+        _status()
+    for name in names:
+        if command == "pull":
+            sessions.pull(name, arguments.rank or 0, display.Quiet)
+        else:
+            sessions.push(name, display.Quiet)
+
+
+def _status() -> None:
+    session = sessions.current()
+    if session is None or session.ranks is None:
+        print("No ranks are up.")
+        return
+    ranks, ledger = sessions.describe(display.Quiet), session.ledger
+    lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
+    for rank, each in enumerate(ranks):
+        on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""
+        lines.append(
+            f"  rank {rank}: {each.device}, process {each.pid}, {render.size(each.memory[0])} of memory{on_gpu}"
+        )
+    flags = (
+        (ledger.placeholders(), "only on the ranks"),
+        (ledger.differing, "differs between ranks"),
+        (ledger.wrapped, "bare in the notebook"),
+        (set(ledger.behind.values()), "newer on the ranks"),
+    )
+    rows = [
+        (name, kind, render.size(size) if size else "", ", ".join(text for names, text in flags if name in names))
+        for name, kind, size in sorted(ranks[0].variables)
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines.append("Variables on rank 0:" if rows else "No variables.")
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    sys.stdout.write("\n".join(lines) + "\n")

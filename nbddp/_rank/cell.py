@@ -1,0 +1,154 @@
+"""The jobs of `%%ddp`: one cell after another, in a namespace that stays."""
+
+from __future__ import annotations
+
+import gc
+import importlib
+import os
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from nbddp._protocol import messages
+from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, usage
+from nbddp._rank.changes import Reporter
+from nbddp._rank.group import World
+from nbddp._rank.interrupter import Interrupter
+from nbddp._rank.link import Link
+from nbddp._rank.models import Models
+from nbddp._transfer import code, kinds, parcel
+from nbddp._transfer.mirror import Entry, Mirror, below, held_by
+from nbddp._transfer.payload import CellCode
+from nbddp._transfer.segment import Segment
+from nbddp._transfer.variables import Variables
+
+
+class Cells:
+    def __init__(
+        self, first: messages.Setup, mirror: Mirror, link: Link, models: Models, world: World, interrupter: Interrupter
+    ) -> None:
+        assert context.current is not None
+        self._rank = context.current
+        self._surroundings = first.surroundings
+        self._fixed_env = set(first.env)
+        self._mirror = mirror
+        self._link = link
+        self._models = models
+        self._world = world
+        self._interrupter = interrupter
+        self._variables = Variables(mirror)
+        self._reporter = Reporter(mirror, self._variables, link)
+        self._in_reach: list[Entry] = []
+        self._reached: list[str] = []
+
+    def handle(self, message: Any, fds: list[int]) -> None:
+        match message:
+            case messages.Forget(names, keys):
+                self._forget(names, keys)
+            case messages.RunCell():
+                self._run(message, Segment(fds[0]))
+            case messages.Collect():
+                self._collect(message)
+            case messages.Pull(name):
+                self._reporter.pull(name)
+            case messages.Retract():
+                self._reporter.retract()
+            case messages.Describe():
+                self._link.send(self._describe())
+
+    def _forget(self, names: list[str], keys: list[int]) -> None:
+        for name in names:
+            code.namespace().pop(name, None)
+            self._reporter.forget(name)
+        for key in keys:
+            if (entry := self._mirror.entry_for(key)) is not None:
+                entry.shared = False
+        self._free()
+
+    def _free(self) -> None:
+        if self._reporter.collect_garbage():
+            gc.collect()  # a model and its wrapper hold each other
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+
+    def _run(self, message: messages.RunCell, segment: Segment) -> None:
+        loaded = False
+        try:
+            with segment:
+                cell = self._load(message, segment)
+            loaded = True
+            if cell is not None:
+                with self._link.reporting():
+                    self._execute(cell)
+        except BaseException as error:
+            if os.getpid() != self._rank.pid:
+                raise
+            failure.report(error, self._mirror, self._link, fatal=False)
+        self._link.send(messages.Ended(loaded, self._world.collectives()))
+
+    def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
+        self._mirror.round, self._reached, self._in_reach = message.round, [], []
+        rich_output.showing = message.shows
+        if message.surroundings is not None:
+            old, self._surroundings = self._surroundings, message.surroundings
+            setup.follow(old, self._surroundings, self._fixed_env)
+        delivery = parcel.unpack(self._mirror, segment, message.parcel, gpu=self._rank.device)
+        delivery.apply()
+        delivery.enter()
+        for name in delivery.bindings:
+            self._reporter.received(name)
+        # What the cell can reach is looked at afterwards even if no variable leads to it any more.
+        self._reached, self._in_reach = message.reached, below(self._variables.held(message.reached))
+        if message.seed is not None:
+            self._rank.seed = message.seed
+            setup.seed()
+        cell: CellCode | None = delivery.value
+        return cell
+
+    def _execute(self, cell: CellCode) -> None:
+        code.remember_source(cell.body.co_filename, cell.source)
+        if self._rank.rank == 0 and (edited := imports.edited()):
+            note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
+            self._link.send(messages.Note(note))
+        try:
+            with self._interrupter.job():
+                for name in cell.imports:
+                    importlib.import_module(name)
+                for module, name, replacement in cell.patches:
+                    setattr(module, name, replacement)
+                if not dist.is_initialized():  # an earlier cell destroyed the group
+                    self._world.start()
+                for entry in self._in_reach:
+                    if entry.kind is kinds.WRAPPER and entry.obj in ddp.live() and ddp.spans_all_ranks(entry.obj):
+                        ddp.refit(entry.obj)
+                exec(cell.body, code.namespace())
+                if cell.last is not None:
+                    rich_output.show_result(eval(cell.last, code.namespace()))
+        finally:
+            rich_output.show_figures()
+
+    def _collect(self, message: messages.Collect) -> None:
+        objects, self._in_reach = [entry.obj for entry in self._in_reach], []
+        notes = []
+        if message.regroup:
+            self._world.replace()
+        if message.recover and dist.is_initialized():
+            self._reporter.survey(objects, self._reached)
+            objects += recovery.make_replicas_equal(self._mirror)
+        if message.regroup:
+            notes += recovery.name_stale_holders(self._mirror)
+        self._reporter.report(objects, self._reached, self._models.trained, notes)
+        self._models.reset()
+        del objects
+        self._free()
+
+    def _describe(self) -> messages.Description:
+        variables = []
+        for name in self._variables:
+            value = code.namespace().get(name)
+            held = held_by(self._variables.held([name]))
+            size = sum(entry.obj.nbytes for entry in held if entry.kind is kinds.BYTES)
+            if not isinstance(value, type(os)):
+                variables.append((name, type(value).__name__, size))
+        return messages.Description(os.getpid(), str(self._rank.device), usage.memory(), variables)

@@ -1,0 +1,209 @@
+"""Tells the kernel what a cell changed, and decides what goes to the notebook and what stays here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from torch.utils.data import DistributedSampler
+
+from nbddp._protocol import messages
+from nbddp._rank import context, digests, models, usage
+from nbddp._rank.link import Link
+from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
+from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer.opaque import CannotPickle
+from nbddp._transfer.variables import Variables
+
+MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting models and optimizers
+
+
+def _is_own(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+def _is_pending(entry: Entry) -> bool:
+    return entry.dirty or not entry.shared
+
+
+class Reporter:
+    def __init__(self, mirror: Mirror, variables: Variables, link: Link) -> None:
+        assert context.current is not None
+        self._is_main = context.current.rank == 0
+        self._mirror = mirror
+        self._variables = variables
+        self._link = link
+        self._staying: set[str] = set()  # the notebook has a placeholder for these
+        self._last_sent: tuple[list[str], list[int], list[int]] = [], [], []
+
+    def received(self, name: str) -> None:
+        self._variables.agree(name)
+        self._staying.discard(name)
+
+    def forget(self, name: str) -> None:
+        self._variables.forget(name)
+        self._staying.discard(name)
+
+    def collect_garbage(self) -> bool:
+        """Drop what no variable holds. Says whether that included a model or an optimizer."""
+        return any(kinds.is_stateful(type(obj)) for obj in self._mirror.collect())
+
+    def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
+        namespace = code.namespace()
+        rebound = [name for name in namespace if not _is_own(name) and self._variables.is_rebound(name)]
+        return self._mirror.survey(objects, sorted({*reached, *rebound}))
+
+    def report(
+        self, objects: list[Any], reached: list[str], trained: Mapping[nn.Module, str], notes: list[str]
+    ) -> None:
+        mirror, variables = self._mirror, self._variables
+        survey = self.survey(objects, reached)
+        closures = {
+            name: below(mirror.entries_of([value])) for name, value in survey.names.items() if not _is_own(name)
+        }
+        changed = [
+            name
+            for name, entries in closures.items()
+            if variables.must_be_sent(name) or any(entry.dirty for entry in entries)
+        ]
+        summary: dict[str, int | None] = {name: digests.digest(mirror, survey.names[name]) for name in changed}
+        for name in variables:
+            if name not in code.namespace():
+                summary[name] = None
+                self.forget(name)
+        changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes)
+        with parcel.Outbox(mirror) as outbox:
+            if self._is_main:
+                self._pack(outbox, changes, survey, {name: closures[name] for name in changed}, MOST_DATA, trained)
+            else:
+                mirror.agree(survey.entries)
+                for entry in survey.entries:
+                    entry.shared = True  # as far as this rank can tell
+            for name in changed:
+                variables.agree(name)
+            self._send(changes, outbox)
+
+    def pull(self, name: str) -> None:
+        mirror, changes = self._mirror, messages.Changes({}, set(), set(), usage.memory())
+        with parcel.Outbox(mirror) as outbox:
+            if name not in code.namespace():
+                changes.parcel = "the rank has no such variable"
+            elif self._is_main:
+                value = code.namespace()[name]
+                mirror.survey([value])
+                entries = below(mirror.entries_of([value]))
+                self._staying.add(name)
+                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
+            else:
+                try:
+                    changes.parcel = outbox.pack(bindings={name: code.namespace()[name]}, has=parcel.is_shared_code)
+                except Exception as error:
+                    changes.parcel = paths.why_not(mirror, {name: code.namespace()[name]}, error)
+            self._send(changes, outbox)
+
+    def retract(self) -> None:
+        names, updated, new = self._last_sent
+        self._staying.update(names)
+        for key in (*updated, *new):
+            if (entry := self._mirror.entry_for(key)) is not None:
+                entry.dirty, entry.shared = key in updated, key in updated
+
+    def _send(self, changes: messages.Changes, outbox: parcel.Outbox) -> None:
+        mirror = self._mirror
+        changes.added, changes.dropped, mirror.added, mirror.dropped = mirror.added, mirror.dropped, set(), set()
+        self._link.send(changes, outbox.segment)
+
+    def _pack(
+        self,
+        outbox: parcel.Outbox,
+        changes: messages.Changes,
+        survey: Survey,
+        changed: dict[str, list[Entry]],
+        limit: int | None,
+        trained: Mapping[nn.Module, str],
+    ) -> None:
+        mirror = self._mirror
+        stuck = _stuck(survey.entries)
+        of_models = set(held_by(entry for entry in survey.entries if kinds.is_stateful(type(entry.obj))))
+        bindings, withheld = {}, set(stuck)
+        for name, entries in changed.items():
+            value, pending = survey.names[name], [entry for entry in entries if _is_pending(entry)]
+            to_bind = name in self._staying or self._variables.must_be_sent(name)
+            data = [entry for entry in pending if entry not in of_models]
+            size = sum(entry.obj.nbytes for entry in data if entry.kind is kinds.BYTES)
+            root = mirror.entry_of(value)
+            if root in stuck and not root.shared:
+                changes.stays[name] = self._stays(name, value, entries, stuck[root], can_pull=False)
+            elif limit is not None and size > limit:
+                changes.stays[name] = self._stays(name, value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
+                withheld.update(data)
+            elif to_bind:
+                bindings[name] = value
+            for entry in pending:
+                if entry.shared and entry in withheld:
+                    changes.withheld.setdefault(entry.key, name)
+                    if entry in stuck and name not in changes.stays:
+                        changes.notes.append(self._half_sent(name, value, stuck[entry]))
+            if wrappers.inner_of(value) is not None:
+                changes.wrapped.append(name)
+
+        updates = [entry for entry in survey.entries if entry.dirty and entry.shared and entry not in withheld]
+        try:
+            new = outbox.new_entries(bindings.values(), updates)
+            changes.parcel = outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
+        except Exception as error:  # such as nesting too deep; the kernel then asks name by name
+            changes.parcel = f"{type(error).__name__}: {error}"
+            self._staying.update(bindings, changes.stays)
+            self._last_sent = [], [], []
+            return
+        if trained:
+            changes.weights = models.pack_weights(outbox, trained, list(trained), _is_at_home)
+        self._staying = self._staying.difference(bindings).union(changes.stays)
+        self._last_sent = list(bindings), [entry.key for entry in updates], [entry.key for entry in new]
+        mirror.agree(entry for entry in survey.entries if not (entry.shared and entry.dirty and entry in withheld))
+        for entry in new:
+            entry.shared = True
+
+    def _why(self, name: str, value: Any, cause: Entry) -> str:
+        return paths.explain(self._mirror, {name: value}, cause)
+
+    def _half_sent(self, name: str, value: Any, cause: Entry) -> str:
+        return f"Part of {name} stays on the ranks, so the notebook's is behind: {self._why(name, value, cause)}."
+
+    def _stays(
+        self, name: str, value: Any, entries: list[Entry], why: Entry | str, *, can_pull: bool
+    ) -> messages.Stays:
+        # The notebook sends what it changes of these when a cell uses the variable.
+        unshared = below(entries[:1], lambda entry: not entry.shared)
+        shared = [child for entry in unshared for child in entry.children if child.shared] or entries[:1]
+        reads = {read for entry in unshared for read in entry.kind.reads(entry.obj)}
+        keys = [entry.key for entry in dict.fromkeys(shared) if entry.shared]
+        reason = why if isinstance(why, str) else self._why(name, value, why)
+        return messages.Stays(type(value).__name__, reason, can_pull, keys, sorted(reads))
+
+
+def _is_at_home(entry: Entry) -> bool:
+    """A frozen backbone is not sent again for `run.weights`."""
+    return entry.shared and not entry.dirty if entry.kind is kinds.BYTES else parcel.is_shared_code(entry)
+
+
+def _stuck(entries: list[Entry]) -> dict[Entry, Entry]:
+    """The new or changed objects that cannot go to the notebook, each with the object that is to blame."""
+    pending = [entry for entry in entries if _is_pending(entry)]
+    for entry in pending:
+        cls = type(entry.obj)
+        if not entry.shared and (issubclass(cls, DistributedSampler) or hasattr(cls, "_nbddp_of_one_rank")):
+            entry.error = CannotPickle(entry.obj, ValueError("it is one rank's share of the data"))
+    stuck = {entry: entry for entry in pending if entry.error is not None}
+    holders: dict[Entry, list[Entry]] = {}
+    for entry in pending if stuck else ():
+        for child in entry.children:
+            holders.setdefault(child, []).append(entry)
+    spreading = list(stuck)
+    for entry in spreading:
+        for holder in holders.get(entry, ()) if not entry.shared else ():
+            if holder not in stuck:
+                stuck[holder] = stuck[entry]
+                spreading.append(holder)
+    return stuck
