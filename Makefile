@@ -34,6 +34,7 @@ lint: $(VENV)/has-lint-$(TORCH)
 
 bench: $(VENV)/has-bench-$(TORCH)
 	benchmarks/loopback-only $(BIN)/python benchmarks/launch.py
+	benchmarks/loopback-only $(BIN)/python benchmarks/cell.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

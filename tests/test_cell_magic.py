@@ -83,7 +83,7 @@ def test_help(nb):
 
 
 def test_whose_output_is_shown(nb):
-    assert nb.run(f"%%ddp 3 --devices cpu --ranks 1\nprint(nbddp.rank())\nnbddp.rank()").stdout == "1\n"
+    assert nb.run("%%ddp 3 --devices cpu --ranks 1\nprint(nbddp.rank())\nnbddp.rank()").stdout == "1\n"
     cell = nb.run("%%ddp --ranks all\nprint('from', nbddp.rank())")
     assert sorted(cell.stdout.splitlines()) == ["[0] from 0", "[1] from 1", "[2] from 2"]
 

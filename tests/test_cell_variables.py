@@ -39,7 +39,8 @@ def test_changes_are_seen_however_they_were_made(trainer, where, change, probe):
     trainer.run("""
         import pandas as pd
         view, big, cfg, losses, SCALE = model.body.weight.detach().numpy(), torch.zeros(99_999), {"lr": 1}, [], 1
-        holder, scaled, frame, rng = {"losses": losses}, lambda: SCALE, pd.DataFrame({"a": [1]}), np.random.default_rng(0)
+        holder, scaled = {"losses": losses}, lambda: SCALE
+        frame, rng = pd.DataFrame({"a": [1]}), np.random.default_rng(0)
     """)
     assert on_ranks(trainer, probe) == [False, False]
     trainer.run(f"{where}{change};")
@@ -202,8 +203,8 @@ def test_surroundings_and_modules_follow_the_notebook(nb, tmp_path):
     nb.run("import cell_config")
     nb.run(f"{DDP}cell_config.LR; os.environ['ON_RANKS'] = 'kept'")
     nb.run("cell_config.LR = 2; os.environ['LATER'] = 'yes'; os.mkdir('sub'); os.chdir('sub')")
-    nb.run("torch.backends.cudnn.benchmark = True")
-    probe = "(cell_config.LR, os.environ['LATER'], os.environ['ON_RANKS'], os.getcwd()[-3:], torch.backends.cudnn.benchmark)"
+    nb.run("from torch.backends import cudnn; cudnn.benchmark = True")
+    probe = "(cell_config.LR, os.environ['LATER'], os.environ['ON_RANKS'], os.getcwd()[-3:], cudnn.benchmark)"
     assert on_ranks(nb, probe) == [(2, "yes", "kept", "sub", True)] * 2
     (tmp_path / "cell_config.py").write_text("LR = 10")
     assert "--fresh" in nb.run(f"{DDP}pass").notes[0]

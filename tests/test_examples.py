@@ -25,6 +25,14 @@ def test_quickstart(new_kernel):
     kernel.check_clean()
 
 
+def test_cell_magic(new_kernel):
+    kernel = new_kernel(prelude="")
+    cells = run_notebook(kernel, "cell_magic.ipynb")
+    assert not any(cell.stderr for cell in cells) and "4 ranks" in cells[-2].stdout
+    assert kernel.value("difference") < 1e-4 and kernel.value("accuracy()") > 0.85
+    kernel.check_clean()
+
+
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 

@@ -99,3 +99,24 @@ def test_the_kernel_stays_off_the_gpu(new_kernel):
 def test_a_model_spread_over_gpus_is_refused(trainer):
     cell = trainer.fail("model.body.cuda(0), model.head.cuda(1), nbddp.notebook_launch(train)", "ValueError")
     assert "spread over cuda:0, cuda:1" in cell.error["evalue"]
+
+
+def test_a_tensor_cached_on_the_gpu_goes_back_to_it_and_data_may_be_there(gpus):
+    gpus.run("""
+        def job():
+            nbddp.prepare(model)
+            model.mask = getattr(model, "mask", torch.ones(1, device="cuda"))
+            return model.mask.is_cuda and next(iter(nbddp.loader(X.cuda(), 2))).is_cuda
+
+        assert on_gpus(job).value and model.mask.is_cpu and on_gpus(job).value
+    """)
+
+
+def test_cells_keep_the_model_on_the_gpus_and_recover(gpus):
+    magic = f"%%ddp --devices {','.join(map(str, gpus.value('GPUS')))}\n"
+    gpus.run("alone, alone_opt = copy.deepcopy((model, opt)); fit(alone, alone_opt, 4)")
+    gpus.run(f"{magic}net = nbddp.prepare(model)\nfit(net, opt, 2)")
+    gpus.fail(f"{magic}dist.barrier() if nbddp.rank() else tpyo", "NameError")
+    gpus.run(f"{magic}assert model.head.bias.is_cuda\nfit(net, opt, 2, 2)")
+    gpus.run("assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)")
+    assert "GPU memory" in gpus.run("launch(int)").notes[0]

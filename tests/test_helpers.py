@@ -241,3 +241,44 @@ def test_the_helpers_under_torchrun(tmp_path, loopback_only):
     assert done.returncode == 0, done.stderr
     weights, seen = json.loads(done.stdout)
     assert weights[0] == weights[1] and sorted(seen) == list(range(0, 16, 2))
+
+
+def test_a_model_and_a_loader_prepared_in_the_notebook_work_on_the_ranks(trainer):
+    trainer.run("""
+        alone, alone_opt = copy.deepcopy((model, opt))
+        fit(alone, alone_opt, 3)
+        net, batches = nbddp.prepare(model).cpu(), nbddp.loader(range(4), 2)
+        run = launch(lambda: (fit(net, opt, 3), [batch.tolist() for batch in batches])[1])
+        assert run.rank_values == [[[0, 2]], [[1, 3]]]
+        assert_close(model.state_dict(), alone.state_dict())
+    """)
+
+
+def test_a_look_at_one_batch_or_a_new_dataset_does_not_spoil_the_order(trainer):
+    trainer.run("""
+        def job():
+            batches = nbddp.loader(list(range(20)), 10, shuffle=True)
+            if nbddp.is_main():
+                next(iter(batches))
+            assert sorted(nbddp.gather(next(iter(batches)).tolist(), cat=True)) == list(range(20))
+            opt.step()
+            orders = [next(iter(batches)), *batches]
+            orders += [batch for _ in range(2) for batch in nbddp.loader(list(range(20)), 10, shuffle=True)]
+            return len({tuple(order.tolist()) for order in orders[1:]})
+
+        assert launch(job).rank_values == [3, 3]
+    """)
+
+
+def test_what_is_set_on_the_wrapper_reaches_the_model(trainer):
+    trainer.run("""
+        model.dim = 128
+
+        def job():
+            net = nbddp.prepare(model)
+            net.dim, net.classes = net.dim // 2, ["a"]
+            net.register_buffer("seen", torch.ones(1))
+            return len(nbddp.prepare(nn.Sequential(Net(), Net())))
+
+        assert launch(job).value == 2 and (model.dim, model.classes, model.seen) == (64, ["a"], 1)
+    """)

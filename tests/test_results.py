@@ -310,3 +310,23 @@ def test_a_dropped_model_is_freed(trainer):
         del model, opt
         assert reference() is None
     """)
+
+
+def test_a_returned_optimizer_points_at_the_returned_model(trainer):
+    trainer.run("""
+        returned, made = launch(lambda: (model, torch.optim.Adam(model.parameters()))).value
+        assert returned is model and made.param_groups[0]["params"][0] is model.body.weight
+    """)
+
+
+def test_what_getstate_leaves_out_stays_as_it_is_in_the_notebook(trainer):
+    trainer.run("""
+        class Caching(Net):
+            def __getstate__(self): return {**vars(self), "cache": None}
+
+        model = Caching()
+        model.cache, opt = "live", torch.optim.Adam(model.parameters())
+        names = set(vars(model))
+        launch(lambda: (train(), model.eval()))
+        assert model.cache == "live" and not model.training and set(vars(model)) == names
+    """)

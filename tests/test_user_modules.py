@@ -94,3 +94,29 @@ def test_a_module_loaded_by_its_path(nb, tmp_path, name):
         spec.loader.exec_module(module)
         assert launch(module.f).value == 5
     """)
+
+
+def test_a_model_that_lives_in_a_module(nb, tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("""
+import torch
+model = torch.nn.Linear(1, 1)
+opt = torch.optim.SGD(model.parameters(), 1.0)
+def step():
+    model.bias.grad = torch.ones(1)
+    opt.step()
+""")
+    nb.run(f"from {name} import model, opt, step\nmodel.bias.data.fill_(5)")
+    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == 5").notes[0]
+    assert nb.run("launch(lambda model, opt: step(), model, opt); assert model.bias == 4").notes == []
+
+
+def test_settings_of_libraries_and_names_in_strings(nb):
+    nb.run("from PIL import ImageFile\nImageFile.LOAD_TRUNCATED_IMAGES = True\nlimit, other = 1, 2")
+    nb.run("""
+        def job():
+            import pandas, PIL.ImageFile
+            from __main__ import other
+            return PIL.ImageFile.LOAD_TRUNCATED_IMAGES, len(pandas.DataFrame({"a": [1, 2]}).query("a > @limit")), other
+
+        assert launch(job).value == (True, 1, 2)
+    """)

@@ -114,7 +114,7 @@ def warm(env: dict[str, str] | None = None) -> Host:
         return _host
 
 
-def open_group(extra_env: dict[str, str], waiting: Callable[[], object]) -> tuple[Host, Channel, str]:
+def open_group(extra_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
     """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
     env, complaint = host_env(extra_env), ""
     for _ in range(3):  # one host may be stale, and the next killed

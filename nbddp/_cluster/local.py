@@ -47,7 +47,7 @@ class _Pipe:
 
 
 class LocalRanks:
-    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], object]) -> None:
+    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], None]) -> None:
         """Start the ranks. `waiting` is called while the host warms up, and may raise to give up."""
         self.size = size
         self.alive: set[int] = set()

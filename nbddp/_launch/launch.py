@@ -76,7 +76,7 @@ class _Launch:
         self._sent = sent
 
     def run(self, call: messages.Call) -> None:
-        ranks = start.start_ranks(self._options, self._state.seed, self._waiting)
+        ranks = start.start_ranks(self._options, self._state.seed, self._interrupts, self._watcher)
         supervisor = Supervisor(ranks, self._state, self._watcher)
         with contextlib.closing(supervisor):
             try:
@@ -87,10 +87,6 @@ class _Launch:
             finally:
                 supervisor.record(ranks.close())
             self._sent.trim()
-
-    def _waiting(self) -> None:
-        self._interrupts.check()
-        self._watcher.refresh()
 
     def _supervise(self, supervisor: Supervisor) -> None:
         ranks = supervisor.ranks

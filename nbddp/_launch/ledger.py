@@ -72,6 +72,10 @@ class Ledger:
         mirror.round += 1
         patches = user_modules.patches()
         survey = self._survey(needs, [value for *_, value in patches])
+        reached = set(survey.entries)
+        patches += user_modules.sharing(
+            lambda each: mirror.entry_of(each) in reached and sending.is_sent_model(mirror, each)
+        )
         closures = {name: self._closure(name, value) for name, value in survey.names.items()}
         rebind = set()
         for name, entries in closures.items():

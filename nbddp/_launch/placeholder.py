@@ -36,15 +36,16 @@ class Placeholder:
 
 
 for _method in (
-    "setattr call len iter getitem setitem delitem contains bool int float index neg abs lt le gt ge enter exit reduce_ex"
-).split():
+    *("setattr", "call", "len", "iter", "next", "getitem", "setitem", "delitem", "contains", "bool", "int", "float"),
+    *("index", "neg", "abs", "lt", "le", "gt", "ge", "enter", "exit", "reduce_ex"),
+):
     setattr(Placeholder, f"__{_method}__", Placeholder._refuse)
 for _method in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or"):
     setattr(Placeholder, f"__{_method}__", Placeholder._refuse)
     setattr(Placeholder, f"__r{_method}__", Placeholder._refuse)
 for _method in ("eq", "ne"):
     setattr(Placeholder, f"__{_method}__", lambda self, other: self._refuse() if self is not other else NotImplemented)
-Placeholder.__torch_function__ = classmethod(  # type: ignore[attr-defined,assignment]
+Placeholder.__torch_function__ = classmethod(  # type: ignore[attr-defined]
     lambda cls, function, types, args=(), kwargs=None: _first_in([*args, *(kwargs or {}).values()])._refuse()
 )
 

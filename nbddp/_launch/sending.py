@@ -76,6 +76,7 @@ def pack_call(
     add_names_looked_up(mirror, survey, (), strings)
 
     stateful = [entry for entry in survey.entries if _is_stateful(entry)]
+    patches += user_modules.sharing(lambda value: is_sent_model(mirror, value))
     modules = [entry for entry in stateful if isinstance(entry.obj, nn.Module)]
     inside = {id(inner) for entry in modules for inner in entry.obj._modules.values()}
     tops = [entry for entry in modules if id(entry.obj) not in inside]
@@ -89,6 +90,10 @@ def pack_call(
     for entry in survey.entries:
         entry.shared = True
     return payload, span
+
+
+def is_sent_model(mirror: Mirror, value: Any) -> bool:
+    return (entry := mirror.entry_of(value)) is not None and _is_stateful(entry)
 
 
 def _is_stateful(entry: Entry) -> bool:

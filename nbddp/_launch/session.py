@@ -72,9 +72,7 @@ class Session:
         with Interrupts() as interrupts:
             if self.ranks is None:
                 self._surroundings = start.surroundings()
-                self.ranks = start.start_ranks(
-                    self.options, state.seed, lambda: (interrupts.check(), watcher.refresh())
-                )
+                self.ranks = start.start_ranks(self.options, state.seed, interrupts, watcher)
             with contextlib.closing(Supervisor(self.ranks, state, watcher)) as supervisor:
                 yield Exchange(self, supervisor, interrupts)
 
@@ -222,7 +220,7 @@ class Exchange:
         if rank == 0:
             why = self._try_to_take(reply)
             if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
-                return reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0]
+                return str(reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0])
             return why
         try:
             self._ledger.take_copy(name, reply.message, reply.segment)

@@ -6,7 +6,6 @@ import os
 import sys
 import uuid
 import warnings
-from collections.abc import Callable
 
 import torch
 
@@ -14,10 +13,11 @@ from nbddp._cluster import host, machine
 from nbddp._cluster.local import LocalRanks
 from nbddp._launch import user_modules
 from nbddp._launch.errors import WorkerError
+from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
+from nbddp._launch.supervisor import Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import settings
-
 
 _warned_of_determinism = False
 
@@ -54,6 +54,7 @@ def surroundings() -> messages.Surroundings:
         torch_settings=settings.read(),
         warning_filters=filters,
         modules=user_modules.describe(),
+        library_settings=user_modules.library_settings(),
     )
 
 
@@ -61,7 +62,11 @@ def _pattern(pattern: object) -> str:
     return str(getattr(pattern, "pattern", pattern) or "")
 
 
-def start_ranks(options: Options, seed: int, waiting: Callable[[], object]) -> LocalRanks:
+def start_ranks(options: Options, seed: int, interrupts: Interrupts, watcher: Watcher) -> LocalRanks:
+    def waiting() -> None:
+        interrupts.check()
+        watcher.refresh()
+
     around = surroundings()
     try:
         ranks = LocalRanks(options.nprocs, options.env, waiting)

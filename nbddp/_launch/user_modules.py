@@ -20,7 +20,7 @@ import re
 import struct
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,29 @@ def patches() -> list[tuple[Any, str, Any]]:
         for path, value in _attributes(_seen[name].module)
         if path in paths and len(path) == 1 and not _is_plain(value) and _is_notebooks(value)
     ]
+
+
+def sharing(is_sent: Callable[[Any], bool]) -> list[tuple[Any, str, Any]]:
+    """After `from mine import model, step`, the ranks' `step` must use the model that was sent."""
+    return [
+        (seen.module, name, value)
+        for seen in _seen.values()
+        for name, value in list(vars(seen.module).items())
+        if is_sent(value) and not name.startswith("__")
+    ]
+
+
+def library_settings() -> dict[tuple[str, str], Any]:
+    """Plain values that a cell assigned to an installed module, as in `ImageFile.LOAD_TRUNCATED_IMAGES = True`."""
+    found = {}
+    for first, *path, name in _targets_in_cells():
+        owner = code.namespace().get(first)
+        for step in path:
+            owner = vars(owner).get(step) if type(owner) is types.ModuleType else None
+        is_library = type(owner) is types.ModuleType and owner.__name__ not in (*_seen, "__main__", "sys")
+        if is_library and name in vars(owner) and _is_plain(vars(owner)[name]):
+            found[vars(owner)["__name__"], name] = vars(owner)[name]
+    return found
 
 
 def edited() -> list[str]:
@@ -213,8 +236,7 @@ def _assigned_in_cells() -> dict[str, set[_Path]]:
     assigned: dict[str, set[_Path]] = {modules[id(each)]: set() for each in namespace.values() if id(each) in modules}
     if not assigned:
         return assigned
-    cells = namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
-    for first, *path in {target for cell in cells for target in _targets(cell)}:
+    for first, *path in _targets_in_cells():
         owner = namespace.get(first)
         while len(path) > 1 and id(owner) in modules and id(vars(owner).get(path[0])) in modules:
             owner = vars(owner)[path.pop(0)]  # package.config.LR
@@ -223,7 +245,13 @@ def _assigned_in_cells() -> dict[str, set[_Path]]:
     return assigned
 
 
-@functools.lru_cache(maxsize=4096)
+def _targets_in_cells() -> set[_Path]:
+    namespace = code.namespace()
+    cells = namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
+    return {target for cell in cells for target in _targets(cell)}
+
+
+@functools.cache
 def _targets(cell: str) -> tuple[_Path, ...]:
     lines = "\n".join(line for line in cell.splitlines() if not line.lstrip().startswith("#"))
     return tuple(tuple(target.split(".")) for target in _ASSIGNMENT.findall(lines))

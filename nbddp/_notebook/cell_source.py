@@ -25,12 +25,13 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     reads = _Reads(tree.body)
     last = None
     if tree.body and isinstance(tree.body[-1], ast.Expr) and not text.rstrip().endswith(";"):
-        last = compile(ast.Expression(tree.body.pop().value), filename, "eval", dont_inherit=True)  # type: ignore[attr-defined]
+        last = compile(ast.Expression(tree.body.pop().value), filename, "eval", dont_inherit=True)
     body = compile(tree, filename, "exec", dont_inherit=True)
     codes = [body] if last is None else [body, last]
     mentioned = {name for each in codes for name in code.uses(each).reads}
     needs = Needs(
-        reads=[name for name in reads.names if name in mentioned or name in reads.deleted],
+        reads=[name for name in reads.names if name in mentioned or name in reads.deleted]
+        + sorted(mentioned - {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}),
         guesses=list(_words_in_magics(ast.parse(source))),
         stores=reads.stored,
         codes=codes,

@@ -83,6 +83,7 @@ class Surroundings:
     torch_settings: dict[str, Any]
     warning_filters: list[tuple[str, str, str, str, int]]
     modules: dict[str, UserModule]
+    library_settings: dict[tuple[str, str], Any]  # such as PIL.ImageFile's LOAD_TRUNCATED_IMAGES
 
 
 @dataclass

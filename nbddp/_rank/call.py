@@ -76,6 +76,12 @@ class CallJob:
                 result.update = self._pack_update(outbox, payload, owned)
                 result.own_value = self._pack_own_value(outbox, value, payload, result)
                 result.notes += _left_behind(mirror, survey, set(owned), delivery)
+            if unsent := [model for model in self._found.trained if model not in self._sent_models]:
+                result.notes += [
+                    f"{name} was made anew as the ranks imported its module, and the notebook's is untouched. "
+                    "Pass it to the function to have it updated; run.weights has the result."
+                    for name in imports.names_of(unsent)
+                ]
             if self._found.forgotten:
                 result.notes.append(f"run.all_weights has only the last {models.MOST_KEPT} models that were trained.")
             self._link.send(result, outbox.segment)
@@ -94,6 +100,7 @@ class CallJob:
     def _pack_own_value(self, outbox: Outbox, value: Any, payload: Payload, result: messages.Returned) -> Span | None:
         """After `model = run.value` the notebook's optimizer must still point at `model`."""
         stateful = {entry for entry in self._mirror.entries_of(payload.stateful) if entry.shared}
+        stateful.update(entry for entry in held_by(stateful) if entry.shared and isinstance(entry.obj, nn.Parameter))
         if value is None or not stateful or isinstance(result.value, str) or isinstance(result.update, str):
             return None
         met = []

@@ -35,9 +35,18 @@ class Context:
     device: torch.device
     seed: int  # the run's, the same on all ranks
     pid: int = field(default_factory=os.getpid)  # loader workers inherit the context, and have another
-    # Name, step, value, time and, for a value still on its way from the GPU, the event that ends the copy.
-    logged: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
+    steps: int = 0  # of all optimizers
+    logged: deque[tuple[str, int, float, float]] = field(default_factory=deque)  # name, step, value and time
+    # The same with a tensor that is still on its way from the GPU, and the event that marks its arrival.
+    in_flight: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
     next_step: dict[str, int] = field(default_factory=dict)
+
+    def land(self, *, wait: bool) -> None:
+        """For the job's own thread: asking about an event from another would break a CUDA graph's capture."""
+        while self.in_flight and (wait or self.in_flight[0][4].query()):
+            name, step, value, when, arrived = self.in_flight.popleft()
+            arrived.synchronize()
+            self.logged.append((name, step, float(value), when))
 
 
 current: Context | None = None

@@ -22,7 +22,8 @@ _MOST_CAUSES = 8
 _PLAIN = (str, int, float, bool, type(None))
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|Read error \[|Socket closed|ncclRemoteError"
-    r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted|Timed out waiting|pair closure"
+    r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted"
+    r"|Timed out waiting|pair closure"
 )
 
 

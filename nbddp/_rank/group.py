@@ -70,7 +70,7 @@ class World:
         counts = {}
         for group, name in list(distributed_c10d._world.pg_names.items()):
             with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count
-                counts[f"{self._generation}/{name}"] = group._get_sequence_number_for_group()
+                counts[f"{self._generation}/{name}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return counts
 
     def unblock(self) -> None:

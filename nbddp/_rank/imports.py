@@ -17,7 +17,7 @@ from nbddp._protocol.messages import UserModule
 _Hook = Callable[[types.ModuleType], None]
 
 _user_modules: dict[str, UserModule] = {}
-_hooks: dict[str, _Hook] = {}
+_hooks: dict[str, list[_Hook]] = {}
 _imported: dict[str, tuple[str, int]] = {}  # the user's modules that this rank ran: the file, and its time then
 
 
@@ -44,6 +44,16 @@ def edited() -> list[str]:
     ]
 
 
+def names_of(objects: list[Any]) -> list[str]:
+    """Those that are globals of the user's modules, as `module.name`."""
+    return [
+        f"{module}.{name}"
+        for module in _imported
+        for name, value in vars(sys.modules.get(module, object)).items()
+        if any(value is obj for obj in objects)
+    ]
+
+
 def since(count: int) -> list[str]:
     """The modules imported after the first `count`. Touching the host's own would copy their pages."""
     return list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
@@ -54,7 +64,7 @@ def after_import(name: str, hook: _Hook) -> None:
     if name in sys.modules:
         hook(sys.modules[name])
     else:
-        _hooks[name] = hook
+        _hooks.setdefault(name, []).append(hook)
 
 
 def _apply_settings(module: types.ModuleType) -> None:
@@ -76,8 +86,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
         if self.name in _user_modules:
             _apply_settings(module)
-        if self.name in _hooks:
-            _hooks.pop(self.name)(module)
+        for hook in _hooks.pop(self.name, ()):
+            hook(module)
 
 
 class _Finder:

@@ -33,14 +33,17 @@ class Interrupter:
     def interrupt(self) -> None:
         """Any thread may call. A real signal also cuts a sleep short."""
         self._wanted = True
-        if self._in_job:
+        self._signal()
+
+    def _signal(self) -> None:
+        if self._wanted and self._in_job:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _on_signal(self, _: int, frame: types.FrameType | None) -> None:
         if not self._wanted or not self._in_job:
             return
         if _is_uninterruptible(frame):
-            threading.Timer(_AGAIN_AFTER, lambda: self._wanted and self.interrupt()).start()
+            threading.Timer(_AGAIN_AFTER, self._signal).start()
             return
         self._wanted = False
         raise KeyboardInterrupt

@@ -8,6 +8,7 @@ import queue
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,7 +34,9 @@ class Link:
 
     def send(self, message: object, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""
-        self.flush(wait_for_gpu=not isinstance(message, (messages.Raised, messages.Salvaged, messages.Ended)))
+        if context.current is not None and isinstance(message, (messages.Returned, messages.Changes)):
+            context.current.land(wait=True)  # not after an error, when the GPU may be stuck
+        self.flush()
         _libc.fflush(None)
         self._channel.send(message, [segment.fd] if segment is not None else ())
 
@@ -58,13 +61,14 @@ class Link:
         finally:
             self._busy.clear()
 
-    def flush(self, *, wait_for_gpu: bool = False) -> None:
+    def flush(self) -> None:
         with self._flushing:
             for stream in (sys.__stdout__, sys.__stderr__):
                 with contextlib.suppress(ValueError):  # the user's code closed it
                     stream.flush()  # type: ignore[union-attr]
             bars = [self._bars.pop(key) for key in list(self._bars)]
-            metrics = list(_take_metrics(wait_for_gpu))
+            logged = context.current.logged if context.current is not None else deque()
+            metrics = [logged.popleft() for _ in range(len(logged))]
             if bars or metrics:
                 self._channel.send(messages.Progress(bars, metrics))
 
@@ -72,23 +76,3 @@ class Link:
         while self._busy.wait():
             time.sleep(_INTERVAL)
             self.flush()
-
-
-def _take_metrics(wait_for_gpu: bool) -> Iterator[tuple[str, int, float, float]]:
-    logged = context.current.logged if context.current is not None else None
-    for _ in range(len(logged or ())):
-        assert logged is not None
-        name, step, value, when, copied = logged[0]
-        if copied is not None and wait_for_gpu:
-            copied.synchronize()
-        elif copied is not None and not _has_happened(copied):
-            return
-        logged.popleft()
-        yield name, step, float(value), when
-
-
-def _has_happened(event: object) -> bool:
-    try:
-        return bool(event.query())  # type: ignore[attr-defined]
-    except RuntimeError:
-        return False  # the GPU has failed, which the job itself is about to report

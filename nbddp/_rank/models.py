@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp._protocol import messages
+from nbddp._rank import context
 from nbddp._transfer import code, optimizers, wrappers
 from nbddp._transfer.mirror import Entry
 from nbddp._transfer.parcel import Outbox
@@ -35,12 +36,15 @@ class Models:
         register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if context.current is not None:
+            context.current.steps += 1
         devices = [group["params"][0].device for group in optimizer.param_groups if group["params"]]
         if self._devices.get(optimizer) == devices:
             return
         self._devices[optimizer] = devices
         optimizers.follow_parameters(optimizer)
-        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        stepped = set(map(id, [parameter for parameter in held if parameter.grad is not None] or held))
         for model in _outermost_owners(stepped):
             if model not in self.trained:
                 self.trained[model] = _name_of(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import functools
 import os
 import random
 import sys
@@ -58,12 +59,18 @@ def adopt(surroundings: messages.Surroundings) -> None:
     sys.path[:] = surroundings.path
     sys.argv[:] = surroundings.argv
     imports.use(surroundings.modules)
+    for (library, name), value in surroundings.library_settings.items():
+        imports.after_import(library, functools.partial(_set, name, value))
     settings.write(surroundings.torch_settings)
     for action, message, category, module, line in reversed(surroundings.warning_filters):
         owner, _, name = category.rpartition(".")
         found = getattr(sys.modules.get(owner), name, None)
         if found is not None:
             warnings.filterwarnings(action, message, found, module, line)  # type: ignore[arg-type]
+
+
+def _set(name: str, value: object, module: types.ModuleType) -> None:
+    setattr(module, name, value)
 
 
 def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collection[str]) -> None:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
-import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,73 +15,52 @@ from nbddp._rank import context
 from nbddp._training import collectives, ranks
 from nbddp._training.batches import to_device
 
-
-class _Order:
-    """The order of each pass over a dataset, the same on all ranks."""
-
-    def __init__(self, dataset: Any) -> None:
-        if context.current is not None:
-            self._seed = context.current.seed
-        else:
-            self._seed = collectives.broadcast(int(torch.randint(2**31 - 1, (), device="cpu")))
-        self._passes = _passes_over(dataset) if context.current is not None else [0]
-
-    def set_epoch(self, epoch: int) -> None:
-        self._passes[0] = epoch
-
-    def next(self, length: int) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(hash((self._seed, self._passes[0])) % 2**63)
-        self._passes[0] += 1
-        return torch.randperm(length, generator=generator, device="cpu")
-
-
-_passes: dict[int, list[int]] = {}
-
-
-def _passes_over(dataset: Any) -> list[int]:
-    """Counted per dataset, so that a loader made anew for each epoch does not repeat its order."""
-    if id(dataset) not in _passes:
-        try:
-            weakref.finalize(dataset, _passes.pop, id(dataset), None)
-        except TypeError:
-            return [0]  # a plain list, whose id another object could take over unnoticed
-        _passes[id(dataset)] = [0]
-    return _passes[id(dataset)]
+# For each length of dataset, the pass that a new loader starts at. A loader that is made anew for each
+# epoch, even over a dataset made anew, then does not repeat its order.
+_next_pass: dict[int, int] = {}
 
 
 class _Share(Sampler[int]):
+    """It asks for the rank as it is used, since it may have been made in the notebook or by another rank."""
+
     _nbddp_of_one_rank = True
 
     def __init__(self, dataset: Any, shuffle: bool, exact: bool, drop_last: bool) -> None:
-        self._dataset, self._exact, self._drop_last = dataset, exact, drop_last
-        self._rank, self._size = ranks.rank(), ranks.world_size()
-        self._order = _Order(dataset) if shuffle else None
+        self._dataset, self._shuffle, self._exact, self._drop_last = dataset, shuffle, exact, drop_last
+        self._epoch = _next_pass.get(len(dataset), 0) if context.current is not None else 0
+        self._seed_outside = 0
+        if shuffle and context.current is None:
+            self._seed_outside = collectives.broadcast(int(torch.randint(2**31 - 1, (), device="cpu")))
 
     def set_epoch(self, epoch: int) -> None:
         """Not needed, as each pass has a new order. It makes the next pass that of `epoch`."""
-        if self._order is not None:
-            self._order.set_epoch(epoch)
+        self._epoch = epoch
+
+    def count_pass(self) -> None:
+        if self._shuffle:
+            self._epoch = _next_pass[len(self._dataset)] = self._epoch + 1
 
     def _places(self) -> range:
-        length = len(self._dataset)
+        length, rank, size = len(self._dataset), ranks.rank(), ranks.world_size()
         if self._exact:
-            each, extra = divmod(length, self._size)
-            start = self._rank * each + min(self._rank, extra)
-            return range(start, start + each + (self._rank < extra))
+            each, extra = divmod(length, size)
+            start = rank * each + min(rank, extra)
+            return range(start, start + each + (rank < extra))
         # Interleaved, so that the ranks' batches at one step are together one process's batch.
-        each = length // self._size if self._drop_last else math.ceil(length / self._size)
-        return range(self._rank, each * self._size, self._size)
+        each = length // size if self._drop_last else math.ceil(length / size)
+        return range(rank, each * size, size)
 
     def __len__(self) -> int:
         return len(self._places())
 
     def __iter__(self) -> Iterator[int]:
-        length, places = len(self._dataset), self._places()
-        if self._order is None or not length:
-            yield from (place % length for place in places)
-        else:
-            order = self._order.next(length).tolist()
-            yield from (order[place % length] for place in places)
+        length = len(self._dataset)
+        order: Sequence[int] = range(length)
+        if self._shuffle:
+            seed = context.current.seed if context.current is not None else self._seed_outside
+            generator = torch.Generator().manual_seed(hash((seed, self._epoch)) % 2**63)
+            order = torch.randperm(length, generator=generator, device="cpu").tolist()
+        return (order[place % length] for place in self._places())
 
 
 class _StreamShare(IterableDataset[Any]):
@@ -92,33 +70,43 @@ class _StreamShare(IterableDataset[Any]):
 
     def __init__(self, stream: Any, exact: bool, drop_last: bool) -> None:
         self._stream, self._exact, self._drop_last = stream, exact, drop_last
-        self._rank, self._size = ranks.rank(), ranks.world_size()
 
     def __iter__(self) -> Iterator[Any]:
-        items = iter(self._stream)
-        while turn := list(itertools.islice(items, self._size)):
+        items, rank, size = iter(self._stream), ranks.rank(), ranks.world_size()
+        while turn := list(itertools.islice(items, size)):
             # All ranks see the same last, short turn, so they agree on it without a collective.
-            short = len(turn) < self._size
-            if not short or (self._rank < len(turn) if self._exact else not self._drop_last):
-                yield turn[self._rank % len(turn)]
+            if len(turn) == size or (rank < len(turn) if self._exact else not self._drop_last):
+                yield turn[rank % len(turn)]
 
     def __len__(self) -> int:
-        each, extra = divmod(len(self._stream), self._size)
-        return each + (self._rank < extra if self._exact else bool(extra) and not self._drop_last)
+        each, extra = divmod(len(self._stream), ranks.world_size())
+        return each + (ranks.rank() < extra if self._exact else bool(extra) and not self._drop_last)
 
 
 class Loader(DataLoader[Any]):
     """A DataLoader over one rank's share, whose batches are on that rank's device."""
 
-    limit: int | None
-    device: torch.device
+    limit: int | None = None
+    _peeked_at: int | None = None  # the count of optimizer steps, while a pass has given just one batch
 
     def __iter__(self) -> Any:
+        # A look at one batch is no pass. If only rank 0 took it, the ranks' orders would differ from then on.
+        # With an optimizer step since, it was training, and must not get the same batch again.
+        if self._peeked_at is not None and (context.current is None or self._peeked_at != context.current.steps):
+            self._count_pass()
+        self._peeked_at, device = context.current.steps if context.current is not None else 0, ranks.device()
         for batch in itertools.islice(super().__iter__(), self.limit):
-            yield batch if self.device.type == "cpu" else to_device(batch, self.device)
+            yield batch if device.type == "cpu" else to_device(batch, device)
+            if self._peeked_at is not None:
+                self._count_pass()
+
+    def _count_pass(self) -> None:
+        self._peeked_at = None
+        if isinstance(self.sampler, _Share):
+            self.sampler.count_pass()
 
     def __len__(self) -> int:
-        return min(super().__len__(), math.inf if self.limit is None else self.limit)  # type: ignore[return-value]
+        return super().__len__() if self.limit is None else min(super().__len__(), self.limit)
 
 
 def loader(
@@ -147,13 +135,14 @@ def loader(
     options, device = dict(loader_options), ranks.device()
     options["num_workers"] = math.ceil(options.get("num_workers", 0) / ranks.local_world_size())
     options.setdefault("persistent_workers", options["num_workers"] > 0)
-    options.setdefault("pin_memory", device.type == "cuda")
+    # With no workers the dataset may be on the GPU already, and pinning such a batch is an error.
+    options.setdefault("pin_memory", device.type == "cuda" and options["num_workers"] > 0)
     drop_last = bool(options.get("drop_last"))
     if isinstance(dataset, IterableDataset):
         made = Loader(_StreamShare(dataset, exact, drop_last), batch_size, **options)
     else:
         made = Loader(dataset, batch_size, sampler=_Share(dataset, shuffle, exact, drop_last), **options)
-    made.limit, made.device = limit, device
+    made.limit = limit
     return made
 
 

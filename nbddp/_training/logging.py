@@ -40,7 +40,12 @@ def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, 
     for name, value, copied in readings:
         at = rank.next_step.get(name, 0) if step is None else step
         rank.next_step[name] = at + 1
-        rank.logged.append((name, at, value, now, copied))
+        if copied is None:
+            rank.logged.append((name, at, value, now))
+        else:
+            rank.in_flight.append((name, at, value, now, copied))
+    if rank.in_flight:
+        rank.land(wait=False)
 
 
 def _read(name: Any, value: Any) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ class _Prepared(context.Transparent):
     def __setattr__(self, name: str, value: Any) -> None:
         # `net.temperature = 0.5` would otherwise be read back from the wrapper, and never reach the model.
         is_own = "_ready" not in vars(self) or name in vars(self) or name == "module" or name.startswith("_")
-        if is_own or not hasattr(self.module, name):
+        if is_own:
             super().__setattr__(name, value)
         else:
             setattr(self.module, name, value)
@@ -39,9 +39,24 @@ class _Prepared(context.Transparent):
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]  # type: ignore[index]
 
+    def __len__(self) -> int:
+        return len(self.module)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def register_buffer(self, *args: Any, **kwargs: Any) -> None:
+        context.unwrap(self).register_buffer(*args, **kwargs)
+
+    def register_parameter(self, *args: Any, **kwargs: Any) -> None:
+        context.unwrap(self).register_parameter(*args, **kwargs)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save(net)` and `copy.deepcopy(net)` give the bare model, which needs no process group."""
         return context.unwrap, (self.module,)
+
+    def _reduce_for_ranks(self) -> tuple[Any, ...]:
+        return _arrive, (self.module, self._asked)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return context.unwrap(self).state_dict(*args, **kwargs)
@@ -85,31 +100,53 @@ class Distributed(_Prepared, DistributedDataParallel):
 
 
 class Alone(_Prepared):
-    """For one process, and for a model with nothing to train."""
+    """For one process, and for a model with nothing to train. Once neither holds, it hands over to DDP.
 
-    def __init__(self, module: nn.Module) -> None:
+    That happens when the notebook prepares a model and then launches, or when a frozen model is unfrozen.
+    """
+
+    def __init__(self, module: nn.Module, **asked: Any) -> None:
         super().__init__()
         self.module = module
         self.training = module.training
+        self._asked = asked
         self._ready = True
 
+    def _distributed(self) -> Any:
+        wrapper = context.local_of(context.unwrap(self)).wrapper
+        if isinstance(wrapper, Distributed) and wrapper.module is self.module:
+            return wrapper
+        needs_it = ranks.world_size() > 1 and any(parameter.requires_grad for parameter in self.module.parameters())
+        return prepare(self.module, **self._asked) if needs_it and torch.is_grad_enabled() else None
+
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if (distributed := self._distributed()) is not None:
+            return distributed(*inputs, **kwargs)
         first = next(self.module.parameters(), None)
         if first is not None and first.is_cuda:
             inputs, kwargs = to_device((inputs, kwargs), first.device)  # as DDP does
         return self.module(*inputs, **kwargs)
 
-    def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def no_sync(self) -> Any:
+        return contextlib.nullcontext() if (distributed := self._distributed()) is None else distributed.no_sync()
+
+
+def _arrive(module: nn.Module, asked: dict[str, Any]) -> Alone:
+    wrapper = Alone(module, **asked)
+    if context.current is not None and context.current.device.type == "cuda":
+        module.to(context.current.device)
+    return wrapper
 
 
 class Parallel(_Prepared, nn.DataParallel[nn.Module]):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, **asked: Any) -> None:
         nn.DataParallel.__init__(self, module)
+        self._asked = asked
         self.training = module.training
         self._ready = True
 
-    no_sync = Alone.no_sync
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
 
 
 _DDP_OPTIONS = set(inspect.signature(DistributedDataParallel).parameters) - {"module"}
@@ -149,16 +186,16 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
     if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.world_size() > 1:
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
-    device = ranks.device()
+    device, asked = ranks.device(), {"sync_batchnorm": sync_batchnorm, **ddp_options}
     module.to(device)
     if not ranks.join_group():
         spread = data_parallel and torch.cuda.device_count() > 1
-        return _wrap(module, Parallel if spread else Alone, {})
+        return _wrap(module, Parallel if spread else Alone, asked)
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         context.take_rank_zeros_values(module)
-        return _wrap(module, Alone, {})
+        return _wrap(module, Alone, asked)
     return _wrap(module, Distributed, {"device_ids": [device] if device.type == "cuda" else None, **ddp_options})
 
 
@@ -175,6 +212,8 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
     else:
         wrapper.module = module
     assert isinstance(wrapper, _Prepared)
+    if hasattr(module, "dim"):
+        vars(wrapper).pop("dim", None)  # DDP has no use for its own, which would hide the model's
     return wrapper
 
 

@@ -14,6 +14,7 @@ import importlib
 import linecache
 import marshal
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -46,6 +47,8 @@ def uses(code: types.CodeType) -> Uses:
         reads = [each.argval for each in instructions if each.opname in _READS]
         writes = [each.argval for each in instructions if each.opname in _WRITES]
         words, strings = set(code.co_names), set[str]()
+        if "__main__" in code.co_names:
+            reads += code.co_names  # from __main__ import Net
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
                 inner = uses(constant)
@@ -55,6 +58,8 @@ def uses(code: types.CodeType) -> Uses:
                 strings |= inner.strings
             elif isinstance(constant, str) and constant.isidentifier():
                 strings.add(constant)
+            elif isinstance(constant, str) and words & {"query", "eval"}:
+                reads += re.findall(r"@([^\W\d]\w*)", constant)  # pandas: frame.query("a > @limit")
         once = tuple(dict.fromkeys(reads)), tuple(dict.fromkeys(writes))
         _uses[code] = Uses(*once, frozenset(words), frozenset(strings))
     return _uses[code]

@@ -149,8 +149,8 @@ class Instance(Kind):
 
     in_place = True
 
-    # What each process has for itself: `Module.compile`'s result and a DataLoader's persistent workers.
-    _OWN = ("_compiled_call_impl", "_iterator")
+    # What each process has for itself: `Module.compile`'s result and a DataLoader's workers and place.
+    _OWN = ("_compiled_call_impl", "_iterator", "_peeked_at")
 
     def _own(self, obj: Any) -> tuple[str, ...]:
         return self._OWN if isinstance(obj, (torch.nn.Module, torch.utils.data.DataLoader)) else ()

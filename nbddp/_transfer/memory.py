@@ -60,6 +60,14 @@ class Memory:
         """False once the owner was resized, which frees these bytes."""
         return _address_of(self.owner) == (self.device, self.pointer, self.nbytes)
 
+    @property
+    def belongs_on_gpu(self) -> bool:
+        return self.device != CPU or hasattr(self.owner, "_nbddp_from_gpu")
+
+    def note_from_gpu(self) -> None:
+        """The notebook keeps it on the CPU, but it goes back to a GPU. `Module.to` would not move a cached mask."""
+        self.owner._nbddp_from_gpu = True
+
     def move_into(self, owner: Any) -> None:
         """Stand for another buffer from now on."""
         if hasattr(self, "owner"):

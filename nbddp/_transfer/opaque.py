@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import xxhash
 
-from nbddp._transfer import kinds
+from nbddp._transfer import kinds, wrappers
 from nbddp._transfer.kinds import ATOMS, Look
 from nbddp._transfer.memory import Memory
 from nbddp._transfer.pickling import Pickler, Unpickler
@@ -112,6 +112,8 @@ def look(obj: Any, is_tracked: Callable[[Any], bool], *, to_ranks: bool, hash_me
 
 def _state_in(reduced: tuple[Any, ...]) -> tuple[Any, list[Any] | None, list[Any] | None]:
     state, items, pairs = (*reduced[2:], None, None, None)[:3]
+    if type(state) is dict and wrappers.LOCAL in state:
+        state = {name: value for name, value in state.items() if name != wrappers.LOCAL}
     return state, _listed(items), _listed(pairs)
 
 
@@ -141,7 +143,8 @@ class Reduced(kinds.Opaque):
             obj.append(item)
         for key, value in pairs or ():
             obj[key] = value
-        if attributes is not None and hasattr(type(obj), "__setstate__"):
+        setter = getattr(type(obj), "__setstate__", torch.nn.Module.__setstate__)
+        if attributes is not None and setter is not torch.nn.Module.__setstate__:
             obj.__setstate__(attributes)
             return
         # Set only what differs: __getstate__ may have put None in place of a handle that is live here.

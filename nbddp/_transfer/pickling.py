@@ -69,7 +69,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # Plain functions, not bound methods: a cycle through `self` would keep the memo's objects alive.
         this: Any = weakref.ref(self)
         if cls is Memory:
-            return lambda buffer: (_call, (_LOADER, *this().locate(buffer), buffer.device != CPU))
+            return lambda buffer: (_call, (_LOADER, *this().locate(buffer), buffer.belongs_on_gpu))
         if cls is _Loader or cls is _Namespace:
             return lambda _: (_the_loader if cls is _Loader else code.namespace, ())
         if cls is torch.device and self.to_ranks:
@@ -90,10 +90,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return compiled
         if self.to_ranks and isinstance(wrapper, torch.nn.parallel.DistributedDataParallel):
             raise TypeError("it belongs to the kernel's own process group; send its `.module`")
-        if self.to_ranks and isinstance(wrapper, torch.nn.DataParallel):
-            return _data_parallel, (wrapper.module, vars(wrapper).get("dim", 0))
+        if self.to_ranks and isinstance(wrapper, wrappers.Transparent):
+            return wrapper._reduce_for_ranks()
         if self.to_ranks:
-            return type(wrapper), (wrapper.module,)
+            return _data_parallel, (wrapper.module, vars(wrapper).get("dim", 0))
         return wrappers.same, (wrappers.inner_of(wrapper),)
 
     def _function(self, function: types.FunctionType) -> Any:
@@ -238,6 +238,8 @@ class Unpickler(pickle.Unpickler):
                 self._mappings[segment] = segment.map()
             segment.keep(span)
             buffer = memory.mapped(self._mappings[segment], span)
+        if was_on_gpu and device == CPU and self._copy:
+            buffer.note_from_gpu()
         self.new_memory[buffer] = span
         return buffer
 

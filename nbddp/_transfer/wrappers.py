@@ -18,6 +18,9 @@ class Transparent(nn.Module):
 
     module: nn.Module
 
+    def _reduce_for_ranks(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
 
 @dataclass
 class Local:

@@ -1,0 +1,70 @@
+"""What a %%ddp cell costs on two warm ranks: beside ipyparallel's %%px, and beside a hash of its data."""
+
+import sys
+
+from kernel import Kernel, compare, verdict
+
+NBDDP = """
+import psutil, time, torch, xxhash, nbddp
+
+def cpu_seconds():
+    kernel = psutil.Process()
+    return [sum(each.cpu_times()[:2]) for each in (kernel, *kernel.children()[0].children())]
+"""
+
+IPYPARALLEL = """
+import ipyparallel
+client = ipyparallel.Cluster(n=2, log_level=40).start_and_connect_sync(activate=True)
+"""
+
+CHECKS = 10
+
+
+def busiest_process(kernel: Kernel, cell: str) -> float:
+    """CPU seconds per cell, in whichever of the kernel and the ranks used the most."""
+    kernel.run("before = cpu_seconds()")
+    for _ in range(CHECKS):
+        kernel.run(cell)
+    kernel.run("print(max(after - first for first, after in zip(before, cpu_seconds())))")
+    return float(kernel.printed) / CHECKS
+
+
+def main() -> bool:
+    with Kernel(NBDDP) as ours, Kernel(IPYPARALLEL) as peer, Kernel(NBDDP) as loaded:
+        for kernel in (ours, loaded):
+            kernel.run("%%ddp 2 --devices cpu\npass")
+        loaded.run("big = torch.rand(1 << 28); rows = [[n] for n in range(100_000)]")
+        loaded.run("%%ddp\nbig[0], rows[0];")
+        contenders = {
+            "plain cell": lambda: ours.run("x = 1"),
+            "%%ddp": lambda: ours.run("%%ddp\nx = 1"),
+            "%%ddp, with 1 GiB and 100,000 lists unread": lambda: loaded.run("%%ddp\nx = 1"),
+            "%%px": lambda: peer.run("%%px\nx = 1"),
+        }
+        _, trivial, beside_data, px = compare(contenders, rounds=100).values()
+        peer.run("client.cluster.stop_cluster_sync()")
+
+        loaded.run("before = psutil.Process().io_counters().write_chars")
+        loaded.run("%%ddp\nx = big[0].item()")
+        loaded.run("print(psutil.Process().io_counters().write_chars - before)")
+        written = int(loaded.printed)
+        one_pass = busiest_process(loaded, "xxhash.xxh3_128_intdigest(big.numpy());")
+        as_sent = busiest_process(loaded, "%%ddp\nx = big[0].item()")
+        loaded.run("big[0] = 2")  # from now on each rank has a copy of its own, which it must hash too
+        loaded.run("%%ddp\nx = big[0].item()")
+        as_copies = busiest_process(loaded, "%%ddp\nx = big[0].item()")
+    print(f"{'one xxh3 pass over 1 GiB':<44}{one_pass * 1000:8.1f} ms of CPU")
+    print(f"{'written for a cell that reads it again':<44}{written:8,} bytes")
+    return all(
+        [
+            verdict("%%ddp / %%px", trivial / px, 1.0),
+            verdict("with unread variables / without", beside_data / trivial, 1.2),
+            verdict("checking 1 GiB, shared / one pass", as_sent / one_pass, 1.5),
+            verdict("checking 1 GiB, a copy per rank / one pass", as_copies / one_pass, 1.5),
+            written < 2**20,
+        ]
+    )
+
+
+if __name__ == "__main__":
+    sys.exit(not main())
