@@ -16,7 +16,7 @@ from nbddp._notebook import shell as _shell
 
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
-    from nbddp._launch.errors import WorkerError
+    from nbddp._launch.errors import Interrupted, WorkerError
     from nbddp._launch.run import Run, last_run
     from nbddp._training.collectives import barrier, broadcast, gather, main_first, mean
     from nbddp._training.loading import loader
@@ -27,6 +27,7 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Interrupted",
     "Run",
     "WorkerError",
     "barrier",

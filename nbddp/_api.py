@@ -27,6 +27,7 @@ def notebook_launch(
     deterministic: bool = False,
     env: Mapping[str, Any] | None = None,
     in_place: bool = True,
+    background: bool = False,
     display: Display | None = None,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, and update the notebook's models from rank 0.
@@ -34,6 +35,7 @@ def notebook_launch(
     Each rank has the process group ready, its device selected, torchrun's environment variables set, and
     a copy of whatever `fn` uses from the notebook. Afterwards the models, optimizers and schedulers that it
     used are trained in place. If a rank fails, its exception is raised here and they are left as they were.
+    An interrupt stops the ranks between two iterations, updates them, and raises `nbddp.Interrupted`.
 
     nprocs: the number of ranks. Default: one per visible GPU, or 1 without a GPU.
     devices: "cpu", or one GPU index per rank, such as [2, 3]. An index given twice is shared.
@@ -42,6 +44,7 @@ def notebook_launch(
     deterministic: use only deterministic algorithms, which can be slower.
     env: more environment variables for the ranks.
     in_place: False leaves the notebook's objects as they are; `run.weights` has the result.
+    background: return at once and leave the kernel free. `run.wait()` or `run.stop()` then updates the notebook.
     display: "auto", "widget", "html", "text" or "none". Default: $NBDDP_DISPLAY, or "auto".
     """
     try:
@@ -64,6 +67,7 @@ def spawn(
     deterministic: bool = False,
     env: Mapping[str, Any] | None = None,
     in_place: bool = True,
+    background: bool = False,
     display: Display | None = None,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
@@ -74,7 +78,9 @@ def spawn(
         raise
 
 
-def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, in_place: Any, display: Any, **of_ranks: Any) -> Run:
+def _launch(
+    pass_rank: bool, fn: Any, args: Any, kwargs: Any, in_place: Any, background: Any, display: Any, **of_ranks: Any
+) -> Run:
     options.check_platform()
     return launch(
         fn,
@@ -83,5 +89,6 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, in_place: Any, dis
         options.resolve(**of_ranks),
         pass_rank=pass_rank,
         in_place=options.check_flag("in_place", in_place),
+        background=options.check_flag("background", background),
         watch=displays.choose(options.check_display(display)),
     )

@@ -43,6 +43,7 @@ def nb(shared_kernel, tmp_path, request):
     kernel = shared_kernel()
     kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
     kernel.run(PRELUDE)
+    kernel.folder = tmp_path
     yield kernel
     with contextlib.ExitStack() as unless_clean:
         unless_clean.callback(kernel.close)

@@ -108,6 +108,12 @@ class Cell:
         return [content["data"] for content in self.of("display_data", "update_display_data")]
 
     @property
+    def pages(self):
+        """Each state of the run's HTML, in a widget or not."""
+        states = (each.get("data", {}) for each in self.of("display_data", "update_display_data", "comm_msg"))
+        return [page for each in states if (page := each.get("text/html") or each.get("state", {}).get("value"))]
+
+    @property
     def result(self):
         return next((content["data"]["text/plain"] for content in self.of("execute_result")), None)
 
@@ -171,6 +177,19 @@ class Kernel:
         assert cell.error is not None, f"no error; it printed: {cell.stdout}{cell.stderr}"
         assert cell.error["ename"] == name, cell.traceback
         return cell
+
+    def converse(self, code, *answers):
+        """Run a cell that asks for input. Gives the cell, and the prompts that were answered."""
+        cell, prompts = self.start(code, allow_stdin=True), []
+        for answer in answers:
+            prompts.append(self.client.get_stdin_msg(timeout=TIMEOUT)["content"]["prompt"])
+            self.client.input(answer() if callable(answer) else answer)
+        return self.finish(cell), prompts
+
+    def wait_for_page(self, cell, text):
+        self.read_until(lambda: cell.done or (cell.pages and text in cell.pages[-1]))
+        assert text in cell.pages[-1], cell.traceback if cell.error else cell.pages[-1]
+        return cell.pages[-1]
 
     def value(self, expression):
         return ast.literal_eval(self.run(f"print(repr(({expression})))").stdout)

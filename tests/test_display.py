@@ -1,5 +1,7 @@
 """What the front end receives."""
 
+import re
+
 import pytest
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -23,8 +25,8 @@ def test_rank_zeros_bar_is_one_widget_and_ends_as_static_html(nb, module):
     cell = nb.run("run = launch(job)")
     assert len(cell.of("display_data")) == 1 and any(WIDGET in bundle for bundle in cell.displays)
     models = {each["comm_id"]: each["data"]["state"]["_model_name"] for each in cell.of("comm_open")}
-    updates = [each for each in cell.of("comm_msg") if models[each["comm_id"]] == "FloatProgressModel"]
-    assert len({each["data"]["state"]["value"] for each in updates}) > 1
+    assert "ButtonModel" not in models.values()
+    assert len(set(re.findall(r"[12]/3", "".join(cell.pages)))) == 2 and any("inner" in page for page in cell.pages)
     assert {each["comm_id"] for each in cell.of("comm_close")} == set(models)
     final = cell.displays[-1]
     assert WIDGET not in final and "inner" not in final["text/html"]
@@ -69,3 +71,114 @@ def test_a_bar_into_a_file_of_the_users_is_left_alone(nb):
 
         assert "2/2" in launch(job).value
     """)
+
+
+def test_all_modes_carry_the_same_facts_and_names_stay_text(nb):
+    nb.run("""
+        from tqdm import trange
+
+        def job():
+            opt = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+            for step in trange(20, desc="<script>a</script>"):
+                opt.step(), time.sleep(0.03)
+                nbddp.log({"<script>b</script>": step + nbddp.rank()})
+                nbddp.log(loss=float("nan") if step == 7 else float("inf") if step == 9 else (-1) ** step * 1.7e308)
+    """)
+    for mode in ("widget", "html", "text"):
+        cell = nb.run(f"launch(job, display={mode!r});")
+        shown = cell.stderr if mode == "text" else cell.pages[-1]
+        facts = ("finished", "2 ranks on the CPU", "20/20", "19.5", "nan at step 7", "rank 1", "steps/s", "MiB RAM")
+        assert all(fact in shown for fact in facts), shown
+        assert not any("<script" in page or re.search(r'points="[^"]*(nan|inf)', page) for page in cell.pages)
+        assert shown.count("<script>" if mode == "text" else "&lt;script&gt;") >= 2
+
+
+def test_auto_chooses_by_where_it_runs(nb):
+    cell = nb.run("""
+        os.environ["KAGGLE_KERNEL_RUN_TYPE"] = "Interactive"
+        launch(time.sleep, 0.6)
+        del os.environ["KAGGLE_KERNEL_RUN_TYPE"]
+    """)
+    assert len(cell.displays) > 1 and not cell.of("comm_open")
+
+
+def test_a_flood_reaches_the_run_whole_and_the_cell_in_bounds(nb):
+    cell = nb.run("""
+        def job():
+            for number in range(200_000):
+                print("line", number)
+            for step in range(1_000_000 * nbddp.is_main()):
+                nbddp.log(loss=1000 if step == 654_321 else 1)
+
+        run = launch(job)
+    """)
+    lines = cell.stdout.splitlines()
+    assert lines[:1000] == [f"line {number}" for number in range(1000)] and lines[-1] == "line 199999"
+    assert len(lines) < 1100 and "198,950 lines left out" in cell.stdout
+    sent = [
+        message for message in cell.messages if message["msg_type"] in ("stream", "comm_msg", "update_display_data")
+    ]
+    seconds = (sent[-1]["header"]["date"] - sent[0]["header"]["date"]).total_seconds()
+    assert len(sent) <= 10 * seconds + 10 and max(map(len, cell.pages)) < 30_000
+    heights = [float(point.split(",")[1]) for point in re.search(r'<polygon points="(.*?)"', cell.pages[-1])[1].split()]
+    assert sorted(set(heights)) == [3, 53] and heights.count(3) == 1
+    assert nb.value("run.output(1).count('\\n'), len(run.metrics['loss'])") == (200_000, 1_000_000)
+
+
+def test_one_endless_line_is_bounded_too(nb):
+    cell = nb.run("run = launch(lambda: [print('x' * 1000, end='') for _ in range(3000)] and None)")
+    assert len(cell.stdout) < 120_000 and "left out" in cell.stdout and nb.value("len(run.output())") == 3_000_000
+
+
+def test_sending_a_large_payload_shows_progress(nb):
+    cell = nb.run("""
+        class Slow:
+            def __getstate__(self):
+                return time.sleep(0.15)
+
+        parts = [(Slow(), torch.zeros(1 << 20)) for _ in range(4)]
+        launch(lambda: len(parts));
+    """)
+    assert any("sending" in page and "of 16 MiB" in page for page in cell.pages) and "sending" not in cell.pages[-1]
+
+
+def test_warnings_and_errors_of_any_rank_come_once_with_the_ranks(nb):
+    cell = nb.run("""
+        import logging, threading, warnings
+
+        def job():
+            warnings.warn("from all")
+            logging.info("info of %d", nbddp.rank())
+            logging.root.handle(logging.makeLogRecord(dict(levelno=20, msg="chat", pathname=os.__file__)))
+            for _ in range(3 * bool(nbddp.rank())):
+                logging.getLogger("mine").error("from two")
+            if nbddp.rank() == 2:
+                os.write(2, b"[W1224 10:00:00 Reducer.cpp:1] from C\\nchatter\\n")
+                threading.Thread(target=lambda: 1 / 0).start()
+
+        run = launch(job, nprocs=3)
+    """)
+    for pattern in (r"\[ranks 0, 1, 2\] .*UserWarning: from all", r"\[ranks 1, 2\] .*from two", r"\[rank 2\] .*from C"):
+        assert len(re.findall(pattern, cell.stderr)) == 1, cell.stderr
+    assert [cell.stderr.count(text) for text in ("from two", "ZeroDivision", "info of 0", "info of", "chat")] == [
+        1,
+        1,
+        1,
+        1,
+        0,
+    ]
+    assert nb.value("run.output(1).count('from two'), 'info of 1' in run.output(1)") == (3, True)
+
+
+def test_the_notebooks_and_the_jobs_own_logging_set_up_hold(nb):
+    cell = nb.run("""
+        import logging
+        logging.getLogger("quiet").setLevel(logging.ERROR)
+
+        def job():
+            logging.basicConfig(level=logging.DEBUG, format="%(process)d own format %(message)s")
+            logging.debug("a"), logging.warning("b"), logging.getLogger("quiet").warning("c")
+
+        launch(job);
+    """)
+    assert re.fullmatch(r"\d+ own format a\n\[ranks 0, 1\] \d+ own format b\n", cell.stderr), cell.stderr

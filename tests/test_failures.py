@@ -122,7 +122,7 @@ def test_the_cause_of_an_exception_comes_along(nb):
     [
         ("os.kill(os.getpid(), 9)", ["SIGKILL", "memory"]),
         ("os._exit(0)", ["status 0"]),
-        ("__import__('ctypes').string_at(0)", ["SIGSEGV", "in job"]),
+        ("__import__('ctypes').string_at(0)", ["SIGSEGV", "Cell In[", "line 5, in job\n    __import__"]),
     ],
 )
 def test_a_death_is_a_worker_error_and_a_survivor_has_the_weights(trainer, dies, words):
@@ -152,28 +152,12 @@ def test_a_collective_times_out(nb):
     assert "Timed out" in cell.error["evalue"] and "rank 0" in cell.traceback
 
 
-def test_an_interrupt_ends_the_ranks(trainer):
-    trainer.run(HANG)
-    cell = trainer.start("launch(hang)")
-    trainer.wait_for_output(cell, "hanging")
-    processes = trainer.ranks()
-    trainer.interrupt()
-    assert trainer.finish(cell).error["ename"] == "KeyboardInterrupt"
-    assert len(processes) == 4
-    wait_until(lambda: not any(map(is_running, processes)), 5)
-    trainer.run("""
-        run = nbddp.last_run()
-        assert run.status == "stopped" and len(run.metrics["loss"]) == 3 and not same(before, run.weights)
-        launch(train)
-    """)
-
-
 def test_an_interrupt_while_the_host_warms(new_kernel):
     kernel = new_kernel({"NBDDP_WARM": "0"})
     cell = kernel.start("launch(time.sleep, 600)")
     wait_until(kernel.hosts)
     kernel.interrupt()
-    assert kernel.finish(cell).error["ename"] == "KeyboardInterrupt"
+    assert kernel.finish(cell).error["ename"] == "Interrupted"
     assert kernel.value("launch(nbddp.rank).rank_values") == [0, 1]
     kernel.check_clean()
 
@@ -223,3 +207,56 @@ def test_launches_leave_descriptors_and_threads_flat(trainer):
     trainer.run("runs = [one_round() for _ in range(4)]")
     assert (trainer.process.num_fds(), trainer.process.num_threads()) == counts
     wait_until(lambda: host.num_fds() <= in_host, 5)
+
+
+@pytest.mark.parametrize("fails", ["raise KeyError", "os._exit(1)", "sys.exit(1)", "os.kill(os.getpid(), 9)"])
+def test_the_first_to_fail_is_blamed_every_time(trainer, fails):
+    trainer.run(f"""
+        def job(culprit, after):
+            net = nbddp.prepare(model)
+            try:
+                fit(net, opt, after if nbddp.rank() == culprit else 100)
+            except RuntimeError as error:
+                raise ValueError("a framework's own words") from error
+            {fails}
+
+        for round in range(8):
+            with pytest.raises((KeyError, nbddp.WorkerError)) as caught:
+                launch(job, round % 4, round, nprocs=4)
+            assert f"rank {{round % 4}} " in " ".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+    """)
+
+
+def test_an_exception_that_is_slow_to_send_is_still_the_first(nb):
+    cell = nb.fail(
+        """
+        class Slow(Exception):
+            def __reduce__(self):
+                return time.sleep(0.5) or (Slow, ())
+
+        def job():
+            nbddp.barrier()
+            raise Slow if nbddp.rank() else time.sleep(0.2) or KeyError
+
+        launch(job)
+        """,
+        "Slow",
+    )
+    assert "rank 1" in cell.traceback
+
+
+def test_who_holds_the_gpus_memory(nb):
+    """The driver's figures are made up here. test_gpu.py runs out of real memory."""
+    nb.run("""
+        from nbddp._launch.gpu_holders import explain
+        from nbddp._protocol.messages import GpuMemory
+
+        def lines(processes):
+            memory = GpuMemory(16 << 30, 1 << 30, 4 << 30, {pid: size << 30 for pid, size in processes.items()})
+            return [" ".join(line.split()[:5]) for line in explain(memory, 1, {0: -10, 1: -11}, (2, 3)).splitlines()]
+
+        assert lines({-11: 5, os.getpid(): 7, -12: 3}) == [
+            "GPU 3 has 16.0 GiB,", "7.0 GiB this notebook's kernel", "5.0 GiB rank 1", "3.0 GiB process -12"
+        ]
+        assert lines({-99: 15})[1:] == ["11.0 GiB other processes and", "4.0 GiB rank 1"]  # in a container
+    """)

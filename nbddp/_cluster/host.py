@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
@@ -26,8 +26,8 @@ class HostError(Exception):
     """The host does not start."""
 
 
-def host_env(extra: dict[str, str]) -> dict[str, str]:
-    env = {**os.environ, **extra}
+def host_env(given: Mapping[str, str]) -> dict[str, str]:
+    env = dict(given)
     env.setdefault("PYTHONHASHSEED", "0")  # sets keep their order from one host to the next
     # Without this, importing NumPy starts threads. Each rank raises torch's count after the fork.
     if not any(name in env for name in THREAD_VARIABLES):
@@ -110,13 +110,13 @@ def warm(env: dict[str, str] | None = None) -> Host:
         if _host is not None and not _host.retired and not _host.is_usable():
             _host.retire()
         if _host is None or _host.retired:
-            _host = Host(env or host_env({}))
+            _host = Host(env or host_env(os.environ))
         return _host
 
 
-def open_group(extra_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
+def open_group(ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
     """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
-    env, complaint = host_env(extra_env), ""
+    env, complaint = host_env(ranks_env), ""
     for _ in range(3):  # one host may be stale, and the next killed
         with _lock:
             host = warm(env)

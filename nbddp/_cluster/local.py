@@ -73,7 +73,7 @@ class LocalRanks:
             self._channels[rank], theirs = Channel.pair()
             handed_over.callback(os.close, theirs)
             pipes = self._pipes[rank] = []
-            for stream in ("stdout", "stderr"):
+            for stream in ("stdout", "stderr", "stack"):
                 pipes.append(_Pipe(stream))
                 handed_over.callback(os.close, pipes[-1].theirs)
             self._group.send(messages.StartRank(rank), [theirs, *(pipe.theirs for pipe in pipes), *extra_fds])
@@ -152,7 +152,7 @@ class LocalRanks:
                 for event in self.poll(left):
                     if event.fd is not None:
                         os.close(event.fd)
-                    elif isinstance(event.message, (messages.Output, messages.Progress)):
+                    elif isinstance(event.message, (messages.Output, messages.Progress, messages.Alert)):
                         last.append(event)
         finally:
             for channel in (*self._channels.values(), self._group):

@@ -43,18 +43,18 @@ def start_rank(fds: list[int], others: list[int], scratch: str) -> int:
     if pid:
         return pid
     try:
-        channel, stdout, stderr, *listener = fds
+        channel, stdout, stderr, stacks, *listener = fds
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
         for fd in (stdout, stderr, *others):
             os.close(fd)
         if uses_exec():
-            for fd in (channel, *listener):
+            for fd in (channel, stacks, *listener):
                 os.set_inheritable(fd, True)
-            numbers = ",".join(map(str, (channel, *listener)))
+            numbers = ",".join(map(str, (channel, stacks, *listener)))
             os.execv(sys.executable, [sys.executable, "-c", _BOOT, numbers, scratch, *sys.path])
         atexit._clear()  # the host's handlers are not the job's
-        _run([channel, *listener], scratch)
+        _run([channel, stacks, *listener], scratch)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -71,4 +71,4 @@ def after_exec() -> NoReturn:
 def _run(fds: list[int], scratch: str) -> NoReturn:
     from nbddp._rank.main import main
 
-    main(fds[0], fds[1] if len(fds) > 1 else None, scratch)
+    main(fds[0], fds[1], fds[2] if len(fds) > 2 else None, scratch)

@@ -5,14 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import sys
 import types
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
+from nbddp._launch import places
 from nbddp._protocol import messages
 from nbddp._transfer import parcel
 from nbddp._transfer.exceptions import text_of
 from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.segment import Segment
+
+if TYPE_CHECKING:
+    from nbddp._launch.run import Run
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAST_LINES = 20
@@ -31,6 +37,16 @@ class WorkerError(RuntimeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
+
+
+class Interrupted(KeyboardInterrupt):
+    """A run was stopped by an interrupt. The message says where, and `run` is its `Run`."""
+
+    __module__ = "nbddp"
+
+    def __init__(self, message: str = "", run: Run | None = None) -> None:
+        super().__init__(message)
+        self.run = run
 
 
 def hide_own_frames(error: BaseException) -> None:
@@ -55,10 +71,10 @@ def death(exited: messages.RankExited, output: str) -> WorkerError:
         cause += (
             " That is often the system running out of memory: try a smaller batch, or fewer ranks or loader workers."
         )
-    lines = [line for line in output[-20_000:].splitlines() if not line.startswith("Extension modules: ")]
-    crash = next((index for index, line in enumerate(lines) if line.startswith("Fatal Python error")), None)
-    if crash is not None:  # faulthandler's stack has the latest call first, and ends in our own frames
-        lines = [line for line in lines[max(0, crash - 5) :] if "/nbddp/_" not in line][:_LAST_LINES]
+    printed, crashed, dump = output[-20_000:].partition("Fatal Python error")
+    if crashed and (stack := places.listing(places.from_dump(dump.partition("\n\nThread 0x")[0]))):
+        cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
+    lines = (printed if crashed and stack else output[-20_000:]).splitlines()
     last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
     return WorkerError(f"rank {exited.rank} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
 
@@ -90,14 +106,14 @@ def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Se
     return error.with_traceback(traceback_of(remote.frames))
 
 
-def traceback_of(frames: list[messages.Frame]) -> types.TracebackType | None:
+def traceback_of(frames: list[messages.Frame], variables: Sequence[dict[str, Any]] = ()) -> types.TracebackType | None:
     """A real traceback, which IPython shows with the cells' own lines.
 
     Each frame runs a stub. tblib's stubs have columns and lack their function's first line, so Python
     underlines the wrong part of a line, and IPython shows the wrong lines.
     """
     chain = None
-    for frame in reversed(frames):
+    for at, frame in reversed(list(enumerate(frames))):
         code = _STUB.replace(
             co_filename=frame.file,
             co_name=frame.function.rpartition(".")[2],
@@ -106,7 +122,9 @@ def traceback_of(frames: list[messages.Frame]) -> types.TracebackType | None:
             co_linetable=_line_table(frame.line - frame.first_line),
         )
         try:
-            exec(code, {"__name__": frame.module})
+            if variables and frame.module in sys.modules:
+                exec(code, vars(sys.modules[frame.module]), variables[at])
+            exec(code, {"__name__": frame.module}, variables[at] if variables else None)
         except LookupError as marker:
             stub = marker.__traceback__.tb_next  # type: ignore[union-attr]
             assert stub is not None

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
 class Interrupts:
-    def __init__(self) -> None:
+    def __init__(self, *, in_background: bool = False) -> None:
+        """A background run gets no signals. Its `stop` raises the count."""
         self.count = 0
+        self.in_background = in_background
+        self._raises = False
         self._previous: Any = None
 
     def __enter__(self) -> Interrupts:
@@ -24,6 +29,17 @@ class Interrupts:
 
     def _note(self, *_: object) -> None:
         self.count += 1
+        if self._raises:
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def raising(self) -> Iterator[None]:
+        """For a call that blocks."""
+        self._raises = True
+        try:
+            yield
+        finally:
+            self._raises = False
 
     def check(self) -> None:
         if self.count:

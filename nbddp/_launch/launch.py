@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from nbddp._launch import places, sending, sessions, start, writeback
 from nbddp._launch import run as runs
-from nbddp._launch import sending, sessions, start, writeback
+from nbddp._launch.background import Background
+from nbddp._launch.errors import Interrupted
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
+from nbddp._launch.remains import Remains
+from nbddp._launch.results import Results
 from nbddp._launch.run import Lost, Run, RunState
+from nbddp._launch.stopping import Stopping
 from nbddp._launch.supervisor import Reply, Supervisor, Watcher
 from nbddp._protocol import messages
-from nbddp._transfer import parcel, settings
+from nbddp._transfer import parcel
 from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.payload import Payload
-from nbddp._transfer.segment import Segment, Span
+from nbddp._transfer.segment import Segment
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
-_SALVAGE_WAIT = 2.0  # seconds for a stuck rank to find its weights; and again for each GiB that was sent
+_SALVAGE_WAIT = 1.0  # seconds for a stuck rank to answer
+_PACKING_WAIT = 120.0  # for one that has answered to write its weights
+
+_TOO_EARLY = "Stopped before the function had started."
+_UNTOUCHED = "The notebook's objects are as they were."
 
 
 def launch(
@@ -30,154 +40,202 @@ def launch(
     *,
     pass_rank: bool,
     in_place: bool,
+    background: bool,
     watch: Callable[[RunState], Watcher],
 ) -> Run:
     roots = sending.check_call(fn, args, kwargs, pass_rank=pass_rank)
-    mirror = Mirror(in_kernel=True, watch=False)
+    state = RunState(sending.name_of(fn), options.where, options.nprocs, options.seed or 0, options.gpus)
+    state.in_background = background
+    mirror = Mirror(in_kernel=True, watch=background and in_place)
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
         outbox = cleanup.enter_context(parcel.Outbox(mirror))
-        payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
-        writeback.refuse_spread(payload.models)
-
-        state = RunState(sending.name_of(fn), options.where, options.nprocs, start.draw_seed(options.seed))
+        watcher = watch(state)
+        with runs.sending(state, outbox, watcher):
+            payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
+            writeback.refuse_spread(payload.models)
+            plan = start.Plan(options, start.draw_seed(options.seed), start.surroundings())
+        state.seed = plan.seed
         run = runs.begin(state)
-        watcher = cleanup.enter_context(contextlib.closing(watch(state)))
         for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
             watcher.note(note)
         call = messages.Call(span, pass_rank, in_place)
-        try:
-            with Interrupts() as interrupts:
-                _Launch(options, state, watcher, interrupts, mirror, payload, outbox.segment).run(call)
-        except BaseException as error:
-            if state.status == "running":
-                state.end("stopped" if isinstance(error, KeyboardInterrupt) else "failed")
-            raise
+        interrupts = Interrupts(in_background=background)
+        job = Launch(plan, state, watcher, interrupts, call, mirror, payload, outbox.segment, cleanup.pop_all())
+
+    if background:
+        Background(job, state, watcher, interrupts).start()
+        return run
+    with interrupts, contextlib.closing(watcher), contextlib.closing(job):
+        job.supervise()
+        error = job.conclude()
+        job.wind_down()
+    if error is not None:
+        raise error
+    if interrupts.count:
+        raise Interrupted(state.outcome or "The job had just finished, and its results are in.", run)
     return run
 
 
-class _Launch:
+class Launch:
+    """`supervise` and `wind_down` deal with the ranks, in any thread. `load` and `conclude` deal with the notebook."""
+
     def __init__(
         self,
-        options: Options,
+        plan: start.Plan,
         state: RunState,
         watcher: Watcher,
         interrupts: Interrupts,
+        call: messages.Call,
         mirror: Mirror,
         payload: Payload,
         sent: Segment,
+        cleanup: contextlib.ExitStack,
     ) -> None:
-        self._options = options
+        self._plan = plan
         self._state = state
         self._watcher = watcher
         self._interrupts = interrupts
+        self._call = call
         self._mirror = mirror
-        self._payload = payload
         self._sent = sent
+        self._cleanup = cleanup
+        self._results = Results(self._state, mirror, payload, sent, watcher.note)
+        self._supervisor: Supervisor | None = None
+        self._returned: dict[int, Reply] = {}
+        self._with_weights: Reply | None = None
+        self._failure: Reply | Exception | None = None
 
-    def run(self, call: messages.Call) -> None:
-        ranks = start.start_ranks(self._options, self._state.seed, self._interrupts, self._watcher)
-        supervisor = Supervisor(ranks, self._state, self._watcher)
-        with contextlib.closing(supervisor):
-            try:
-                for rank in range(ranks.size):
-                    ranks.send(rank, call, self._sent.fd)
-                self._state.phase = "running"
-                self._supervise(supervisor)
-            finally:
-                supervisor.record(ranks.close())
-            self._sent.trim()
-
-    def _supervise(self, supervisor: Supervisor) -> None:
-        ranks = supervisor.ranks
-        while len(returned := supervisor.replies(messages.Returned)) < ranks.size:
-            failure = supervisor.first_failure()
-            if failure is not None or self._interrupts.count:
-                error = KeyboardInterrupt() if failure is None else supervisor.error_for(failure, self._mirror)
-                self._salvage(supervisor)
-                raise error
-            supervisor.listen()
-
-        supervisor.send(messages.Exit())
-        self._bring_home(returned)
-        self._state.end("finished")
-        for _ in supervisor.ticks(_EXIT_WAIT):
-            if not ranks.alive or self._interrupts.count:
-                break
-        else:
-            self._watcher.note(
-                f"A thread or an exit handler kept a rank alive for {_EXIT_WAIT:.0f} s after the function had "
-                "returned, so it was killed. Close loggers and join threads before returning."
-            )
-        ranks.preload(returned[0].message.imported)
-        self._interrupts.check()
-
-    def _salvage(self, supervisor: Supervisor) -> None:
-        """Keep the weights of a run that will not finish, if a rank still has them."""
-        ranks, interrupts = supervisor.ranks, self._interrupts.count
-        reply = supervisor.replies(messages.Returned).get(0)
-        # A rank that raised is idle. The others may be in the middle of a step.
-        idle = [failure.rank for failure in supervisor.failures if failure.rank in ranks.alive]
-        candidates = sorted(idle or ranks.alive)
-        if reply is None and candidates and candidates[0] in ranks.pids:
-            ranks.send(candidates[0], messages.Salvage())
-            for _ in supervisor.ticks(_SALVAGE_WAIT * (1 + self._sent.size / 2**30)):
-                reply = supervisor.replies(messages.Salvaged).get(candidates[0])
-                if reply is not None or candidates[0] not in ranks.alive or self._interrupts.count > interrupts:
-                    break
-        if reply is None:
-            self._state.weights = Lost("no rank still held them")
-        else:
-            self._take_weights(reply)
-
-    def _load(self, reply: Reply, span: Span, *, copy: bool = False) -> parcel.Delivery:
-        assert reply.segment is not None
-        return parcel.unpack(self._mirror, reply.segment, span, copy=copy, earlier=self._sent)
-
-    def _value(self, reply: Reply, span: Span | str) -> Any:
-        """What is at `span`, or a `Lost` with the reason."""
-        if isinstance(span, str):
-            return Lost(span)
+    def supervise(self) -> None:
+        """Start the ranks, and watch them until the job has ended one way or another."""
+        state = self._state
         try:
-            return self._load(reply, span).value
+            ranks = start.start_ranks(self._plan, self._interrupts, self._watcher)
+            self._supervisor = Supervisor(ranks, state, self._watcher, self._interrupts)
+            self._cleanup.callback(self._supervisor.close)
+            for rank in range(ranks.size):
+                ranks.send(rank, self._call, self._sent.fd)
+            state.phase = "running"
+            state.end(*self._watch(self._supervisor))
+        except KeyboardInterrupt:
+            state.end("stopped", f"{_TOO_EARLY} {_UNTOUCHED}")
         except Exception as error:
-            return Lost(f"it does not load in the kernel ({type(error).__name__}: {error})")
+            self._failure = error
+            state.end("failed", f"{type(error).__name__}: {error}")
 
-    def _take_weights(self, reply: Reply) -> None:
-        weights = reply.message.weights
-        self._state.weights = self._value(reply, weights if isinstance(weights, str) else weights.parcel)
-        self._state.trained = [] if isinstance(weights, str) else weights.trained
+    def _watch(self, supervisor: Supervisor) -> tuple[runs.Status, str]:
+        stopping = None
+        while len(returned := supervisor.replies(messages.Returned)) < supervisor.ranks.size:
+            if self._interrupts.count > 1:
+                self._state.weights = Lost("the ranks were killed")
+                return "stopped", f"The ranks were killed at the second interrupt. {_UNTOUCHED}"
+            if (failure := supervisor.first_failure()) is not None:
+                self._salvage(supervisor, failure)
+                if stopping is not None and stopping.unblocked:
+                    return "stopped", f"Stopped, but then {supervisor.summary_of(failure)}. {_UNTOUCHED}"
+                self._failure = failure
+                return "failed", supervisor.summary_of(failure)
+            if self._interrupts.count:
+                stopping = stopping or Stopping(supervisor)
+                stopping.advance()
+                if stopping.too_early:
+                    return "stopped", f"{_TOO_EARLY} {_UNTOUCHED}"
+                if stuck := stopping.stuck:
+                    if self._state.ranks[0].is_running:
+                        self._salvage(supervisor, None)
+                        kept = " run.weights has the weights." * (self._with_weights is not None)
+                        return (
+                            "stopped",
+                            f"Could not stop {places.name_ranks(stuck)}, so all were killed. {_UNTOUCHED}{kept}",
+                        )
+                    if 0 in returned:
+                        self._returned, self._with_weights = returned, returned[0]
+                        return "stopped", f"Could not stop {places.name_ranks(stuck)}, so all were killed."
+            supervisor.listen()
+        self._returned, self._with_weights = returned, returned[0]
+        supervisor.send(messages.Exit())
+        if stopping is None:
+            return "finished", ""
+        return "finished" if all(
+            view.state == "finished" for view in self._state.ranks
+        ) else "stopped", stopping.report()
 
-    def _bring_home(self, returned: dict[int, Reply]) -> None:
-        first: messages.Returned = returned[0].message
-        self._take_weights(returned[0])
-        updated = first.update is not None and self._update(returned[0], first.update)
-        for rank, reply in sorted(returned.items()):
-            span = first.own_value if rank == 0 and updated and first.own_value else reply.message.value
-            self._state.values[rank] = self._value(reply, span)
-            assert reply.segment is not None
-            reply.segment.trim()
-        lost = [(rank, value) for rank, value in self._state.values.items() if isinstance(value, Lost)]
-        for rank, value in lost[:1]:
-            self._watcher.note(f"Rank {rank}'s return value could not be sent: {value.why}. The rest came back.")
-        for note in first.notes:
-            self._watcher.note(note)
+    def _salvage(self, supervisor: Supervisor, failure: Reply | None) -> None:
+        """Keep the weights of a run that will not finish, if a rank still has them, and the frames that failed."""
+        ranks, views = supervisor.ranks, self._state.ranks
+        self._state.weights = Lost("no rank still held them")
+        self._with_weights = supervisor.replies(messages.Returned).get(0)
+        wanted: list[tuple[type, int]] = []
+        if failure is not None and isinstance(failure.message, messages.Raised) and "IPython" in sys.modules:
+            ranks.send(failure.rank, messages.Autopsy())
+            wanted.append((messages.Locals, failure.rank))
+        if self._with_weights is None and (alive := ranks.alive & ranks.pids.keys()):
+            # A rank that has ended is idle. The others may be in the middle of a step, or hold the GIL.
+            source = min(alive, key=lambda rank: (views[rank].is_running, bool(views[rank].dump), rank))
+            ranks.send(source, messages.Salvage())
+            wanted.append((messages.Salvaged, source))
 
-    def _update(self, reply: Reply, update: Span | str) -> bool:
-        models = self._payload.models
-        before = {name: writeback.Outline.of(model) for name, model in models.items()}
-        if not isinstance(update, str):
-            try:
-                delivery = self._load(reply, update, copy=True)
-                writeback.apply(delivery, self._payload.stateful, ranks_on_gpus=self._options.gpus is not None)
-            except Exception as error:
-                update = f"{type(error).__name__}: {error}"
-        if isinstance(update, str):
-            kept = "" if isinstance(self._state.weights, Lost) else " run.weights has the trained weights."
-            self._watcher.note(f"The notebook's objects were not updated, because of {update}.{kept}")
-            return False
-        settings.write(delivery.value)
-        for name, model in models.items():
-            if changes := before[name].changes(writeback.Outline.of(model)):
-                self._watcher.note(f"{name} came back as it was on rank 0: {changes}.")
-        return True
+        interrupts = self._interrupts.count
+        for patience in (_SALVAGE_WAIT, _PACKING_WAIT):
+            for _ in supervisor.ticks(patience):
+                wanted = [(kind, at) for kind, at in wanted if at in ranks.alive and at not in supervisor.replies(kind)]
+                if not wanted or self._interrupts.count > interrupts:
+                    break
+            wanted = [
+                (kind, at)
+                for kind, at in wanted
+                if kind is messages.Salvaged and supervisor.replies(messages.Salvaging)
+            ]
+        self._with_weights = self._with_weights or next(iter(supervisor.replies(messages.Salvaged).values()), None)
+
+    def wind_down(self) -> None:
+        """Let ranks that have returned run their exit handlers, and kill the rest."""
+        if (supervisor := self._supervisor) is None:
+            return
+        ranks, interrupts = supervisor.ranks, self._interrupts.count
+        try:
+            if len(self._returned) == ranks.size:
+                for _ in supervisor.ticks(_EXIT_WAIT):
+                    if not ranks.alive or self._interrupts.count > min(1, interrupts):
+                        break
+                else:
+                    self._watcher.note(
+                        f"A thread or an exit handler kept a rank alive for {_EXIT_WAIT:.0f} s after the function had "
+                        "returned, so it was killed. Close loggers and join threads before returning."
+                    )
+                ranks.preload(self._returned[0].message.imported)
+        finally:
+            supervisor.record(ranks.close())
+            supervisor.say_alerts(last=True)
+
+    def load(self, *, values: bool = True) -> None:
+        """Load the weights and the values, and change nothing in the notebook."""
+        if self._with_weights is not None:
+            self._results.take_weights(self._with_weights)
+            self._with_weights = None
+        if values and not self._state.values:
+            self._results.take_values(self._returned)
+
+    def conclude(self) -> BaseException | None:
+        """Update the notebook. Gives the error of a run that failed."""
+        state, supervisor, failure = self._state, self._supervisor, self._failure
+        self.load(values=False)
+        if self._returned:
+            updated = self._results.bring_home(self._returned)
+            if state.outcome:
+                state.outcome += " The notebook's objects are updated." if updated else ""
+        if not isinstance(failure, Reply):
+            return failure
+        assert supervisor is not None
+        error = supervisor.error_for(failure, self._mirror)
+        found = supervisor.replies(messages.Locals).get(failure.rank)
+        if found is not None and found.segment is not None and found.message.frames:
+            runs.note_failure(Remains(failure.rank, failure.message.error, found.message, found.segment, self._mirror))
+            error.add_note("`%ddp debug` opens the debugger there.")
+        return error
+
+    def close(self) -> None:
+        with self._cleanup:
+            if self._supervisor is not None:
+                self._supervisor.ranks.close()
+                self._sent.trim()

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import importlib
+import itertools
 import math
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
+
+from nbddp._launch.curve import Curve
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+
+
+Record = tuple[str, int, float, float]  # name, step, value and time
 
 
 class _Series:
@@ -18,12 +25,19 @@ class _Series:
 
     def __init__(self) -> None:
         self.steps, self.ranks, self.values, self.times = array("q"), array("i"), array("d"), array("d")
+        self.curve = Curve()
+
+    def rows(self) -> list[tuple[int, int, float, float]]:
+        """Step, rank, value and time, in order, so that sums are repeatable."""
+        # Not strict: a background run may be in the middle of adding a record.
+        return sorted(zip(self.steps, self.ranks, self.values, self.times, strict=False), key=itemgetter(0, 1))
 
     def means(self) -> dict[int, float]:
-        by_step: dict[int, list[float]] = {}
-        for _, step, value in sorted(zip(self.ranks, self.steps, self.values, strict=True), key=lambda row: row[0]):
-            by_step.setdefault(step, []).append(value)  # in rank order, so that the sum is repeatable
-        return {step: sum(by_step[step]) / len(by_step[step]) for step in sorted(by_step)}
+        means = {}
+        for step, rows in itertools.groupby(self.rows(), itemgetter(0)):
+            values = [row[2] for row in rows]
+            means[step] = sum(values) / len(values)
+        return means
 
 
 class Metrics(Mapping[str, list[float]]):
@@ -32,13 +46,18 @@ class Metrics(Mapping[str, list[float]]):
     def __init__(self) -> None:
         self._series: dict[str, _Series] = {}
 
-    def _add(self, rank: int, records: Iterable[tuple[str, int, float, float]]) -> None:
+    def _add(self, rank: int, records: Iterable[Record]) -> None:
         for name, step, value, when in records:
-            series = self._series.get(name) or self._series.setdefault(name, _Series())
+            series = self._series.get(name) or _Series()
             series.steps.append(step)
             series.ranks.append(rank)
             series.values.append(value)
             series.times.append(when)
+            series.curve.add(step, value)
+            self._series[name] = series
+
+    def _curves(self) -> dict[str, Curve]:
+        return {name: series.curve for name, series in self._series.items()}
 
     def _get(self, name: str) -> _Series:
         if name not in self._series:
@@ -52,7 +71,7 @@ class Metrics(Mapping[str, list[float]]):
         return name in self._series
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._series)
+        return iter(list(self._series))
 
     def __len__(self) -> int:
         return len(self._series)
@@ -68,11 +87,7 @@ class Metrics(Mapping[str, list[float]]):
     def to_pandas(self) -> DataFrame:
         """A row per name, step and rank, with the `value` and the `time` of logging, in Unix seconds."""
         pandas = _optional("pandas", "to_pandas()")
-        rows = [
-            (name, *row)
-            for name, series in self._series.items()
-            for row in sorted(zip(series.steps, series.ranks, series.values, series.times, strict=True))
-        ]
+        rows = [(name, *row) for name in self for row in self._series[name].rows()]
         return pandas.DataFrame(rows, columns=["name", "step", "rank", "value", "time"])
 
     def plot(self, *names: str) -> Figure:

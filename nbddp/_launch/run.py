@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from nbddp._launch.metrics import Metrics
+from nbddp._launch import errors, places
+from nbddp._launch.activity import RankView
+from nbddp._launch.metrics import Metrics, Record
 from nbddp._protocol import messages
+
+if TYPE_CHECKING:
+    from nbddp._launch.background import Background
+    from nbddp._launch.remains import Remains
+    from nbddp._launch.supervisor import Watcher
+    from nbddp._transfer.parcel import Outbox
 
 Status = Literal["running", "finished", "stopped", "failed"]
 
@@ -31,10 +40,16 @@ class RunState:
     where: str
     size: int
     seed: int
+    gpus: Sequence[int] | None
     shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     is_cell: bool = False
     status: Status = "running"
-    phase: str = "starting"
+    phase: str = "starting"  # while it is running: "sending", "starting", "running" or "stopping"
+    sent: tuple[int, int] = (0, 0)  # bytes written, of those to write
+    hang: str | None = None  # where the ranks are, while they make no progress
+    outcome: str = ""  # why it failed, or how it stopped
+    in_background: bool = False
+    control: Background | None = None
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None
     bars: dict[int, messages.Bar] = field(default_factory=dict)
@@ -44,12 +59,35 @@ class RunState:
     weights: dict[str, dict[str, Any]] | Lost = Lost("the run did not get far enough")
     trained: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        self.ranks = [RankView() for _ in range(self.size)]
+
     @property
     def elapsed(self) -> float:
         return (self.ended or time.monotonic()) - self.started
 
-    def end(self, status: Status) -> None:
-        self.status, self.ended = status, time.monotonic()
+    def add_output(self, rank: int, text: str) -> None:
+        self.output.setdefault(rank, []).append(text)
+
+    def add_progress(self, rank: int, bars: list[messages.Bar], records: list[Record]) -> None:
+        self.metrics._add(rank, records)
+        for bar in bars:
+            self.bars[bar.id] = bar
+            if bar.closed and not bar.leave:
+                del self.bars[bar.id]
+
+    def end(self, status: Status, outcome: str = "") -> None:
+        self.ended, self.outcome, self.hang = time.monotonic(), outcome, None
+        for view in self.ranks:
+            view.state = "ended" if view.is_running else view.state
+        self.status = status
+
+
+class Stacks(dict[int, str]):
+    """By rank. It prints as text."""
+
+    def __repr__(self) -> str:
+        return "".join(f"rank {rank}: {text}" for rank, text in self.items()).rstrip()
 
 
 class Run:
@@ -59,6 +97,11 @@ class Run:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
+
+    def _loaded(self) -> RunState:
+        if self._state.control is not None:
+            self._state.control.load()
+        return self._state
 
     @property
     def status(self) -> Status:
@@ -73,7 +116,7 @@ class Run:
     @property
     def value(self) -> Any:
         """What rank 0 returned; None if it did not finish."""
-        value = self._state.values.get(0)
+        value = self._loaded().values.get(0)
         if isinstance(value, Lost):
             raise RuntimeError(f"Rank 0's return value could not be sent: {value.why}")
         return value
@@ -81,7 +124,7 @@ class Run:
     @property
     def rank_values(self) -> list[Any]:
         """What each rank returned. A value that could not be sent is a marker that prints the reason."""
-        return [self._state.values.get(rank) for rank in range(self._state.size)]
+        return list(map(self._loaded().values.get, range(self._state.size)))
 
     @property
     def metrics(self) -> Metrics:
@@ -91,6 +134,8 @@ class Run:
     @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
+        if self._loaded().status == "running":
+            raise RuntimeError("The run is still going. Call run.wait() or run.stop() first.")
         if isinstance(self._state.weights, Lost):
             raise RuntimeError(f"This run has no weights: {self._state.weights.why}.")
         for state in self._state.weights.values():
@@ -120,18 +165,82 @@ class Run:
             raise ValueError(f"This run has ranks 0 to {self._state.size - 1}, not {rank!r}.")
         return "".join(self._state.output.get(rank, ()))
 
+    def wait(self, timeout: float | None = None) -> Run:
+        """Wait for a background run, update the notebook's objects, and return the run. If it failed, raise its error.
+
+        An object that the notebook changed meanwhile is left as it is, with a warning. After `timeout` seconds
+        this raises TimeoutError. That, or an interrupt, leaves the run going.
+        """
+        if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float))):
+            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+        try:
+            if self._state.control is not None:
+                self._state.control.wait(timeout)
+        except BaseException as error:
+            errors.hide_own_frames(error)
+            raise
+        return self
+
+    def stop(self) -> Run:
+        """Stop a background run between two iterations, then do as `wait` does. An interrupt meanwhile kills it."""
+        if self._state.control is not None:
+            self._state.control.stop()
+        return self.wait()
+
+    def stacks(self) -> dict[int, str]:
+        """Where each rank is right now: its Python stack as text, by rank."""
+        views, asked = self._state.ranks, time.monotonic()
+        while time.monotonic() < asked + 3 and any(
+            view.is_running and view.heard <= asked and not view.dump for view in views
+        ):
+            time.sleep(0.02)  # for each rank's next pulse, or the dump of one that holds the GIL
+        return Stacks({rank: f"{view.state}\n{places.listing(view.stack)}" for rank, view in enumerate(views)})
+
     def __repr__(self) -> str:
         state = self._state
         return f"<Run {state.title}: {state.status}, {state.where}, {state.elapsed:.1f} s>"
 
 
 _last: Run | None = None
+_remains: Remains | None = None
 
 
 def begin(state: RunState) -> Run:
-    global _last
-    _last = Run(state)
+    global _last, _remains
+    _last, _remains = Run(state), None
     return _last
+
+
+@contextlib.contextmanager
+def sending(state: RunState, outbox: Outbox, watcher: Watcher) -> Iterator[None]:
+    """Show the progress of writing a large payload. A job that is refused here is no run, and `last_run` stays."""
+
+    def progress(done: int, total: int) -> None:
+        state.sent = done, total
+        watcher.refresh()
+
+    state.phase, outbox.progress = "sending", progress
+    try:
+        yield
+    except KeyboardInterrupt:
+        state.end("stopped", "Stopped while sending. The notebook's objects are as they were.")
+        watcher.close()
+        raise errors.Interrupted(state.outcome, begin(state)) from None
+    except BaseException:
+        state.end("failed")
+        watcher.close()
+        raise
+    state.phase, outbox.progress = "starting", None
+
+
+def note_failure(remains: Remains) -> None:
+    global _remains
+    _remains = remains
+
+
+def last_failure() -> Remains | None:
+    """Of a launch, if no other run has begun since."""
+    return _remains
 
 
 def last_run() -> Run | None:

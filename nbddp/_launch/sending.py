@@ -89,6 +89,7 @@ def pack_call(
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
     for entry in survey.entries:
         entry.shared = True
+    mirror.agree(survey.entries)
     return payload, span
 
 

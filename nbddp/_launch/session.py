@@ -9,19 +9,19 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbddp._cluster.local import LocalRanks
-from nbddp._launch import start
-from nbddp._launch.errors import WorkerError
+from nbddp._launch import places, start
+from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Ledger, Plan
 from nbddp._launch.options import Options
 from nbddp._launch.run import Lost, RunState
+from nbddp._launch.stopping import Stopping
 from nbddp._launch.supervisor import Reply, Supervisor, Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import code, parcel
 from nbddp._transfer.payload import CellCode
 
-# Seconds after one rank's error. The others first get the time to meet the same error themselves.
-_INTERRUPT_AFTER, _UNBLOCK_AFTER, _GIVE_UP_AFTER = 0.3, 0.6, 6.0
+_EXIT_WAIT = 6.0
 _RECOVERY_WAIT = 120.0
 
 
@@ -39,6 +39,7 @@ class Session:
         self.ranks: LocalRanks | None = None
         self.seed = 0
         self.memory = [(0, 0)] * options.nprocs
+        self.with_frames: list[int] = []  # the ranks that can debug the last cell; the one that was blamed is first
         self._surroundings: messages.Surroundings | None = None
 
     def has_died(self) -> bool:
@@ -60,7 +61,7 @@ class Session:
         try:
             for rank in self.ranks.alive if gently else ():
                 self.ranks.send(rank, messages.Exit())
-            deadline = time.monotonic() + _GIVE_UP_AFTER
+            deadline = time.monotonic() + _EXIT_WAIT
             while gently and self.ranks.alive and time.monotonic() < deadline:
                 self.ranks.poll(0.1)
         finally:
@@ -72,9 +73,14 @@ class Session:
         with Interrupts() as interrupts:
             if self.ranks is None:
                 self._surroundings = start.surroundings()
-                self.ranks = start.start_ranks(self.options, state.seed, interrupts, watcher)
-            with contextlib.closing(Supervisor(self.ranks, state, watcher)) as supervisor:
-                yield Exchange(self, supervisor, interrupts)
+                self.ranks = start.start_ranks(
+                    start.Plan(self.options, state.seed, self._surroundings), interrupts, watcher
+                )
+            with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts)) as supervisor:
+                try:
+                    yield Exchange(self, supervisor, interrupts)
+                finally:
+                    supervisor.say_alerts(last=True)
 
     def new_surroundings(self) -> messages.Surroundings | None:
         old, self._surroundings = self._surroundings, start.surroundings()
@@ -90,6 +96,7 @@ class Exchange:
         self._supervisor = supervisor
         self._interrupts = interrupts
         self._everyone = range(supervisor.ranks.size)
+        self._blamed = 0
 
     def run(
         self, plan: Plan, outbox: parcel.Outbox, spans: list[tuple[int, int]], seed: int | None
@@ -103,9 +110,12 @@ class Exchange:
             own = dataclasses.replace(message, parcel=spans[rank], shows=rank in state.shown)
             supervisor.ranks.send(rank, own, outbox.segment.fd)
         state.phase = "running"
+        self._session.with_frames = []
         error, unblocked = self._until_ended()
 
-        ended = [reply.message for reply in supervisor.take(messages.Ended).values()]
+        replies = supervisor.take(messages.Ended)
+        ended = [reply.message for reply in replies.values()]
+        self._offer_the_debugger(error, [rank for rank in self._everyone if replies[rank].message.keeps_frames])
         if all(each.loaded for each in ended):
             self._ledger.commit(plan)
         elif any(each.loaded for each in ended):
@@ -119,34 +129,65 @@ class Exchange:
         )
         regroup = error is not None and (unblocked or unmatched or supervisor.lost_a_connection())
         supervisor.failures.clear()
-        supervisor.send(messages.Collect(recover=error is not None, regroup=regroup))
+        supervisor.send(
+            messages.Collect(recover=error is not None, regroup=regroup, stopped=isinstance(error, Interrupted))
+        )
         replies = self._await(messages.Changes, self._everyone, error)
         self._take(replies)
-        return error or (KeyboardInterrupt() if self._interrupts.count else None)
+        if error is None and self._interrupts.count:
+            return Interrupted("The cell had just finished.")
+        return error
 
     def _until_ended(self) -> tuple[BaseException | None, bool]:
+        """The error to raise, and whether collectives were broken to get there."""
         supervisor = self._supervisor
         error: BaseException | None = None
-        since, sent = 0.0, set()
+        stopping: Stopping | None = None
         while True:
-            running = set(self._everyone) - supervisor.replies(messages.Ended).keys()
-            failure = supervisor.first_failure(settled=not running)
-            if error is None and (failure is not None or self._interrupts.count):
-                error = KeyboardInterrupt() if failure is None else supervisor.error_for(failure, self._ledger.mirror)
-                since = time.monotonic() - (_INTERRUPT_AFTER if failure is None else 0)
-            if error is not None and (supervisor.has_fatal_failure() or self._interrupts.count > 1):
+            ended = supervisor.replies(messages.Ended)
+            for rank in ended:
+                view = supervisor.state.ranks[rank]
+                view.state = "finished" if view.is_running else view.state  # a push runs no code
+            over = len(ended) == len(self._everyone)
+            if error is None and (failure := supervisor.first_failure(settled=over)) is not None:
+                error, self._blamed = supervisor.error_for(failure, self._ledger.mirror), failure.rank
+                supervisor.state.outcome = supervisor.summary_of(failure)
+                stopping = stopping or Stopping(supervisor, after_error=True)
+                stopping.hurry()
+            if self._interrupts.count > 1:
+                raise RanksLost(error or Interrupted("The ranks were killed at the second interrupt."))
+            if error is not None and supervisor.has_fatal_failure():
                 raise RanksLost(error)
-            if not running:
-                return error, True in sent
-            waited = time.monotonic() - since if error is not None else 0
-            for unblock, due in ((False, _INTERRUPT_AFTER), (True, _UNBLOCK_AFTER)):
-                if waited >= due and unblock not in sent:
-                    sent.add(unblock)
-                    supervisor.send(messages.Interrupt(unblock), running)
-            if error is not None and waited > _GIVE_UP_AFTER:
-                supervisor.watcher.note(f"Rank {min(running)} could not be stopped, so the ranks were ended.")
-                raise RanksLost(error)
+            if over:
+                return (
+                    (error, False)
+                    if stopping is None
+                    else (error or Interrupted(stopping.report()), stopping.unblocked)
+                )
+            if self._interrupts.count:
+                stopping = stopping or Stopping(supervisor)
+            if stopping is not None:
+                stopping.advance()
+                if stuck := stopping.stuck:
+                    why = f"Could not stop {places.name_ranks(stuck)}, so all were killed."
+                    if error is not None:
+                        supervisor.watcher.note(why)
+                    raise RanksLost(error or Interrupted(why))
             supervisor.listen()
+
+    def _offer_the_debugger(self, error: BaseException | None, ranks: list[int]) -> None:
+        self._session.with_frames = sorted(ranks, key=lambda rank: rank != self._blamed)
+        if error is not None and ranks:
+            held = " Until the next %%ddp cell, the failed frames keep their GPU memory." * bool(
+                self._session.options.gpus
+            )
+            error.add_note(f"`%ddp debug` opens the debugger there.{held}")
+
+    def debug(self, rank: int) -> None:
+        self._supervisor.send(messages.Debug(), [rank])
+        for view in self._supervisor.state.ranks:
+            view.state = "finished"  # so none is taken to hang
+        self._await(messages.Ended, [rank])
 
     def _await(self, kind: type, ranks: range | list[int], error: BaseException | None = None) -> dict[int, Reply]:
         supervisor, interrupts = self._supervisor, self._interrupts.count

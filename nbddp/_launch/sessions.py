@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from nbddp._launch import options, start, writeback
+from nbddp._launch import gpu_holders, options, places, start, writeback
 from nbddp._launch import run as runs
+from nbddp._launch.errors import Interrupted
 from nbddp._launch.ledger import Needs, Plan
 from nbddp._launch.run import RunState
 from nbddp._launch.session import Exchange, RanksLost, Session, with_imports
@@ -120,26 +121,32 @@ def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) 
 def run_cell(
     session: Session, cell: CellCode, needs: Needs, *, seed: int | None, shown: Collection[int], watch: Watch
 ) -> Watcher:
-    is_new = session.ranks is None
-    plan = session.ledger.plan(needs)
-    notes = _check_orphans(plan, needs)
-    writeback.refuse_spread({name: value for name, value in plan.bindings.items() if isinstance(value, nn.Module)})
-    if is_new or seed is not None:
-        session.seed = start.draw_seed(seed)
-
-    where = session.options
-    state = RunState("%%ddp", where.where, where.nprocs, session.seed, shown, is_cell=True)
+    is_new, where = session.ranks is None, session.options
+    state = RunState("%%ddp", where.where, where.nprocs, session.seed, where.gpus, shown, is_cell=True)
+    watcher = watch(state)
     with parcel.Outbox(session.ledger.mirror) as outbox:
-        cell = with_imports(dataclasses.replace(cell, patches=plan.patches), plan.survey.names)
-        spans = session.ledger.pack(plan, outbox, cell)
-        runs.begin(state)
-        with contextlib.closing(watch(state)) as watcher:
+        with runs.sending(state, outbox, watcher):
+            plan = session.ledger.plan(needs)
+            notes = _check_orphans(plan, needs)
+            writeback.refuse_spread({name: each for name, each in plan.bindings.items() if isinstance(each, nn.Module)})
+            cell = with_imports(dataclasses.replace(cell, patches=plan.patches), plan.survey.names)
+            spans = session.ledger.pack(plan, outbox, cell)
+        reseed = None
+        if is_new or seed is not None:
+            reseed = state.seed = session.seed = start.draw_seed(seed)
+        run = runs.begin(state)
+        with contextlib.closing(watcher):
             for note in (*_news, *notes, *(start.opening_notes(where) if is_new else ())):
                 watcher.note(note)
             _news.clear()
-            reseed = session.seed if is_new or seed is not None else None
-            error = _exchange(session, state, watcher, lambda exchange: exchange.run(plan, outbox, spans, reseed))
-            state.end(_status_after(error))
+            try:
+                error = _exchange(session, state, watcher, lambda exchange: exchange.run(plan, outbox, spans, reseed))
+            except BaseException as lost:
+                error = lost
+            if type(error) is Interrupted or (isinstance(error, KeyboardInterrupt) and not state.outcome):
+                error = Interrupted(str(error) or "Stopped before the ranks were done.", run)
+                state.outcome = str(error)
+            state.end(_status_after(error), state.outcome)
     if error is not None:
         raise error
     return watcher
@@ -172,7 +179,6 @@ def _exchange(session: Session, state: RunState, watcher: Watcher, action: Calla
             return action(exchange)
     except BaseException as raised:
         error = raised.error if isinstance(raised, RanksLost) else raised
-    state.end(_status_after(error))
     if session.ranks is not None:
         losses = _end(died=True)
         _news.append(f"These are new ranks, since the last ones were lost. {losses}".strip())
@@ -186,7 +192,8 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     session = current()
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
-    state = RunState("%ddp", session.options.where, session.options.nprocs, session.seed, is_cell=True)
+    where = session.options
+    state = RunState("%ddp", where.where, where.nprocs, session.seed, where.gpus, is_cell=True)
     return _exchange(session, state, watch(state), action)
 
 
@@ -218,3 +225,25 @@ def push(name: str, watch: Watch) -> None:
 
 def describe(watch: Watch) -> list[messages.Description]:
     return _ask(watch, Exchange.describe)
+
+
+def debug(rank: int | None, watch: Watch) -> None:
+    failed = session.with_frames if (session := current()) is not None else []
+    if not failed:
+        raise RuntimeError(
+            "There are no failed frames to debug: the last run raised no exception, or its ranks died or ran out of "
+            "memory. To stop in running code, put breakpoint() there."
+        )
+    if rank not in (None, *failed):
+        raise ValueError(f"Rank {rank} raised no exception; {places.name_ranks(failed)} did.")
+    _ask(watch, lambda exchange: exchange.debug(failed[0] if rank is None else rank))
+
+
+def _idle_on(gpu: int) -> dict[int, int]:
+    if _session is None or _session.ranks is None:
+        return {}
+    gpus, pids = _session.options.gpus or (), _session.ranks.pids
+    return {pids[rank]: _session.memory[rank][1] for rank, own in enumerate(gpus) if own == gpu and rank in pids}
+
+
+gpu_holders.idle_ranks = _idle_on

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import uuid
 import warnings
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +22,14 @@ from nbddp._protocol import messages
 from nbddp._transfer import settings
 
 _warned_of_determinism = False
+
+
+class Plan(NamedTuple):
+    """All that ranks start from, as it was when the user launched."""
+
+    options: Options
+    seed: int
+    surroundings: messages.Surroundings
 
 
 def opening_notes(options: Options) -> list[str]:
@@ -55,21 +65,29 @@ def surroundings() -> messages.Surroundings:
         warning_filters=filters,
         modules=user_modules.describe(),
         library_settings=user_modules.library_settings(),
+        log_levels=_log_levels(),
     )
+
+
+def _log_levels() -> dict[str, int]:
+    """Those that are set. torch's own follow from the environment, in the ranks as here."""
+    loggers = list(logging.root.manager.loggerDict.items())
+    levels = {name: level for name, each in loggers if (level := getattr(each, "level", 0)) and name[:5] != "torch"}
+    return levels if logging.root.level == logging.WARNING else {"": logging.root.level, **levels}
 
 
 def _pattern(pattern: object) -> str:
     return str(getattr(pattern, "pattern", pattern) or "")
 
 
-def start_ranks(options: Options, seed: int, interrupts: Interrupts, watcher: Watcher) -> LocalRanks:
+def start_ranks(plan: Plan, interrupts: Interrupts, watcher: Watcher) -> LocalRanks:
     def waiting() -> None:
         interrupts.check()
         watcher.refresh()
 
-    around = surroundings()
+    options, seed, around = plan
     try:
-        ranks = LocalRanks(options.nprocs, options.env, waiting)
+        ranks = LocalRanks(options.nprocs, {**around.env, **options.env}, waiting)
     except host.HostError as error:
         raise WorkerError(str(error)) from None
     try:

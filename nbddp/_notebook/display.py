@@ -10,11 +10,12 @@ import time
 from typing import Any
 
 from nbddp._launch.run import RunState
-from nbddp._notebook import render, shell
+from nbddp._notebook import page, render, shell
+from nbddp._notebook.console import Console
 from nbddp._protocol import messages
 
 _FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
-_LIVE_EVERY = 0.2
+_LIVE_EVERY = 0.25
 _TEXT_EVERY = 5.0
 _NO_WIDGETS = ("KAGGLE_KERNEL_RUN_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI")  # where they often fail to render
 
@@ -40,27 +41,43 @@ class Quiet:
         self._state = state
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
+        self._hang_said = False
         self._mid_line: set[tuple[int, str]] = set()
+        self._console = Console(bounded=shell.has_front_end())
         self.result: messages.Show | None = None  # a cell's last value
 
     def refresh(self) -> None:
-        now = time.monotonic()
-        first_bar = bool(self._state.bars) and not self._drawn and self.every < math.inf
-        if (now >= self._due or first_bar) and self._state.status == "running":
+        now, state = time.monotonic(), self._state
+        at_once = (bool(state.bars) or state.control is not None) and not self._drawn and self.every < math.inf
+        if (now >= self._due or at_once) and state.status == "running":
             self._due, self._drawn = now + self.every, True
             self._draw()
+        self._say_hang()
+        if not shell.has_front_end():  # a kernel flushes a few times a second by itself
+            self._console.flush()
 
-    def write(self, rank: int, stream: str, text: str) -> None:
-        if len(self._state.shown) > 1:
+    def _say_hang(self) -> None:
+        if self._state.hang is not None and not self._hang_said:
+            self.note(self._state.hang)
+        self._hang_said = self._state.hang is not None
+
+    def write(self, rank: int | None, stream: str, text: str) -> None:
+        """`rank` is None for text that names its ranks itself."""
+        if rank is not None and len(self._state.shown) > 1:
             lines = text.splitlines(keepends=True)
             text = "".join(
                 line if index == 0 and (rank, stream) in self._mid_line else f"[{rank}] {line}"
                 for index, line in enumerate(lines)
             )
             (self._mid_line.discard if text.endswith("\n") else self._mid_line.add)((rank, stream))
-        self._print(stream, text)
+        self._make_room()
+        self._console.write(stream, text)
+
+    def _make_room(self) -> None:
+        """The run's place is above what it prints."""
 
     def _print(self, stream: str, text: str) -> None:
+        self._make_room()
         getattr(sys, stream).write(text)
 
     def note(self, text: str) -> None:
@@ -69,7 +86,7 @@ class Quiet:
     def remark(self, text: str) -> None:
         """A note that is no warning."""
         if shell.has_front_end():
-            self.show(0, messages.Show({"text/html": render.remark_html(text), "text/plain": text}), labelled=False)
+            self.show(0, messages.Show({"text/html": page.remark(text), "text/plain": text}), labelled=False)
         else:
             self._print("stdout", f"{text}\n")
 
@@ -93,11 +110,12 @@ class Quiet:
     def _has_summary(self) -> bool:
         """A quick cell shows its own output and nothing else, as any cell does."""
         state = self._state
+        if state.phase == "sending" and state.status == "failed":  # it was refused
+            return self._drawn
         return not state.is_cell or self._drawn or bool(state.bars or state.metrics)
 
     def close(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        self._console.close()
 
     def _draw(self) -> None:
         raise NotImplementedError
@@ -107,11 +125,10 @@ class Text(Quiet):
     every = _TEXT_EVERY
 
     def _draw(self) -> None:
-        open_bars = (render.bar_text(bar) for bar in render.bars(self._state) if not bar.closed)
-        print(" | ".join([render.status_text(self._state), *open_bars]), file=sys.stderr, flush=True)
+        print(" | ".join([render.line(self._state), *self._console.latest(1)]), file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        sys.stdout.flush()
+        super().close()
         if self._has_summary:
             print(render.text(self._state), file=sys.stderr, flush=True)
 
@@ -131,19 +148,25 @@ class Html(Quiet):
         else:
             self._handle.update(bundle, raw=True)
 
+    def _html(self) -> str:
+        return page.html(self._state, self._console.latest(5))
+
     def _static(self) -> dict[str, Any]:
-        return {"text/html": render.html(self._state), "text/plain": render.text(self._state)}
+        return {"text/html": self._html(), "text/plain": render.text(self._state)}
 
     def _draw(self) -> None:
         self._publish(self._static())
 
-    def _print(self, stream: str, text: str) -> None:
+    def _say_hang(self) -> None:
+        """It is part of the page, and goes away with the hang."""
+
+    def _make_room(self) -> None:
         if self._handle is None and self._has_summary:
-            self._publish(self._static())  # the run's place is above what it prints
-        super()._print(stream, text)
+            self._publish(self._static())
 
     def close(self) -> None:
-        if self._has_summary:
+        super().close()
+        if self._has_summary or self._handle is not None:
             # With no trace of a widget, which a saved notebook would reopen as "model not found".
             self._publish(self._static())
 
@@ -157,12 +180,10 @@ class Widget(Html):
         from nbddp._notebook.widget import Panel
 
         is_new = self._panel is None
-        self._panel = self._panel or Panel()
-        self._panel.show(self._state)
+        self._panel = self._panel or Panel(self._state)
+        self._panel.show(self._html())
         if is_new:
-            self._publish(
-                {**self._static(), **self._panel.box._repr_mimebundle_(), "text/plain": render.text(self._state)}
-            )
+            self._publish({**self._panel.box._repr_mimebundle_(), **self._static()})
 
     def close(self) -> None:
         super().close()

@@ -8,7 +8,6 @@ from typing import Any
 
 from nbddp._cluster import host
 from nbddp._launch import user_modules
-from nbddp._notebook import shell as shells
 
 
 def _after_cell(_: object) -> None:
@@ -36,6 +35,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %ddp status                the ranks, their memory and their variables
     %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size
     %ddp push NAME             give all ranks the notebook's value
+    %ddp debug [RANK]          open the debugger where the last cell or launch failed
     %ddp stop                  end the ranks, and free their GPUs
     """
     from nbddp._launch import errors
@@ -43,7 +43,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
 
     try:
         if cell is not None:
-            return magics.run_cell(shells.current(), line, cell)
+            return magics.run_cell(line, cell)
         magics.run_line(line)
     except BaseException as error:
         errors.hide_own_frames(error)

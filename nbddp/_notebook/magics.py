@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._launch import options, sessions
-from nbddp._notebook import cell_source, display, render
+from nbddp._launch import options, run, sessions
+from nbddp._notebook import cell_source, display, render, shell
 from nbddp._notebook.assignments import MarkAssignments
 from nbddp._protocol import messages
 
@@ -51,8 +51,8 @@ _CELL.add_argument("--backend")
 _CELL.add_argument("--timeout", type=float, metavar="SECONDS")
 _CELL.add_argument("--display", choices=options.DISPLAYS)
 
-_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | stop")
-_LINE.add_argument("command", choices=["status", "pull", "push", "stop"])
+_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop")
+_LINE.add_argument("command", choices=["status", "pull", "push", "debug", "stop"])
 _LINE.add_argument("names", nargs="*")
 _LINE.add_argument("--rank", type=int)
 
@@ -70,11 +70,12 @@ class _Result:
         return str(self._output.data.get("text/plain", ""))
 
 
-def run_cell(shell: Any, line: str, text: str) -> _Result | None:
+def run_cell(line: str, text: str) -> _Result | None:
+    ipython = shell.current()
     options.check_platform()
     arguments = _CELL.read(line)
     given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
-    cell, needs = cell_source.compile_cell(shell, line, text)
+    cell, needs = cell_source.compile_cell(ipython, line, text)
     try:
         given, wanted = sessions.resolve({name: value for name, value in given.items() if value is not None})
         shown = range(wanted.nprocs) if arguments.ranks == "all" else sorted(set(arguments.ranks))
@@ -84,8 +85,8 @@ def run_cell(shell: Any, line: str, text: str) -> _Result | None:
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
-    if not any(isinstance(each, MarkAssignments) for each in shell.ast_transformers):
-        shell.ast_transformers.append(MarkAssignments())
+    if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
+        ipython.ast_transformers.append(MarkAssignments())
     session = sessions.session_for(given, wanted, fresh=arguments.fresh)
     watcher: Any = sessions.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, watch=watch)
     return watcher.result and _Result(watcher.result)
@@ -96,6 +97,8 @@ def run_line(line: str) -> None:
         _LINE.error("To run a cell on ranks, start it with %%ddp: two percent signs, on its first line.")
     arguments = _LINE.read(line or "status")
     command, names = arguments.command, arguments.names
+    if command == "debug" and len(names) + (arguments.rank is not None) <= 1 and all(map(str.isdecimal, names)):
+        return _debug(int(names[0]) if names else arguments.rank)
     if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
         _LINE.error(f"these are not the arguments of {command}")
     if command == "stop":
@@ -107,6 +110,23 @@ def run_line(line: str) -> None:
             sessions.pull(name, arguments.rank or 0, display.Quiet)
         else:
             sessions.push(name, display.Quiet)
+
+
+def _debug(rank: int | None) -> None:
+    if not getattr(getattr(shell.current(), "kernel", None), "_allow_stdin", True):
+        raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
+    remains = run.last_failure()
+    if remains is None:
+        return sessions.debug(rank, display.Quiet)
+    if rank not in (None, remains.rank):
+        raise ValueError(
+            f"Only the frames of rank {remains.rank}, which failed first, were kept. To look at rank {rank}, put "
+            "breakpoint() into the function."
+        )
+    print(f"These are rank {remains.rank}'s frames, with copies of their variables on the CPU.")
+    debugger = shell.current().debugger_cls()
+    debugger.reset()
+    debugger.interaction(None, remains.traceback())
 
 
 def _status() -> None:

@@ -1,16 +1,20 @@
-"""A run's state as text and as HTML. Whatever the user named is escaped."""
+"""A run's state in words. `page.py` sets the same facts in HTML."""
 
 from __future__ import annotations
 
-from html import escape
+import time
+from typing import NamedTuple
 
+from nbddp._launch import places
+from nbddp._launch.activity import RankView
+from nbddp._launch.curve import Curve
 from nbddp._launch.run import RunState
 from nbddp._protocol.messages import Bar
 
 MOST_BARS = 8
+MOST_CURVES = 12
 
-_COLOURS = {"running": "#2f81f7", "finished": "#2da44e", "stopped": "#d29922", "failed": "#e5534b"}
-_FONT = "font: 13px/1.7 var(--jp-ui-font-family, system-ui, sans-serif); font-variant-numeric: tabular-nums"
+_WAITING_AFTER = 2.0  # seconds without progress, after which a rank's row says where it is
 
 
 def duration(seconds: float) -> str:
@@ -29,6 +33,8 @@ def size(count: int) -> str:
 
 def bars(state: RunState) -> list[Bar]:
     """The open bars, and as many of the latest closed ones as there is room for."""
+    if state.status == "running" and state.phase == "sending" and state.sent[1]:
+        return [Bar(-1, "sending", *state.sent, f"{size(state.sent[0])} of {size(state.sent[1])}")]
     latest = sorted(state.bars.values(), key=lambda bar: (not bar.closed, bar.id))[-MOST_BARS:]
     return sorted(latest, key=lambda bar: bar.id)
 
@@ -37,12 +43,60 @@ def fraction(bar: Bar) -> float:
     return min(1.0, max(0.0, bar.done / bar.total)) if bar.total else float(bar.closed)
 
 
-def _status(state: RunState) -> str:
+def status(state: RunState) -> str:
     return state.phase if state.status == "running" else state.status
 
 
+def outcome(state: RunState) -> str:
+    """For a background run. In the foreground, the exception says it."""
+    if not state.in_background or state.status == "running":
+        return ""
+    then = (
+        "raises the error, with its traceback" if state.status == "failed" else "brings the results into the notebook"
+    )
+    return f"{state.outcome[:300].rstrip('.')}. " * bool(state.outcome) + f"run.wait() {then}."
+
+
+def broken(curve: Curve) -> str:
+    return "" if curve.first_broken is None else f"{curve.first_broken[1]} at step {curve.first_broken[0]}"
+
+
+def more_curves(state: RunState) -> str:
+    return f"and {len(state.metrics) - MOST_CURVES} more in run.metrics" * (len(state.metrics) > MOST_CURVES)
+
+
+class Row(NamedTuple):
+    rank: str
+    device: str
+    state: str
+    speed: str
+    memory: str
+    gpu: str
+    line: str  # of code, where it has stood still for a while
+
+
+def rows(state: RunState) -> list[Row]:
+    return [_row(rank, view, state) for rank, view in enumerate(state.ranks)]
+
+
+def _row(rank: int, view: RankView, state: RunState) -> Row:
+    doing, line, memory, gpu = view.state, "", "", ""
+    if view.state == "running" and time.monotonic() > view.moved + _WAITING_AFTER:
+        collective, place = view.collective(state.ranks), places.users(view.stack)
+        doing = f"waits in {collective}" if collective else "busy"
+        line = "" if place is None else places.source(place)[:70]
+    if view.pulse is not None:
+        usage = view.pulse.usage
+        memory = f"{size(usage.memory)} RAM"
+        gpu = "" if usage.gpu_memory is None else f"{size(usage.gpu_memory)} on the GPU"
+        gpu += "" if usage.gpu_load is None or not view.is_running else f", {usage.gpu_load}% load"
+    speed = "" if view.rate is None else f"{view.rate:,.0f} steps/s" if view.rate >= 100 else f"{view.rate:.3g} steps/s"
+    device = "CPU" if state.gpus is None else f"GPU {state.gpus[rank]}"
+    return Row(f"rank {rank}", device, doing, speed, memory, gpu, line)
+
+
 def status_text(state: RunState) -> str:
-    return f"{state.title}: {_status(state)}, {state.where}, {duration(state.elapsed)}"
+    return f"{state.title}: {status(state)}, {state.where}, {duration(state.elapsed)}"
 
 
 def bar_text(bar: Bar) -> str:
@@ -50,35 +104,23 @@ def bar_text(bar: Bar) -> str:
     return f"{bar.label + ': ' if bar.label else ''}{percent}{bar.stats}"
 
 
+def _curve_texts(state: RunState) -> list[str]:
+    curves = list(state.metrics._curves().items())[:MOST_CURVES]
+    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves]
+    return [*texts, more_curves(state)] if more_curves(state) else texts
+
+
+def _row_text(row: Row) -> str:
+    return f"{row.rank}: {', '.join(filter(None, row[2:6]))}"
+
+
 def text(state: RunState) -> str:
-    return "\n".join([status_text(state), *map(bar_text, bars(state))])
+    lines = [status_text(state), *map(bar_text, bars(state)), ", ".join(_curve_texts(state))]
+    return "\n".join(filter(None, [*lines, *map(_row_text, rows(state)), state.hang, outcome(state)]))
 
 
-def status_html(state: RunState) -> str:
-    return (
-        f'<div style="{_FONT}"><span style="color: {_COLOURS[state.status]}">&#9679;</span> '
-        f"<b>{escape(state.title)}</b> {_status(state)} "
-        f'<span style="opacity: .7">&middot; {state.where} &middot; {duration(state.elapsed)}</span></div>'
-    )
-
-
-def remark_html(text: str) -> str:
-    return f'<div style="{_FONT}; opacity: .6">{escape(text)}</div>'
-
-
-def label_html(label: str) -> str:
-    return f'<span style="{_FONT}; white-space: pre">{escape(label)}</span>'
-
-
-def _bar_html(bar: Bar, state: RunState) -> str:
-    colour = _COLOURS["finished" if fraction(bar) == 1 else state.status]
-    return (
-        f'<div style="display: flex; align-items: center; gap: 8px">{label_html(bar.label) if bar.label else ""}'
-        '<div style="flex: 0 1 300px; height: 8px; border-radius: 4px; background: #8883">'
-        f'<div style="width: {fraction(bar):.1%}; height: 100%; border-radius: 4px; background: {colour}"></div>'
-        f"</div>{label_html(bar.stats)}</div>"
-    )
-
-
-def html(state: RunState) -> str:
-    return f"<div>{status_html(state)}{''.join(_bar_html(bar, state) for bar in bars(state))}</div>"
+def line(state: RunState) -> str:
+    """For a log, while it runs."""
+    open_bars = (bar_text(bar) for bar in bars(state) if not bar.closed)
+    ranks = [_row_text(row) for row in rows(state) if row.rank == "rank 0" or row.state != "running"]
+    return " | ".join(filter(None, [status_text(state), *open_bars, ", ".join(_curve_texts(state)), *ranks[:4]]))

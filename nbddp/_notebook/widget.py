@@ -1,37 +1,41 @@
-"""The live view as ipywidgets."""
+"""The live view as ipywidgets. It is one HTML widget, so that a refresh is one message however much has changed."""
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 import ipywidgets
 
 from nbddp._launch.run import RunState
-from nbddp._notebook import render
+
+_DOUBLE_CLICK = 1.0  # seconds; a second click this soon is no wish to kill
 
 
 class Panel:
-    def __init__(self) -> None:
-        self._status = ipywidgets.HTML()
-        self._rows: list[Any] = []  # reused, since an inner bar opens and closes many times
-        self.box = ipywidgets.VBox([self._status])
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._first_click = 0.0
+        self._page = ipywidgets.HTML()
+        # A button does not fire while a cell runs, so only a background run can have one.
+        self._buttons = [ipywidgets.Button(description="Stop", icon="stop")] if state.in_background else []
+        for button in self._buttons:
+            button.tooltip = "Stop between two iterations"
+            button.on_click(self._stop)
+        self.box = ipywidgets.VBox([self._page, *self._buttons])
 
-    def show(self, state: RunState) -> None:
-        self._status.value = render.status_html(state)
-        bars = render.bars(state)
-        while len(self._rows) < len(bars):
-            progress = ipywidgets.FloatProgress(max=1.0)
-            self._rows.append(ipywidgets.HBox([ipywidgets.HTML(), progress, ipywidgets.HTML()]))
-        for bar, row in zip(bars, self._rows, strict=False):
-            label, progress, stats = row.children
-            label.value = render.label_html(bar.label)
-            progress.value = render.fraction(bar)
-            stats.value = render.label_html(bar.stats)
-        self.box.children = (self._status, *self._rows[: len(bars)])
+    def _stop(self, button: Any) -> None:
+        if self._state.control is not None:
+            self._first_click = self._first_click or time.monotonic()
+            self._state.control.ask_to_stop(kill=time.monotonic() > self._first_click + _DOUBLE_CLICK)
+            button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
+
+    def show(self, html: str) -> None:
+        self._page.value = html
 
     def close(self) -> None:
         """ipywidgets keeps every widget, and its layout and style, until it is closed."""
-        for widget in (self.box, self._status, *self._rows, *(each for row in self._rows for each in row.children)):
+        for widget in (self.box, self._page, *self._buttons):
             for part in (widget, widget.layout, getattr(widget, "style", None)):
                 if part is not None:
                     part.close()

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from nbddp._protocol import messages
-from nbddp._rank import context, imports, models, setup, unshard
+from nbddp._rank import context, imports, models, recovery, setup, unshard
+from nbddp._rank.group import World
 from nbddp._rank.link import Link
+from nbddp._rank.loop import Loop
 from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey, held_by
 from nbddp._transfer.parcel import Outbox
@@ -21,13 +23,15 @@ from nbddp._transfer.segment import Segment, Span
 
 
 class CallJob:
-    def __init__(self, call: messages.Call, mirror: Mirror, link: Link, found: models.Models) -> None:
+    def __init__(self, call: messages.Call, mirror: Mirror, link: Link, loop: Loop, world: World) -> None:
         assert context.current is not None
         self._rank = context.current
         self._call = call
         self._mirror = mirror
         self._link = link
-        self._found = found
+        self._loop = loop
+        self._world = world
+        self._found = loop.models
         self._sent_models: dict[nn.Module, str] = {}
 
     def run(self, segment: Segment) -> None:
@@ -44,8 +48,12 @@ class CallJob:
         setup.seed()
 
         arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
-        with self._link.reporting():
+        value = None
+        with self._loop.job(self._world, delivery.new[1]):
             value = payload.fn(*arguments, **payload.kwargs)
+        if self._loop.how != "finished":
+            for obj in (*payload.stateful, *self._found.trained):
+                recovery.clear_half_step(obj)
 
         unshard.unshard([*self._sent_models, *self._found.trained], originals)
         if self._rank.rank == 0:
@@ -57,6 +65,8 @@ class CallJob:
     def salvage(self) -> None:
         """Runs in a thread, while the job may be stuck."""
         with Outbox(self._mirror) as outbox, _beside_the_job(self._rank.device):
+            torch.zeros((), device=self._rank.device).item()  # a GPU that is stuck does not get past this
+            self._link.send(messages.Salvaging())
             stepped = list(self._found.trained) or list(self._sent_models)
             self._link.send(messages.Salvaged(self._pack_weights(outbox, stepped)), outbox.segment)
 

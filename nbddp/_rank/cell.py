@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import importlib
 import os
+import traceback
 from typing import Any
 
 import torch
@@ -14,9 +16,9 @@ from nbddp._protocol import messages
 from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, usage
 from nbddp._rank.changes import Reporter
 from nbddp._rank.group import World
-from nbddp._rank.interrupter import Interrupter
 from nbddp._rank.link import Link
-from nbddp._rank.models import Models
+from nbddp._rank.loop import Loop
+from nbddp._rank.patch_prompts import Debugger
 from nbddp._transfer import code, kinds, parcel
 from nbddp._transfer.mirror import Entry, Mirror, below, held_by
 from nbddp._transfer.payload import CellCode
@@ -25,18 +27,17 @@ from nbddp._transfer.variables import Variables
 
 
 class Cells:
-    def __init__(
-        self, first: messages.Setup, mirror: Mirror, link: Link, models: Models, world: World, interrupter: Interrupter
-    ) -> None:
+    def __init__(self, first: messages.Setup, mirror: Mirror, link: Link, loop: Loop, world: World) -> None:
         assert context.current is not None
         self._rank = context.current
         self._surroundings = first.surroundings
         self._fixed_env = set(first.env)
         self._mirror = mirror
         self._link = link
-        self._models = models
+        self._models = loop.models
         self._world = world
-        self._interrupter = interrupter
+        self._loop = loop
+        self._failure: BaseException | None = None  # of the last cell, for the debugger
         self._variables = Variables(mirror)
         self._reporter = Reporter(mirror, self._variables, link)
         self._in_reach: list[Entry] = []
@@ -56,6 +57,14 @@ class Cells:
                 self._reporter.retract()
             case messages.Describe():
                 self._link.send(self._describe())
+            case messages.Debug():
+                self._debug()
+
+    def _debug(self) -> None:
+        if self._failure is not None:
+            with self._link.reporting(), contextlib.suppress(EOFError):  # the kernel has said why
+                Debugger(self._link).post_mortem(self._failure)
+        self._link.send(messages.Ended(True, {}))
 
     def _forget(self, names: list[str], keys: list[int]) -> None:
         for name in names:
@@ -74,18 +83,24 @@ class Cells:
 
     def _run(self, message: messages.RunCell, segment: Segment) -> None:
         loaded = False
+        if self._failure is not None:
+            traceback.clear_frames(self._failure.__traceback__)  # now, without waiting for the garbage collector
+            self._failure = None
         try:
-            with segment:
-                cell = self._load(message, segment)
-            loaded = True
-            if cell is not None:
-                with self._link.reporting():
+            with self._link.reporting():
+                with segment:
+                    cell = self._load(message, segment)
+                loaded = True
+                if cell is not None:
                     self._execute(cell)
         except BaseException as error:
             if os.getpid() != self._rank.pid:
                 raise
             failure.report(error, self._mirror, self._link, fatal=False)
-        self._link.send(messages.Ended(loaded, self._world.collectives()))
+            # Frames that filled the GPU would leave no room to recover in.
+            if failure.user_frames(error) and not failure.is_out_of_memory(error):
+                self._failure = error
+        self._link.send(messages.Ended(loaded, self._world.collectives(), self._failure is not None))
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._mirror.round, self._reached, self._in_reach = message.round, [], []
@@ -111,8 +126,9 @@ class Cells:
         if self._rank.rank == 0 and (edited := imports.edited()):
             note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
             self._link.send(messages.Note(note))
+        used = [cell.body, cell.last, *(entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)]
         try:
-            with self._interrupter.job():
+            with self._loop.job(self._world, used):
                 for name in cell.imports:
                     importlib.import_module(name)
                 for module, name, replacement in cell.patches:
@@ -133,8 +149,11 @@ class Cells:
         notes = []
         if message.regroup:
             self._world.replace()
+        if message.recover:
+            survey = self._reporter.survey(objects, self._reached)
+            for entry in survey.entries if message.stopped else ():
+                recovery.clear_half_step(entry.obj)
         if message.recover and dist.is_initialized():
-            self._reporter.survey(objects, self._reached)
             objects += recovery.make_replicas_equal(self._mirror)
         if message.regroup:
             notes += recovery.name_stale_holders(self._mirror)

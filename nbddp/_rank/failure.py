@@ -8,9 +8,9 @@ import re
 import time
 import traceback
 import types
-from collections.abc import Iterable
 
 from nbddp._protocol import messages
+from nbddp._rank import usage
 from nbddp._rank.link import Link
 from nbddp._transfer import parcel
 from nbddp._transfer.exceptions import Rebuilt, text_of
@@ -29,9 +29,30 @@ _LOST_PEER = re.compile(
 
 def report(error: BaseException, mirror: Mirror, link: Link, *, fatal: bool) -> None:
     at = time.time()
-    from_peer = isinstance(error, RuntimeError) and bool(_LOST_PEER.search(text_of(error)))
+    gpu = usage.gpu_memory() if is_out_of_memory(error) else None
     with parcel.Outbox(mirror) as outbox:
-        link.send(messages.Raised(describe(error, outbox), at, from_peer, fatal), outbox.segment)
+        link.send(messages.Raised(describe(error, outbox), at, lost_peer(error), fatal, gpu), outbox.segment)
+
+
+def mention(error: BaseException, link: Link) -> None:
+    """For an exception on the way out of a stop, as from a `finally` block. It must not cost the stop's results."""
+    if isinstance(error, Exception) and not lost_peer(error):
+        text = f"While stopping: {type(error).__name__}: {text_of(error)}\n"
+        link.post(messages.Alert(text, text))
+
+
+def lost_peer(error: BaseException) -> bool:
+    """Whether it is a lost connection, or a framework's own exception on top of one."""
+    cause: BaseException | None = error
+    for _ in range(_MOST_CAUSES):
+        if isinstance(cause, RuntimeError) and _LOST_PEER.search(text_of(cause)):
+            return True
+        cause = None if cause is None else cause.__cause__ or cause.__context__
+    return False
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "out of memory" in text_of(error)
 
 
 def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> messages.RemoteError:
@@ -43,18 +64,23 @@ def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> mes
             forms.append(outbox.pack(form, has=parcel.is_shared_code))
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     remote_cause = describe(cause, outbox, depth + 1) if cause is not None and depth < _MOST_CAUSES else None
-    frames = user_frames(traceback.walk_tb(error.__traceback__))
-    return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, error.__cause__ is not None)
-
-
-def user_frames(stack: Iterable[tuple[types.FrameType, int | None]]) -> list[messages.Frame]:
     frames = [
         messages.Frame(
             code.co_filename, line or 0, code.co_qualname, code.co_firstlineno, frame.f_globals.get("__name__", "")
         )
-        for frame, line in stack
-        if not (code := frame.f_code).co_filename.startswith(_PACKAGE)
+        for frame, line in user_frames(error)
+        for code in [frame.f_code]
     ]
+    return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, error.__cause__ is not None)
+
+
+def user_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
+    """Those of its traceback that are not nbddp's, each with its line."""
+    frames = [each for each in traceback.walk_tb(error.__traceback__) if not is_ours(each[0])]
     if len(frames) > _MOST_FRAMES:
         frames[_MOST_FRAMES // 2 : -_MOST_FRAMES // 2] = []
     return frames
+
+
+def is_ours(frame: types.FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)

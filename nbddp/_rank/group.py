@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import pickle
 import re
 import socket
 import stat
@@ -13,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -23,6 +25,8 @@ _init_process_group = dist.init_process_group  # torch's own, before patch_torch
 _destroy_process_group = dist.destroy_process_group
 
 _STORE_TIMEOUT = timedelta(minutes=30)
+_NCCL_TIMEOUT = timedelta(minutes=10)  # torch's default
+_PATIENCE = timedelta(days=1)
 
 
 class World:
@@ -32,6 +36,8 @@ class World:
         self.backend = setup.backend
         self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
         self._generation = 0
+        self._counts: dict[str, int] = {}
+        self._patient = False
         self._sockets: set[tuple[int, int]] = set()  # gloo's, by descriptor and inode
         # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
         self._store = dist.TCPStore(
@@ -47,6 +53,7 @@ class World:
         """Make the default group. Each one has keys of its own, or it would read its predecessor's."""
         assert context.current is not None
         self._generation += 1
+        self._counts, self._patient = {}, False
         backend = self.backend = str(backend or self.backend).lower()
         if options.get("timeout") is None:
             options["timeout"] = self._timeout
@@ -67,11 +74,33 @@ class World:
 
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun, in each group. Any thread may ask."""
-        counts = {}
+        counts = self._counts  # kept, since the job may destroy its groups
         for group, name in list(distributed_c10d._world.pg_names.items()):
             with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count
                 counts[f"{self._generation}/{name}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
-        return counts
+        return dict(counts)
+
+    def pending(self) -> dict[str, str] | None:
+        """The oldest collective in each group that has not ended, if the flight recorder tells. Any thread may ask."""
+        dump = getattr(
+            torch._C._distributed_c10d, "_dump_fr_trace" if self.backend == "gloo" else "_dump_nccl_trace", None
+        )
+        entries = pickle.loads(dump(True, False, self.backend != "gloo")).get("entries") if dump is not None else None
+        if not entries:
+            return None
+        return {
+            f"{self._generation}/{entry['process_group'][0]}": entry["profiling_name"].partition(":")[2].strip("_")
+            for entry in reversed(entries)
+            if not entry.get("retired") and entry.get("state") != "completed"
+        }
+
+    def be_patient(self, patient: bool) -> None:
+        """For a job that may stop at a prompt. A collective's timeout cannot be changed once it waits."""
+        set_timeout = getattr(distributed_c10d, "_set_pg_timeout", None)
+        if patient != self._patient and set_timeout is not None and dist.is_initialized():
+            self._patient = patient
+            usual = self._timeout or (_NCCL_TIMEOUT if self.backend == "nccl" else dist.default_pg_timeout)
+            set_timeout(max(usual, _PATIENCE) if patient else usual)
 
     def unblock(self) -> None:
         """Make every collective in flight fail. The groups are useless afterwards. Any thread may call."""

@@ -13,11 +13,11 @@ _AGAIN_AFTER = 0.002
 
 class Interrupter:
     def __init__(self) -> None:
-        self._wanted = False
         self._in_job = False
+        self.reset()
 
     def reset(self) -> None:
-        self._wanted = False
+        self._wanted = self.asked = self.struck = False
 
     @contextlib.contextmanager
     def job(self) -> Iterator[None]:
@@ -32,7 +32,7 @@ class Interrupter:
 
     def interrupt(self) -> None:
         """Any thread may call. A real signal also cuts a sleep short."""
-        self._wanted = True
+        self._wanted = self.asked = True
         self._signal()
 
     def _signal(self) -> None:
@@ -45,7 +45,7 @@ class Interrupter:
         if _is_uninterruptible(frame):
             threading.Timer(_AGAIN_AFTER, self._signal).start()
             return
-        self._wanted = False
+        self._wanted, self.struck = False, True
         raise KeyboardInterrupt
 
 

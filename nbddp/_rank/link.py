@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import faulthandler
+import itertools
+import os
 import queue
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbddp._protocol import messages
@@ -18,19 +21,30 @@ from nbddp._rank import context
 from nbddp._transfer.segment import Segment
 
 _INTERVAL = 0.1
+_DUMP_AFTER = 2.0  # seconds without a pulse
 
 _libc = ctypes.CDLL(None)
 
 
 class Link:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, stacks_fd: int, pulse: Callable[[], messages.Pulse]) -> None:
+        os.set_inheritable(stacks_fd, False)
+        self.pulse = pulse
+        self.answers: queue.SimpleQueue[messages.Answer] = queue.SimpleQueue()
         self._channel = channel
+        self._stacks_fd = stacks_fd
         self._bars: dict[int, messages.Bar] = {}
+        self._posted: deque[object] = deque()
         self._flushing = threading.Lock()
         self._asking = threading.Lock()
-        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._beating = threading.Lock()
         self._busy = threading.Event()
         threading.Thread(target=self._report, name="nbddp-reporter", daemon=True).start()
+
+    @property
+    def is_open(self) -> bool:
+        """False in a child that the rank forked, such as a loader worker."""
+        return not self._channel.ended
 
     def send(self, message: object, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""
@@ -40,15 +54,22 @@ class Link:
         _libc.fflush(None)
         self._channel.send(message, [segment.fd] if segment is not None else ())
 
-    def ask(self, message: object) -> Any:
+    def post(self, message: object) -> None:
+        """Send a message soon. This takes no lock, so a finalizer or a signal handler may call it."""
+        self._posted.append(message)
+
+    def ask(self, message: object, segment: Segment | None = None) -> Any:
         """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None."""
-        if not self._busy.is_set() or self._channel.ended:
+        if not self._busy.is_set() or not self.is_open:
             return None
         with self._asking:
             while not self.answers.empty():  # to a question that was interrupted
                 self.answers.get()
-            self.send(message)
-            return self.answers.get()
+            self.send(message, segment)
+            answer = self.answers.get()
+        if answer.refusal is not None:
+            raise answer.refusal
+        return answer.value
 
     def show_bar(self, bar: messages.Bar) -> None:
         self._bars[bar.id] = bar
@@ -56,10 +77,14 @@ class Link:
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
         self._busy.set()
+        self._put_off_the_dump()
         try:
             yield
         finally:
-            self._busy.clear()
+            if self.is_open:  # a forked child would wait for a thread that it does not have
+                with self._beating:
+                    self._busy.clear()
+                    faulthandler.cancel_dump_traceback_later()
 
     def flush(self) -> None:
         with self._flushing:
@@ -71,8 +96,19 @@ class Link:
             metrics = [logged.popleft() for _ in range(len(logged))]
             if bars or metrics:
                 self._channel.send(messages.Progress(bars, metrics))
+            while self._posted:
+                self._channel.send(self._posted.popleft())
+
+    def _put_off_the_dump(self) -> None:
+        # C code that holds the GIL silences the reporter too. faulthandler's own thread needs no GIL.
+        faulthandler.dump_traceback_later(_DUMP_AFTER, file=self._stacks_fd)
 
     def _report(self) -> None:
-        while self._busy.wait():
+        for tick in itertools.count():
+            self._busy.wait()
             time.sleep(_INTERVAL)
             self.flush()
+            with self._beating:
+                if tick % 2 and self._busy.is_set():
+                    self._put_off_the_dump()
+                    self._channel.send(self.pulse())

@@ -7,6 +7,7 @@ import contextlib
 import faulthandler
 import gc
 import io
+import itertools
 import logging
 import multiprocessing.process
 import os
@@ -19,18 +20,17 @@ from typing import Any, NoReturn
 
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import failure, setup
+from nbddp._rank import autopsy, failure, setup, usage
 from nbddp._rank.call import CallJob
 from nbddp._rank.cell import Cells
 from nbddp._rank.group import World
-from nbddp._rank.interrupter import Interrupter
 from nbddp._rank.link import Link
-from nbddp._rank.models import Models
+from nbddp._rank.loop import Loop
 from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.segment import Segment
 
 
-def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
+def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
     """stdout and stderr are already the kernel's pipes."""
     status = 1
     try:
@@ -41,7 +41,7 @@ def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
         faulthandler.enable(all_threads=False)
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
-        _Rank(Channel.from_fd(channel_fd), listener_fd).serve()
+        _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd).serve()
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -50,17 +50,17 @@ def main(channel_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
 
 
 class _Rank:
-    def __init__(self, channel: Channel, listener_fd: int | None) -> None:
+    def __init__(self, channel: Channel, stacks_fd: int, listener_fd: int | None) -> None:
         self._channel = channel
         self._listener_fd = listener_fd
-        self._link = Link(channel)
-        self._mirror = Mirror(in_kernel=False)
-        self._models = Models()
-        self._interrupter = Interrupter()
-        self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._world: World | None = None
+        self._link = Link(channel, stacks_fd, self._pulse)
+        self._mirror = Mirror(in_kernel=False)
+        self._loop = Loop(self._link)
+        self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._cells: Cells | None = None
         self._job: CallJob | None = None
+        self._failure: BaseException | None = None
 
     def serve(self) -> None:
         threading.Thread(target=self._listen, name="nbddp-control", daemon=True).start()
@@ -68,50 +68,81 @@ class _Rank:
         while True:
             message, fds = self._inbox.get()
             if isinstance(message, messages.Exit):
-                return _run_exit_handlers()
+                _run_exit_handlers()
+                return self._link.flush()
             try:
                 self._handle(message, fds)
             except BaseException as error:
                 if os.getpid() != pid:
                     raise  # a child that the user's code forked, on its way out
+                self._failure = error
                 failure.report(error, self._mirror, self._link, fatal=True)
 
     def _handle(self, message: Any, fds: list[int]) -> None:
         if isinstance(message, messages.Setup):
-            self._world = setup.set_up(message, self._listener_fd, self._link, self._models)
-            self._cells = Cells(message, self._mirror, self._link, self._models, self._world, self._interrupter)
-        elif self._cells is None:
+            with self._link.reporting():
+                self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
+            self._cells = Cells(message, self._mirror, self._link, self._loop, self._world)
+        elif isinstance(message, messages.Autopsy) and self._failure is not None:
+            autopsy.send(self._failure, self._mirror, self._link)
+        elif self._cells is None or self._world is None:
             return  # the set-up failed, and the kernel has been told
         elif isinstance(message, messages.Call):
-            self._job = CallJob(message, self._mirror, self._link, self._models)
-            self._job.run(Segment(fds[0]))
+            self._job = CallJob(message, self._mirror, self._link, self._loop, self._world)
+            with self._link.reporting():
+                self._job.run(Segment(fds[0]))
         else:
             self._cells.handle(message, fds)
 
     def _listen(self) -> None:
         """Runs in a thread, so that the kernel is heard while the job sits in a collective."""
+        loop = self._loop
         while (received := self._channel.receive()) is not None:
             match received[0]:
                 case messages.Salvage():
                     threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+                case messages.Hold():
+                    self._link.send(loop.stopper.hold())
+                case messages.StopAt(count):
+                    loop.stopper.stop_at(count)
                 case messages.Interrupt(unblock):
-                    self._interrupter.interrupt()
+                    loop.interrupter.interrupt()
                     if unblock and self._world is not None:
                         self._world.unblock()
-                case messages.Shown():
+                case messages.Inspect():
+                    self._link.send(messages.Inspection(None if self._world is None else self._world.pending()))
+                case messages.Answer():
                     self._link.answers.put(received[0])
                 case messages.RunCell():
-                    self._interrupter.reset()  # here, in order with the interrupts that follow it
+                    loop.reset()
                     self._inbox.put(received)
                 case _:
                     self._inbox.put(received)
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
+
+    def _pulse(self) -> messages.Pulse:
+        collectives = {} if self._world is None else self._world.collectives()
+        return messages.Pulse(self._loop.iterations, self._loop.draws, collectives, usage.now(), *_where_the_job_is())
 
     def _salvage(self) -> None:
         if self._job is None:
             self._link.send(messages.Salvaged("the job had not started"))
         else:
             self._job.salvage()
+
+
+def _where_the_job_is() -> tuple[list[messages.Place], str | None]:
+    """The main thread's stack, and the exception that it is handling."""
+    if threading.current_thread() is threading.main_thread():
+        return [], None
+    ident = threading.main_thread().ident or 0
+    frames = itertools.islice(traceback.walk_stack(sys._current_frames()[ident]), 200)
+    stack = [messages.Place(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]
+    handled: Any = sys._current_exceptions().get(ident)
+    handled = handled[1] if isinstance(handled, tuple) else handled  # before Python 3.12
+    # Not str(): that could be the user's code, in this thread.
+    texts = [each[:200] for each in getattr(handled, "args", ()) if isinstance(each, str)]
+    return stack[::-1], None if handled is None else ": ".join([type(handled).__name__, *texts[:1]])
 
 
 def _run_exit_handlers() -> None:

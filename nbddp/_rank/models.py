@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp._protocol import messages
-from nbddp._rank import context
 from nbddp._transfer import code, optimizers, wrappers
 from nbddp._transfer.mirror import Entry
 from nbddp._transfer.parcel import Outbox
@@ -32,12 +30,7 @@ class Models:
         self.trained, self.forgotten = {}, 0
         self._devices.clear()
 
-    def watch(self) -> None:
-        register_optimizer_step_pre_hook(torch.compiler.disable(self._before_step))
-
-    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if context.current is not None:
-            context.current.steps += 1
+    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
         devices = [group["params"][0].device for group in optimizer.param_groups if group["params"]]
         if self._devices.get(optimizer) == devices:
             return

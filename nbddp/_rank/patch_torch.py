@@ -5,24 +5,30 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DistributedSampler, dataloader
 
 from nbddp._rank import ddp
 from nbddp._rank.group import World
+from nbddp._rank.loop import Loop
 
 _init = dist.init_process_group
 _destroy = dist.destroy_process_group
 _INIT_SIGNATURE = inspect.signature(_init)
 
 
-def install(world: World) -> None:
+def install(world: World, loop: Loop) -> None:
     _patch_process_group(world)
     _patch_ddp()
     _patch_new_group(world)
+    _patch_training(loop)
 
 
 def _patch_process_group(world: World) -> None:
@@ -54,6 +60,7 @@ def _patch_process_group(world: World) -> None:
         # In a `finally` after an error this can hang, and it breaks the peers' connections before the
         # error is reported, so that they would seem to have failed first.
         if sys.exception() is None:
+            world.collectives()  # the last counts tell a peer that still waits from one that is merely slow
             _destroy(group)
 
     for module in (dist, distributed_c10d):
@@ -86,3 +93,32 @@ def _patch_new_group(world: World) -> None:
 
     for module in (dist, distributed_c10d):
         vars(module).update(new_group=noting_new_group)
+
+
+def _patch_training(loop: Loop) -> None:
+    """Stopping between iterations and noticing silent mistakes need to see the loop, and torch has one hook for it."""
+
+    def fed(wrapper: Any, _: Any, *inputs: Any, **named: Any) -> None:
+        if torch.is_grad_enabled():
+            loop.witness.fed(wrapper, (inputs, named))
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
+    _after(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", loop.on_batch)
+    _after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
+    _after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
+    _after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
+
+
+def _after(cls: type | None, name: str, then: Callable[..., None]) -> None:
+    """After each call of a method, call `then` with the instance, the result and the arguments."""
+    method = getattr(cls, name, None)
+    if method is None:
+        return
+
+    @functools.wraps(method)
+    def followed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        result = method(self, *args, **kwargs)
+        then(self, result, *args, **kwargs)
+        return result
+
+    setattr(cls, name, followed)

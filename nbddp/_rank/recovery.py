@@ -41,9 +41,9 @@ def make_replicas_equal(mirror: Mirror) -> list[Any]:
 
 def clear_half_step(obj: Any) -> None:
     """Drop what an unfinished iteration left: gradients, and a scaler's note of having unscaled them."""
-    if isinstance(obj, (nn.Module, torch.optim.Optimizer)):
+    if issubclass(type(obj), (nn.Module, torch.optim.Optimizer)):
         obj.zero_grad()
-    elif isinstance(obj, torch.amp.GradScaler) and obj.is_enabled():
+    elif issubclass(type(obj), torch.amp.GradScaler) and obj.is_enabled():
         obj._per_optimizer_states.clear()
 
 

@@ -15,17 +15,28 @@ from collections.abc import Collection
 import torch
 
 from nbddp._protocol import messages
-from nbddp._rank import context, group, imports, patch_multiprocessing, patch_torch, patch_tqdm, rich_output
+from nbddp._rank import (
+    context,
+    group,
+    imports,
+    patch_alerts,
+    patch_multiprocessing,
+    patch_prompts,
+    patch_torch,
+    patch_tqdm,
+    rich_output,
+)
 from nbddp._rank.link import Link
-from nbddp._rank.models import Models
+from nbddp._rank.loop import Loop
 from nbddp._transfer import settings
 
 
-def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: Models) -> group.World:
+def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loop) -> group.World:
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.modules["__main__"] = main
     imports.install()
+    patch_alerts.install(link)
 
     os.environ.clear()
     os.environ.update({**setup.surroundings.env, **setup.env})
@@ -46,11 +57,11 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, models: M
     patch_tqdm.install(link)
     rich_output.install(link, shows=setup.rank == 0)
     patch_multiprocessing.install()
-    models.watch()
+    patch_prompts.install(link, loop)
     with group.without_dns():
         world = group.World(setup, listener_fd)
         world.start()
-    patch_torch.install(world)
+    patch_torch.install(world, loop)
     return world
 
 
@@ -62,6 +73,7 @@ def adopt(surroundings: messages.Surroundings) -> None:
     for (library, name), value in surroundings.library_settings.items():
         imports.after_import(library, functools.partial(_set, name, value))
     settings.write(surroundings.torch_settings)
+    patch_alerts.set_levels(surroundings.log_levels)
     for action, message, category, module, line in reversed(surroundings.warning_filters):
         owner, _, name = category.rpartition(".")
         found = getattr(sys.modules.get(owner), name, None)
@@ -88,6 +100,7 @@ def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collec
             key: value for key, value in new.torch_settings.items() if value != old.torch_settings.get(key)
         },
         warning_filters=[each for each in new.warning_filters if each not in old.warning_filters],
+        log_levels=dict(new.log_levels.items() - old.log_levels.items()),
     )
     adopt(changed)
 

@@ -22,6 +22,8 @@ from nbddp._transfer.classify import Classifier
 from nbddp._transfer.kinds import ATOMS, Kind, Look
 from nbddp._transfer.memory import UNTOUCHED, Memory
 
+_CODE = (kinds.CLASS, kinds.FUNCTION)
+
 
 class Entry:
     __slots__ = (
@@ -81,7 +83,7 @@ def below(starts: Iterable[Entry], enter: Callable[[Entry], bool] = lambda _: Tr
 
 def held_by(starts: Iterable[Entry]) -> list[Entry]:
     """The data that these objects hold, as opposed to their classes and functions and what those hold."""
-    return below(starts, lambda entry: entry.kind not in (kinds.CLASS, kinds.FUNCTION))
+    return below(starts, lambda entry: entry.kind not in _CODE)
 
 
 class Mirror:
@@ -114,6 +116,12 @@ class Mirror:
 
     def entries(self) -> list[Entry]:
         return list(self._by_key.values())
+
+    def only_code(self) -> Mirror:
+        """A table that knows this one's classes and functions, and keeps none of its data alive."""
+        table = Mirror(in_kernel=self.in_kernel, watch=False)
+        table._singletons = {key: each.obj for key, each in self._by_key.items() if each.kind in _CODE}
+        return table
 
     def survey(self, objects: Iterable[Any] = (), names: Iterable[str] = ()) -> Survey:
         """Look at all that these objects and these variables of the notebook reach, and mark what changed."""

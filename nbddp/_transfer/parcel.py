@@ -18,6 +18,8 @@ from nbddp._transfer.paths import Unsendable
 from nbddp._transfer.pickling import Pickler, Unpickler
 from nbddp._transfer.segment import Segment, Span
 
+_PIECE = 64 << 20
+
 
 def is_shared(entry: Entry) -> bool:
     return entry.shared
@@ -36,6 +38,8 @@ class Outbox:
         self._mirror = mirror
         self._as_sent = as_sent or {}
         self._written: dict[Memory, Span] = {}
+        self._done = self._total = 0
+        self.progress: Callable[[int, int], None] | None = None  # told the bytes written and those to write
 
     def __enter__(self) -> Outbox:
         return self
@@ -69,6 +73,9 @@ class Outbox:
         """Write a parcel. What the receiver `has` goes as a key; it will know the `new` entries by theirs."""
         bindings = bindings or {}
         file = io.BytesIO()
+        if self.progress is not None:
+            buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
+            self._total += sum(memory.nbytes for memory in buffers if memory not in self._written)
         with without_gc(), torch.inference_mode(False):
             states = [
                 (entry.key, self._write(entry.obj) if entry.kind is kinds.BYTES else entry.kind.state(entry.obj))
@@ -78,10 +85,24 @@ class Outbox:
             _ParcelPickler(file, self, bindings, has).dump(content)
         return self.segment.write(file.tell(), [file.getbuffer()])
 
+    def pack_small(self, value: Any, most_objects: int, most_bytes: int) -> Span:
+        """A copy of a value. Raises as soon as it proves larger."""
+        file = io.BytesIO()
+        _BoundedPickler(file, self, most_objects, most_bytes).dump(({}, [], value, [], []))
+        return self.segment.write(file.tell(), [file.getbuffer()])
+
     def _write(self, memory: Memory) -> Span:
         if memory not in self._written:
-            self._written[memory] = self.segment.write(memory.nbytes, memory.chunks())
+            self._written[memory] = self.segment.write(memory.nbytes, self._counted(memory.chunks()))
         return self._written[memory]
+
+    def _counted(self, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        for chunk in chunks:
+            for start in range(0, len(chunk), _PIECE):
+                yield (piece := chunk[start : start + _PIECE])
+                self._done += len(piece)
+                if self.progress is not None:
+                    self.progress(self._done, max(self._done, self._total))
 
     def _locate(self, memory: Memory) -> tuple[str, Span]:
         if memory in self._as_sent:
@@ -102,6 +123,19 @@ class _ParcelPickler(Pickler):
 
     def locate(self, buffer: Memory) -> tuple[str, Any]:
         return self._outbox._locate(buffer)
+
+
+class _BoundedPickler(_ParcelPickler):
+    def __init__(self, file: Any, outbox: Outbox, objects: int, size: int) -> None:
+        super().__init__(file, outbox, {}, is_shared_code)
+        self._objects_left, self._bytes_left = objects, size
+
+    def persistent_id(self, obj: Any) -> int | None:
+        self._objects_left -= 1
+        self._bytes_left -= obj.nbytes if type(obj) is Memory else len(obj) if type(obj) in (str, bytes) else 0
+        if min(self._objects_left, self._bytes_left) < 0:
+            raise OverflowError("too large to copy")
+        return super().persistent_id(obj)
 
 
 @dataclass

@@ -1,0 +1,154 @@
+"""What each rank is doing, as its pulses tell: how fast it goes, where it is, and whether it can ever go on."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbddp._launch import places
+from nbddp._protocol import messages
+
+NOTICE_AFTER = 5.0  # seconds without progress on any rank
+
+_SILENT_AFTER = 3.0
+_SUSPECT_AFTER = 0.3
+_INSPECT_EVERY = 2.0
+_RATE_WINDOW = 3.0
+_NEEDS_A_PEER = ("send", "recv", "send_object_list", "recv_object_list", "new_group")  # and has no count to compare
+
+
+@dataclass
+class RankView:
+    state: str = "starting"  # then "running", and at last as in `messages.Done`, or "died" or "ended"
+    pulse: messages.Pulse | None = None
+    stack: list[messages.Place] = field(default_factory=list)
+    heard: float = field(default_factory=time.monotonic)
+    moved: float = field(default_factory=time.monotonic)
+    dump: str = ""  # by faulthandler, since the last pulse
+    inspection: messages.Inspection | None = None  # since its counts last changed
+    inspected: float = 0.0
+    rate: float | None = None  # iterations a second
+    _counts: deque[tuple[float, int]] = field(default_factory=deque)
+    _first: tuple[float, int] | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in ("starting", "running")
+
+    def feel(self, pulse: messages.Pulse) -> None:
+        old, now = self.pulse, time.monotonic()
+        if old is None or (old.iterations, old.draws, old.collectives) != (
+            pulse.iterations,
+            pulse.draws,
+            pulse.collectives,
+        ):
+            self.moved, self.inspection, self.inspected = now, None, 0.0
+            self._count(now, pulse.iterations)
+        elif self._counts and now - self._counts[-1][0] > max(_RATE_WINDOW, 3 / (self.rate or 1)):
+            self.rate = None
+        self.state, self.pulse, self.stack, self.heard, self.dump = "running", pulse, pulse.stack, now, ""
+
+    def _count(self, now: float, iterations: int) -> None:
+        if not iterations or (self._counts and self._counts[-1][1] == iterations):
+            return
+        self._first = self._first or (now, iterations)
+        self._counts.append((now, iterations))
+        while len(self._counts) > 2 and self._counts[0][0] < now - _RATE_WINDOW:
+            self._counts.popleft()
+        self._rate_since(*self._counts[0])
+
+    def _rate_since(self, then: float, before: int) -> None:
+        now, iterations = self._counts[-1]
+        self.rate = (iterations - before) / (now - then) if now - then > 0.1 else None
+
+    def end(self, done: messages.Done) -> None:
+        self.feel(done.pulse)
+        self.state = done.how
+        if self._first is not None:
+            self._rate_since(*self._first)
+
+    def read_dump(self, text: str) -> None:
+        self.dump += text
+        self.stack = places.from_dump(self.dump) or self.stack
+
+    def collective(self, everyone: Sequence[RankView]) -> str | None:
+        """The collective that it waits in."""
+        on_stack = places.collective(self.stack)
+        pending = self.inspection.pending if self.inspection is not None else None
+        if on_stack == places.BACKWARD and not pending and not any(map(self.is_ahead_of, everyone)):
+            return None  # it is computing
+        return on_stack or next(iter((pending or {}).values()), None)
+
+    def is_ahead_of(self, other: RankView) -> list[str]:
+        """The groups in which it has begun a collective that the other has not."""
+        if self.pulse is None or other.pulse is None:
+            return []
+        theirs = other.pulse.collectives
+        return [group for group, count in self.pulse.collectives.items() if count > theirs.get(group, count)]
+
+
+def to_inspect(views: Sequence[RankView]) -> list[int]:
+    """The ranks to ask what they wait for. Their answer costs them milliseconds, so only those that stand still."""
+    now, due = time.monotonic(), []
+    stalled = still_for(views) > NOTICE_AFTER - 1
+    for rank, view in enumerate(views):
+        if view.state == "running" and now > view.inspected + _INSPECT_EVERY:
+            left_alone = any(view.is_ahead_of(other) for other in views if not other.is_running)
+            if stalled or (left_alone and now > view.moved + _SUSPECT_AFTER):
+                view.inspected = now
+                due.append(rank)
+    return due
+
+
+def still_for(views: Sequence[RankView]) -> float:
+    return time.monotonic() - max(view.moved for view in views)
+
+
+def stranded(views: Sequence[RankView]) -> tuple[int, int] | None:
+    """A rank whose code has ended, and one that waits for it."""
+    over = [rank for rank, view in enumerate(views) if view.state in ("finished", "stopped", "interrupted")]
+    for rank, view in enumerate(views) if over else ():
+        if view.state != "running" or view.pulse is None:
+            continue
+        on_stack = places.collective(view.stack)
+        if len(over) == len(views) - 1 and on_stack in _NEEDS_A_PEER and view.heard > view.moved + 1:
+            return over[0], rank
+        for other in over if view.inspection is not None else ():
+            groups, pending = view.is_ahead_of(views[other]), view.inspection.pending  # type: ignore[union-attr]
+            # gloo counts sends too, so a higher count alone is proof only on GPUs.
+            sure = view.pulse.usage.gpu_memory is not None or on_stack not in (None, places.BACKWARD, *_NEEDS_A_PEER)
+            if groups and (sure if pending is None else not pending.keys().isdisjoint(groups)):
+                return other, rank
+    return None
+
+
+def whereabouts(views: Sequence[RankView]) -> str:
+    """As in: ranks 0, 2 wait in all_reduce at Cell In[7], line 12; rank 1 is at line 9."""
+    alike: dict[tuple[str, messages.Place | None, str], list[int]] = {}
+    for rank, view in enumerate(views):
+        alike.setdefault(_situation(view, views), []).append(rank)
+    sentences, last_file = [], None
+    for (verb, place, rest), ranks in alike.items():
+        verb = verb.replace("{is}", "are" if len(ranks) > 1 else "is").replace("{s}", "s" * (len(ranks) == 1))
+        if place is not None:
+            cell = "" if place.file == last_file else f"{places.file_name(place.file)}, "
+            verb, last_file = f"{verb} at {cell}line {place.line}", place.file
+        sentences.append(f"{places.name_ranks(ranks)} {verb}{rest}")
+    return "; ".join(sentences)
+
+
+def _situation(view: RankView, views: Sequence[RankView]) -> tuple[str, messages.Place | None, str]:
+    if not view.is_running:
+        return view.state, None, ""
+    place, collective = places.users(view.stack), view.collective(views)
+    handling = view.pulse.handling if view.pulse is not None else None
+    rest = f", while handling {handling}" if handling else ""
+    if view.dump:
+        rest += ", in C code that holds the GIL"
+    elif time.monotonic() > view.heard + _SILENT_AFTER:
+        return "{is} suspended or frozen" + ", last seen" * (place is not None), place, ""
+    if collective is not None:
+        return f"wait{{s}} in {collective}", place, rest
+    return "{is}" if place is not None else "{is} outside the notebook's code", place, rest

@@ -1,0 +1,47 @@
+"""Who holds the memory of a GPU that a rank ran out of."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from nbddp._protocol.messages import GpuMemory
+
+# Set by `sessions`: the process ids of the idle %%ddp ranks on one of the kernel's GPUs, and the bytes of each.
+idle_ranks: Callable[[int], dict[int, int]] = lambda _: {}  # noqa: E731
+
+_KERNEL = "this notebook's kernel (move its models to the CPU or delete them, then torch.cuda.empty_cache())"
+_IDLE = "the %%ddp ranks (`%ddp stop` frees it)"
+
+
+def explain(memory: GpuMemory, rank: int, pids: Mapping[int, int], gpus: Sequence[int] | None) -> str:
+    gpu = gpus[rank] if gpus else 0
+    idle = {pid: size for pid, size in idle_ranks(gpu).items() if pid not in pids.values()}
+    names = {os.getpid(): _KERNEL, **dict.fromkeys(idle, _IDLE), **{pid: f"rank {at}" for at, pid in pids.items()}}
+    held = dict(memory.processes)
+    if pids.get(rank) not in held:  # in a container the driver gives the ids of the machine outside, or none
+        in_kernel = torch.cuda.memory_reserved(gpu) if torch.cuda.is_initialized() else 0
+        held = {pids.get(rank, 0): memory.own, os.getpid(): in_kernel, **idle}
+    sizes: dict[str, int] = {}
+    for pid, size in held.items():
+        name = names.get(pid) or _process(pid)
+        sizes[name] = sizes.get(name, 0) + size
+    sizes["other processes and CUDA itself"] = memory.total - memory.free - sum(sizes.values())
+    lines = [
+        f"  {size / 2**30:6.1f} GiB  {name}"
+        for name, size in sorted(sizes.items(), key=lambda item: -item[1])
+        if size >= 2**26
+    ]
+    return "\n".join(
+        [f"GPU {gpu} has {memory.total / 2**30:.1f} GiB, of which {memory.free / 2**30:.1f} are free:", *lines]
+    )
+
+
+def _process(pid: int) -> str:
+    with contextlib.suppress(OSError):
+        return f"process {pid} ({Path(f'/proc/{pid}/comm').read_text().strip()})"
+    return f"process {pid}"

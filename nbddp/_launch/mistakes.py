@@ -1,0 +1,66 @@
+"""Compares what the ranks saw in their first steps, and names the mistakes that raise no error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from nbddp._protocol.messages import Evidence
+
+
+def _drifted(samples: list[list[float]]) -> bool:
+    # Not bit for bit: GPUs of different kinds may round an optimizer's sums differently.
+    return any(
+        not math.isclose(ours, theirs, rel_tol=1e-5, abs_tol=1e-7) and math.isfinite(ours - theirs)
+        for other in samples[1:]
+        for ours, theirs in zip(samples[0], other, strict=False)
+    )
+
+
+def _same_whole(facts: list[tuple[int | None, int | None]]) -> bool:
+    """Either the datasets or the first batches are the same."""
+    return any(None not in digests and len(set(digests)) == 1 for digests in zip(*facts, strict=True))
+
+
+def _shards_differ(parts: list[dict[str, int]]) -> bool:
+    return any(other.get(path, digest) != digest for other in parts[1:] for path, digest in parts[0].items())
+
+
+_MISTAKES: dict[str, tuple[Callable[[list[Any]], bool], str]] = {
+    "drift": (
+        _drifted,
+        "The ranks' weights of {} are drifting apart, although it was wrapped in DDP. Call the wrapper and not the "
+        "bare model, as in net = nbddp.prepare(model); net(x), and wrap it again after unfreezing layers.",
+    ),
+    "whole": (
+        _same_whole,
+        "Every rank trains on the same whole dataset ({}), so more ranks only repeat the work. Shard it with "
+        "nbddp.loader(dataset, batch_size) or a DistributedSampler.",
+    ),
+    "shards": (
+        _shards_differ,
+        "The ranks shard datasets that differ ({}), as after a random_split on each rank, where one rank trains on "
+        "another's validation samples. Make the dataset in the notebook, or with a generator of the same seed.",
+    ),
+}
+
+
+class Mistakes:
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._facts: dict[tuple[str, Any], dict[int, Any]] = {}
+        self._said: set[str] = set()
+
+    def hear(self, rank: int, evidence: Evidence) -> str | None:
+        """A warning, the first time that all ranks' evidence shows a mistake of its kind."""
+        facts = self._facts.setdefault((evidence.kind, evidence.key), {})
+        facts[rank] = evidence.facts
+        if len(facts) < self._size:
+            return None
+        del self._facts[evidence.kind, evidence.key]
+        is_mistake, warning = _MISTAKES[evidence.kind]
+        if evidence.kind in self._said or not is_mistake(list(facts.values())):
+            return None
+        self._said.add(evidence.kind)
+        return warning.format(evidence.subject)

@@ -1,0 +1,111 @@
+"""Loads what a launch's ranks sent back, and updates the notebook's objects with it.
+
+Loading runs the user's code and looks at the notebook's variables, so it is for the thread that the user called from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from nbddp._launch import writeback
+from nbddp._launch.run import Lost, RunState
+from nbddp._launch.supervisor import Reply
+from nbddp._protocol import messages
+from nbddp._transfer import code, kinds, parcel, settings
+from nbddp._transfer.mirror import Entry, Mirror, held_by
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.segment import Segment, Span
+
+
+class Results:
+    def __init__(
+        self, state: RunState, mirror: Mirror, payload: Payload, sent: Segment, note: Callable[[str], None]
+    ) -> None:
+        self._state = state
+        self._mirror = mirror
+        self._payload = payload
+        self._sent = sent
+        self._note = note
+
+    def take_weights(self, reply: Reply) -> None:
+        weights = reply.message.weights
+        self._state.weights = self._value(reply, weights if isinstance(weights, str) else weights.parcel)
+        self._state.trained = [] if isinstance(weights, str) else weights.trained
+
+    def take_values(self, returned: dict[int, Reply]) -> None:
+        self._state.values = {rank: self._value(reply, reply.message.value) for rank, reply in returned.items()}
+
+    def bring_home(self, returned: dict[int, Reply]) -> bool:
+        """Says whether the notebook's objects were all updated. Nothing can be loaded afterwards."""
+        first: messages.Returned = returned[0].message
+        values = self._state.values
+        updated = first.update is not None and self._update(returned[0], first.update)
+        if updated and first.own_value:
+            values[0] = self._value(returned[0], first.own_value)
+        for rank, reply in returned.items():
+            if rank not in values:
+                values[rank] = self._value(reply, reply.message.value)
+            assert reply.segment is not None
+            reply.segment.trim()
+        lost = sorted(rank for rank, value in values.items() if isinstance(value, Lost))
+        for rank in lost[:1]:
+            self._note(f"Rank {rank}'s return value could not be sent: {values[rank].why}. The rest came back.")
+        for note in first.notes:
+            self._note(note)
+        return updated
+
+    def _load(self, reply: Reply, span: Span, *, copy: bool = False) -> parcel.Delivery:
+        assert reply.segment is not None
+        return parcel.unpack(self._mirror, reply.segment, span, copy=copy, earlier=self._sent)
+
+    def _value(self, reply: Reply, span: Span | str) -> Any:
+        """What is at `span`, or a `Lost` with the reason."""
+        if isinstance(span, str):
+            return Lost(span)
+        try:
+            return self._load(reply, span).value
+        except Exception as error:
+            return Lost(f"it does not load in the kernel ({type(error).__name__}: {error})")
+
+    def _update(self, reply: Reply, update: Span | str) -> bool:
+        models, left_out = self._payload.models, []
+        before = {name: writeback.Outline.of(model) for name, model in models.items()}
+        kept = "" if isinstance(self._state.weights, Lost) else " run.weights has the trained weights."
+        if not isinstance(update, str):
+            try:
+                delivery = self._load(reply, update, copy=True)
+                left_out = self._leave_out_changed(delivery) if self._mirror.watch else []
+                writeback.apply(delivery, self._payload.stateful, ranks_on_gpus=self._state.gpus is not None)
+            except Exception as error:
+                update = f"{type(error).__name__}: {error}"
+        if isinstance(update, str):
+            self._note(f"The notebook's objects were not updated, because of {update}.{kept}")
+            return False
+        settings.write(delivery.value)
+        if left_out:
+            self._note(f"Not updated, since the notebook made changes during the run: {', '.join(left_out)}.{kept}")
+        for name, model in models.items():
+            if changes := before[name].changes(writeback.Outline.of(model)):
+                self._note(f"{name} came back as it was on rank 0: {changes}.")
+        return not left_out
+
+    def _leave_out_changed(self, delivery: parcel.Delivery) -> list[str]:
+        """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
+        mirror, stateful = self._mirror, self._payload.stateful
+        inner = {id(each) for obj in stateful if isinstance(obj, nn.Module) for each in obj._modules.values()}
+        tops = mirror.entries_of(obj for obj in stateful if id(obj) not in inner)
+        held = {top: set(held_by([top])) for top in tops}  # as they were sent
+        mirror.survey([top.obj for top in tops])
+        changed = {top for top in tops if any(entry.dirty for entry in held[top])}
+        of_models = {entry for top in changed if isinstance(top.obj, nn.Module) for entry in held[top]}
+        weights = {entry for entry in of_models if entry.kind is kinds.BYTES}
+        changed.update(top for top in tops if not weights.isdisjoint(held[top]))
+        skipped: set[Entry] = set().union(*(held[top] for top in changed))
+        skipped.difference_update(*(held[top] for top in tops if top not in changed))
+        delivery.updates = [update for update in delivery.updates if update[0] not in skipped]
+        names = {id(value): name for name, value in reversed(code.namespace().items()) if name[0] != "_"}
+        names.update({id(model): name for name, model in self._payload.models.items()})
+        return [names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed]

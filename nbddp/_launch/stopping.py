@@ -1,0 +1,80 @@
+"""Ends the job on ranks that are still running it: between two iterations if they can, and else where they are."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from nbddp._launch import activity, places
+from nbddp._launch.supervisor import Supervisor
+from nbddp._protocol import messages
+
+_PATIENCE = 5.0  # seconds for the ranks to reach a place between iterations
+_SAME_ERROR_WAIT = 0.3  # after one rank's error, for the others to meet it themselves
+_UNBLOCK_AFTER = 0.3
+_GIVE_UP_AFTER = 5.0
+
+
+class Stopping:
+    def __init__(self, supervisor: Supervisor, *, after_error: bool = False) -> None:
+        self.unblocked = False
+        self.too_early = False  # no rank had begun the user's code
+        self._supervisor = supervisor
+        self._views = supervisor.state.ranks
+        self._holding = not after_error
+        self._force_at = time.monotonic() + _PATIENCE
+        self._forced_at = math.inf
+        self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
+        self._where = ""
+        supervisor.state.phase = "stopping"
+        if self._holding:
+            supervisor.send(messages.Hold())
+
+    @property
+    def stuck(self) -> list[int]:
+        """The ranks that not even force has stopped."""
+        overdue = time.monotonic() > self._forced_at + _GIVE_UP_AFTER
+        return [rank for rank, view in enumerate(self._views) if view.is_running] if overdue else []
+
+    def hurry(self) -> None:
+        """A rank has failed, so the others will reach no place between iterations."""
+        self._force_at = min(self._force_at, time.monotonic() + _SAME_ERROR_WAIT)
+
+    def advance(self) -> None:
+        supervisor, now = self._supervisor, time.monotonic()
+        positions = [reply.message for reply in supervisor.replies(messages.Position).values()]
+        if self._holding and len(positions) == len(self._views):
+            self._release(max(position.count for position in positions))
+            self.too_early = not any(position.begun for position in positions)
+            if not any(position.iterates for position in positions):
+                self._force_at, self._why = now, "The job had no optimizer and had drawn no batch"
+        if not any(view.is_running for view in self._views):
+            return
+        if self._forced_at == math.inf:
+            left_waiting = activity.stranded(self._views) is not None
+            if now >= self._force_at or left_waiting:
+                self._why = "The ranks did not stop at the same place" if left_waiting else self._why
+                self._forced_at, self._where = now, activity.whereabouts(self._views)
+                self._release((0, 0))
+                supervisor.send(messages.Interrupt(unblock=False))
+        elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked:
+            self.unblocked = True
+            supervisor.send(messages.Interrupt(unblock=True))
+
+    def _release(self, count: tuple[int, int]) -> None:
+        if self._holding:
+            self._holding = False
+            self._supervisor.send(messages.StopAt(count))
+
+    def report(self) -> str:
+        """How it went, once all ranks have ended."""
+        forced = [rank for rank, view in enumerate(self._views) if view.state == "interrupted"]
+        if forced:
+            who = "they were" if len(forced) == len(self._views) else places.name_ranks(forced)
+            who += "" if len(forced) == len(self._views) else " were" if len(forced) > 1 else " was"
+            was_seen = " line " in self._where
+            return f"{self._why}, so {who} interrupted on the spot{f' ({self._where})' * was_seen}."
+        if all(view.state == "finished" for view in self._views):
+            return "The job had just finished."
+        count = self._views[0].pulse.iterations if self._views[0].pulse is not None else 0
+        return f"Stopped between two iterations, after {count:,} optimizer step{'s' * (count != 1)}."

@@ -1,0 +1,54 @@
+"""Between the kernel and the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+# Kernel to host
+
+
+@dataclass
+class OpenGroup:
+    """Serve a group of ranks on the attached channel, if the host's imports still fit `env`."""
+
+    env: dict[str, str]
+
+
+@dataclass
+class StartRank:
+    """Attached: the rank's channel, pipes for stdout, stderr and stack dumps and, for rank 0, the store's socket."""
+
+    rank: int
+
+
+@dataclass
+class Preload:
+    """A job imported these modules; the next one probably will too."""
+
+    modules: list[str]
+
+
+# Host to kernel
+
+
+@dataclass
+class GroupOpened:
+    scratch: str  # a folder that is removed with the group
+
+
+@dataclass
+class HostStale:
+    """A variable that was read during the host's imports has changed."""
+
+
+@dataclass
+class RankStarted:
+    rank: int
+    pid: int
+
+
+@dataclass
+class RankExited:
+    rank: int
+    code: int | None  # negative for a signal; None when the host was lost with the rank
+    detail: str = ""

@@ -1,0 +1,155 @@
+"""From the kernel to a rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbddp._protocol.messages.results import Span
+
+
+@dataclass
+class UserModule:
+    """One of the user's own modules, which a rank reads from disk."""
+
+    file: str
+    settings: dict[tuple[str, ...], Any]  # what the notebook set on it, by attribute path
+
+
+@dataclass
+class Surroundings:
+    """The state of the kernel's process that code depends on."""
+
+    cwd: str
+    path: list[str]
+    argv: list[str]
+    env: dict[str, str]
+    torch_settings: dict[str, Any]
+    warning_filters: list[tuple[str, str, str, str, int]]
+    modules: dict[str, UserModule]
+    library_settings: dict[tuple[str, str], Any]  # such as PIL.ImageFile's LOAD_TRUNCATED_IMAGES
+    log_levels: dict[str, int]  # by logger; "" is the root
+
+
+@dataclass
+class Setup:
+    """A rank's first message: who it is."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    gpu: int | None  # among the GPUs that `env` makes visible
+    backend: str
+    timeout: float | None
+    seed: int
+    deterministic: bool
+    threads: int | None
+    env: dict[str, str]  # on top of the kernel's
+    surroundings: Surroundings
+
+
+@dataclass
+class Call:
+    """Call the function in the attached segment."""
+
+    parcel: Span
+    pass_rank: bool
+    in_place: bool
+
+
+@dataclass
+class Forget:
+    """The notebook no longer has these variables, or the objects under these keys."""
+
+    names: list[str]
+    keys: list[int]
+
+
+@dataclass
+class RunCell:
+    """Take the changes in the attached segment, and run the cell that is the parcel's value."""
+
+    parcel: Span
+    round: int
+    reached: list[str]  # the variables that the cell may use
+    surroundings: Surroundings | None  # if they changed
+    seed: int | None
+    shows: bool  # whether this rank's rich output is wanted
+
+
+@dataclass
+class Hold:
+    """Answer with a `Position`, and wait at the next place between two iterations."""
+
+
+@dataclass
+class StopAt:
+    """Go on to the first place between two iterations that is at or past this count, and stop there."""
+
+    count: tuple[int, int]
+
+
+@dataclass
+class Inspect:
+    """Answer with an `Inspection`."""
+
+
+@dataclass
+class Interrupt:
+    """Raise KeyboardInterrupt in the job. With `unblock`, also break the collectives that it may wait in."""
+
+    unblock: bool
+
+
+@dataclass
+class Collect:
+    """The cell has ended on all ranks: report what it changed."""
+
+    recover: bool = False  # it ended early, so first make the replicas equal
+    regroup: bool = False  # and before that, replace the process group
+    stopped: bool = False  # by the user, so all gradients are cleared
+
+
+@dataclass
+class Pull:
+    """Send one variable, whatever its size. Ranks other than 0 send a copy."""
+
+    name: str
+
+
+@dataclass
+class Retract:
+    """The kernel could not load the last `Changes`."""
+
+
+@dataclass
+class Describe:
+    """Answer with a `Description`."""
+
+
+@dataclass
+class Answer:
+    """For a message that the rank waits on. After a `Show`, what the rank prints next comes below it."""
+
+    value: Any = None
+    refusal: BaseException | None = None  # for the rank to raise
+
+
+@dataclass
+class Autopsy:
+    """Send the variables of the frames in which the job failed."""
+
+
+@dataclass
+class Debug:
+    """Open the debugger on the frames in which the last cell failed, and answer with `Ended`."""
+
+
+@dataclass
+class Salvage:
+    """The job will not finish: send the weights as they are."""
+
+
+@dataclass
+class Exit:
+    """Run the exit handlers and end."""

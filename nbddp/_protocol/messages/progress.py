@@ -1,0 +1,120 @@
+"""From a rank to the kernel, while a job runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+@dataclass
+class Output:
+    stream: str  # "stdout", "stderr", or "stack" for the dump of a rank that holds the GIL
+    text: str
+
+
+@dataclass
+class Show:
+    """Rich output, as IPython's `display` makes it."""
+
+    data: dict[str, Any]
+    metadata: dict[str, Any] = field(default_factory=dict)
+    display_id: str | None = None
+    action: str = "display"  # or "update", "clear", or "result" for a cell's last expression
+
+
+@dataclass
+class Note:
+    text: str
+
+
+@dataclass
+class Bar:
+    """One tqdm bar."""
+
+    id: int
+    label: str
+    done: float
+    total: float | None
+    stats: str
+    closed: bool = False
+    leave: bool = True
+
+
+@dataclass
+class Progress:
+    bars: list[Bar]
+    metrics: list[tuple[str, int, float, float]]  # name, step, value, time
+
+
+@dataclass
+class Alert:
+    """A warning or an error that did not end the job. Those with the same key are shown once."""
+
+    key: str
+    text: str
+
+
+@dataclass
+class Prompt:
+    """Ask the user for a line. `before` is what the debugger printed since its last prompt."""
+
+    prompt: str
+    before: str = ""
+    password: bool = False
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+@dataclass
+class Usage:
+    memory: int  # resident bytes
+    gpu_memory: int | None = None
+    gpu_load: int | None = None  # percent
+
+
+@dataclass
+class Pulse:
+    """A sign of life, several times a second."""
+
+    iterations: int
+    draws: int  # of batches
+    collectives: dict[str, int]  # how many the rank has begun, by process group
+    usage: Usage
+    stack: list[Place]  # the job's, outermost first
+    handling: str | None  # the exception that it is handling or passing on
+
+
+@dataclass
+class Inspection:
+    pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
+
+
+@dataclass
+class Position:
+    """The first count at which this rank can still stop: of optimizer steps, then of other batches since."""
+
+    count: tuple[int, int]
+    begun: bool  # the user's code has started
+    iterates: bool  # it has an optimizer, or has drawn a batch
+
+
+@dataclass
+class Done:
+    """The user's code has ended on this rank. Its results follow."""
+
+    pulse: Pulse
+    how: str  # "finished", "failed", "stopped" between two iterations, or "interrupted" elsewhere
+
+
+@dataclass
+class Evidence:
+    """What a rank saw, to be compared with what the others saw under the same kind and key."""
+
+    kind: str
+    key: Any
+    subject: str
+    facts: Any

@@ -1,0 +1,101 @@
+"""Follows the user's training loop through what every loop does: draw a batch, call a model, step an optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import types
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from nbddp._protocol import messages
+from nbddp._rank import context, failure
+from nbddp._rank.group import World
+from nbddp._rank.interrupter import Interrupter
+from nbddp._rank.link import Link
+from nbddp._rank.models import Models
+from nbddp._rank.stopper import Stopper
+from nbddp._rank.witness import Witness
+from nbddp._transfer import code
+
+_MOST_STEPS_BETWEEN = 16  # of other optimizers; beyond that, the leading one's phase is over
+_DEBUGS = frozenset(["breakpoint", "set_trace", "input"])
+
+
+class Loop:
+    def __init__(self, link: Link) -> None:
+        self.models = Models()
+        self.stopper = Stopper()
+        self.interrupter = Interrupter()
+        self.witness = Witness(link)
+        self._link = link
+        self.reset()
+
+    def reset(self) -> None:
+        """For the control thread, in order with the requests to stop that follow."""
+        self.stopper.reset()
+        self.interrupter.reset()
+        self.iterations = self.draws = 0
+        self.how = "failed"
+        self._leader: Any = lambda: None
+        self._since_leader = 0
+
+    @contextlib.contextmanager
+    def job(self, world: World, objects: Iterable[Any]) -> Iterator[None]:
+        """Around the user's code, which uses these objects. A stop ends the block without an exception."""
+        debugs = False
+        for obj in objects:
+            if type(obj) is types.FunctionType or type(obj) is types.CodeType:
+                body = obj if isinstance(obj, types.CodeType) else obj.__code__
+                debugs = debugs or not _DEBUGS.isdisjoint(code.uses(body).words)
+            elif issubclass(type(obj), torch.optim.Optimizer):
+                self.stopper.has_optimizer = True
+        world.be_patient(debugs)
+        self.witness.reset()
+        self.stopper.begun = True
+        try:
+            with self.interrupter.job():
+                yield
+            self.how = self._how_stopped() or "finished"  # the user's code may have caught it
+        except BaseException as error:
+            how = self._how_stopped(error)
+            if how is None or not self._link.is_open:
+                raise
+            self.how = how
+            failure.mention(error, self._link)
+        finally:
+            if self._link.is_open:
+                self._link.send(messages.Done(self._link.pulse(), self.how))
+
+    def _how_stopped(self, error: BaseException | None = None) -> str | None:
+        if self.stopper.reached:
+            return "stopped"
+        # Another rank may have broken the collective before this one heard that it must stop.
+        cut_off = error is not None and (self.stopper.asked or self.interrupter.asked) and failure.lost_peer(error)
+        return "interrupted" if self.interrupter.struck or cut_off else None
+
+    def on_batch(self, batches: Any, batch: Any) -> None:
+        if threading.current_thread() is threading.main_thread() and self._link.is_open:
+            self.stopper.before_batch(grad_enabled=torch.is_grad_enabled())
+            self.draws += 1
+            self.witness.drew(batches, batch)
+
+    def on_optimizer_made(self) -> None:
+        self.stopper.has_optimizer = True
+
+    def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not self._link.is_open:
+            return
+        if self._leader() is None or self._since_leader > _MOST_STEPS_BETWEEN:
+            self._leader = weakref.ref(optimizer)
+        leads = self._leader() is optimizer
+        self.stopper.before_step(leads=leads)
+        self.iterations += leads
+        self._since_leader = 0 if leads else self._since_leader + 1
+        if context.current is not None:
+            context.current.steps += 1
+        self.models.before_step(optimizer)
+        self.witness.before_step(optimizer, self.models.trained)

@@ -1,0 +1,151 @@
+"""Gathers evidence of silent mistakes in a job's first steps. The kernel compares it, so no collective is run."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
+
+from nbddp._protocol import messages
+from nbddp._rank import context, ddp, fingerprints
+from nbddp._rank.link import Link
+from nbddp._transfer import code, wrappers
+
+_COMPARED_AFTER = (1, 8, 64)  # steps; a warm-up hides the drift at first
+_MOST_DATASETS = 16
+
+_NO_SET_EPOCH = (
+    "A DistributedSampler gave the same order in two epochs. Call sampler.set_epoch(epoch) before each, or use "
+    "nbddp.loader."
+)
+
+
+@dataclass
+class _Pass:
+    """One pass over a DataLoader."""
+
+    order: Any = None  # all that the order of a shuffling DistributedSampler depends on
+    whole: messages.Evidence | None = None  # for a loader that is not known to be sharded
+    batch_length: int | None = None
+    draws: int = 0
+    fed: bool = False
+    trained: bool = False
+
+
+class Witness:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._orders: weakref.WeakKeyDictionary[Any, set[Any]] = weakref.WeakKeyDictionary()  # by optimizer
+        self._epoch_set: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers
+        self.reset()
+
+    def reset(self) -> None:
+        self._pass: _Pass | None = None
+        self._datasets: set[int] = set()
+        self._sites: Counter[tuple[str, int]] = Counter()
+        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._unsynced = False  # the last pass through a DDP model kept its gradients to itself
+        self._on_purpose = False
+        self._said = False
+
+    def drew(self, batches: Any, batch: Any) -> None:
+        if getattr(batches, "_num_yielded", None) == 1:
+            batches._nbddp_pass = _Pass()
+            with contextlib.suppress(Exception):  # an odd dataset must cost the check, and not the job
+                self._begin(batches._nbddp_pass, batches, batch)
+        self._pass = getattr(batches, "_nbddp_pass", None)
+        if self._pass is not None:
+            self._pass.draws += 1
+
+    def _begin(self, this: _Pass, batches: Any, batch: Any) -> None:
+        assert context.current is not None
+        dataset, sampler, size = batches._dataset, batches._index_sampler, context.current.world_size
+        sampler = sampler if isinstance(sampler, DistributedSampler) else getattr(sampler, "sampler", sampler)
+        if type(sampler) is DistributedSampler and sampler.shuffle and sampler not in self._epoch_set:
+            this.order = len(dataset), sampler.seed, sampler.epoch
+        if size == 1 or id(dataset) in self._datasets or len(self._datasets) >= _MOST_DATASETS:
+            return
+        self._datasets.add(id(dataset))
+        site = _user_line()
+        self._sites[site] += 1
+        key, name = (site, self._sites[site]), type(dataset).__name__
+        if hasattr(sampler, "_nbddp_of_one_rank") or getattr(sampler, "num_replicas", None) == size:
+            self._link.post(messages.Evidence("shards", key, name, fingerprints.of_samples(dataset)))
+        elif not hasattr(dataset, "_nbddp_of_one_rank") and not hasattr(sampler, "num_replicas"):
+            plain = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
+            content = fingerprints.of_dataset(dataset) if plain and len(sampler) == len(dataset) else None
+            this.whole = messages.Evidence("whole", key, name, (content, fingerprints.of_batch(batch)))
+            this.batch_length = fingerprints.batch_length(batch)
+
+    def epoch_set(self, sampler: Any) -> None:
+        self._epoch_set.add(sampler)
+
+    def fed(self, wrapper: Any, inputs: Any) -> None:
+        """A DDP model is called, with gradients on."""
+        this, self._unsynced = self._pass, not wrapper.require_backward_grad_sync
+        if this is not None and not this.fed:
+            this.fed = True
+            lengths = {this.batch_length, fingerprints.batch_length(inputs)} - {None}
+            if this.draws > 1 or len(lengths) > 1:  # the loop picks this rank's batches or rows itself
+                this.whole = None
+
+    def before_step(self, optimizer: torch.optim.Optimizer, trained: Mapping[nn.Module, str]) -> None:
+        this = self._pass
+        if this is not None and not this.trained:
+            this.trained = True
+            if this.fed and this.whole is not None:
+                self._link.post(this.whole)
+            if this.order is not None:
+                self._check_order(self._orders.setdefault(optimizer, set()), this.order)
+        taken = self._steps.get(optimizer, 0)
+        if taken <= _COMPARED_AFTER[-1] and context.current is not None and context.current.world_size > 1:
+            self._steps[optimizer] = taken + 1
+            self._on_purpose |= self._unsynced  # local SGD
+            if taken in _COMPARED_AFTER and not self._on_purpose and _may_read_weights():
+                self._sample_weights(optimizer, trained, taken)
+
+    def _check_order(self, earlier: set[Any], order: Any) -> None:
+        if order in earlier and not self._said and context.current is not None and context.current.rank == 0:
+            self._said = True
+            self._link.post(messages.Note(_NO_SET_EPOCH))
+        earlier.add(order)
+
+    def _sample_weights(self, optimizer: Any, trained: Mapping[nn.Module, str], steps: int) -> None:
+        stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for model, name in trained.items():
+            shared = [each for each in _meant_to_be_equal(model) if id(each) in stepped]
+            if shared:
+                key = name, steps, len(shared), shared[0].numel()
+                self._link.post(messages.Evidence("drift", key, name, fingerprints.of_weights(shared)))
+
+
+def _may_read_weights() -> bool:
+    """Not under a hook for local SGD, and not while a CUDA graph is recorded."""
+    hooks = (getattr(hook, "__name__", "") for each in ddp.live() for hook, _ in getattr(each, "_comm_hooks", ()))
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not capturing and not any("localSGD" in name for name in hooks)
+
+
+def _meant_to_be_equal(model: nn.Module) -> Iterator[nn.Parameter]:
+    for module in model.modules():
+        local = vars(module).get(wrappers.LOCAL)
+        if local is not None and local.replicated:
+            ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+            for name, parameter in module.named_parameters():
+                if parameter.requires_grad and name not in ignored and type(parameter) is nn.Parameter:
+                    yield parameter
+
+
+def _user_line() -> tuple[str, int]:
+    frame: Any = sys._getframe()
+    while frame.f_back is not None and code.is_library_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno

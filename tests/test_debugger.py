@@ -1,0 +1,89 @@
+"""pdb and input() in a rank, answered from the notebook."""
+
+import time
+
+import pytest
+
+FAILS = """
+    def check(batch, threshold):
+        connection, huge = open(os.devnull), torch.zeros(20_000_000, 2)
+        assert nbddp.rank() != 1, "bad batch"
+
+    def job():
+        train()
+        check(torch.arange(3) + nbddp.rank(), 0.5)
+        dist.barrier()
+"""
+
+
+def test_after_a_failed_launch_no_rank_stays_and_the_variables_are_there(trainer):
+    trainer.run(FAILS)
+    assert "%ddp debug" in trainer.fail("launch(job)", "AssertionError").traceback
+    trainer.check_clean()
+    questions = ("p batch.tolist(), threshold", "p huge.shape, connection", "up", "p type(check).__name__", "q")
+    cell, _ = trainer.converse("%ddp debug", *questions)
+    for text in (
+        'assert nbddp.rank() != 1, "bad batch"'[-11:],
+        "([1, 2, 3], 0.5)",
+        "[20000000, 2]",
+        "not copied",
+        "job",
+    ):
+        assert text in cell.stdout, cell.stdout
+    assert "rank 1" in trainer.converse("%ddp debug 0")[0].error["evalue"]
+    trainer.run("launch(train)")
+    assert "no failed frames" in trainer.converse("%ddp debug")[0].error["evalue"]
+
+
+def test_after_a_failed_cell_it_is_on_the_live_rank(trainer):
+    trainer.run(FAILS)
+    trainer.fail("%%ddp 2 --devices cpu\njob()", "AssertionError")
+    cell, prompts = trainer.converse("%ddp debug", "p batch, connection.name, huge.sum()", "where", "q")
+    assert prompts == ["[rank 1] (Pdb) "] * 3 and cell.error is None
+    assert "(tensor([1, 2, 3]), '/dev/null', tensor(0.))" in cell.stdout and "nbddp/" not in cell.stdout
+    assert "front end" in trainer.fail("%ddp debug", "RuntimeError").error["evalue"]
+    trainer.run("%%ddp\ntrain()")
+    assert "no failed frames" in trainer.converse("%ddp debug")[0].error["evalue"]
+
+
+@pytest.mark.parametrize("way", ["launch(job, timeout=1);", "%%ddp 2 --devices cpu --timeout 1\njob()"])
+def test_breakpoint_on_one_rank_while_the_other_waits_past_its_timeout(nb, way):
+    nb.run("""
+        def job():
+            x = torch.tensor([1.0])
+            if nbddp.rank() == 1:
+                breakpoint()
+            dist.all_reduce(x)
+            print("sum", x.item())
+    """)
+    cell, prompts = nb.converse(way, "print('in', nbddp.rank())", lambda: time.sleep(1.5) or "x += 4", "c")
+    assert cell.error is None and "in 1" in cell.stdout and "sum 6.0" in cell.stdout and "rank 1" in prompts[0]
+
+
+def test_several_ranks_take_turns(nb):
+    nb.run("""
+        import getpass
+
+        def job():
+            return input("name? "), getpass.getpass()
+    """)
+    _, prompts = nb.converse("run = launch(job)", *"abcd")
+    assert [prompt[9:] for prompt in prompts] == ["name? ", "Password: "] * 2 and prompts[0][:9] == prompts[1][:9]
+    assert sorted(nb.value("run.rank_values")) == [("a", "b"), ("c", "d")]
+
+
+@pytest.mark.parametrize(
+    "asks", ["input()", "breakpoint()", "next(iter(DataLoader([1], num_workers=1, collate_fn=input)))"]
+)
+def test_with_nobody_to_ask_it_fails_clearly(nb, asks):
+    nb.run(f"from torch.utils.data import DataLoader\ndef job():\n    {asks}\n    return 1")
+    assert "Pass the value in" in nb.fail("launch(job)", "EOFError").error["evalue"]
+
+
+@pytest.mark.parametrize("asks", ["input()", "breakpoint()"])
+def test_an_interrupt_at_a_prompt_stops_the_run(trainer, asks):
+    trainer.run(f"def job():\n    train()\n    {asks}\n    train(10**9)")
+    cell = trainer.start("launch(job)", allow_stdin=True)
+    trainer.client.get_stdin_msg(timeout=60)
+    trainer.interrupt()
+    assert trainer.finish(cell).error["ename"] == "Interrupted" and trainer.value("len(opt.state)") == 4
