@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,9 @@ def lab(tmp_path):
         *("--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
         *("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--log-level=ERROR"),
     ]
+    settings = tmp_path / ".JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
+    settings.mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
     with contextlib.ExitStack() as cleanup:
         server = cleanup.enter_context(subprocess.Popen(command, cwd=tmp_path, env=env))
         cleanup.callback(stop, server)
@@ -115,25 +119,60 @@ def test_a_launch_and_a_cell_are_live_and_survive_a_reload(lab):
 
     lab.open(
         "run = nbddp.notebook_launch(train, args=(8,), nprocs=4, devices='cpu')",
-        "%%ddp 2 --devices cpu\nmine = nbddp.rank()\ntrain(1)\nmodel",
+        "%%ddp 2 --devices cpu\nmine = nbddp.rank()\ntrain(1)\n"
+        "for step in range(9):\n"
+        "    nbddp.log({'<script>document.title=1</script> $a$': step if step != 5 else float('nan')})\nmodel",
     )
     lab.command("notebook:run-all-cells")
-    live = lab.output(1).locator(".jupyter-widgets.widget-vbox").first
-    for count in (1, 4):
-        expect(live).to_contain_text(f"{count}/8")
+    live, curves = lab.output(1).locator(".jupyter-widgets.widget-vbox").first, set()
+    for count in (1, 5):
+        expect(live).to_contain_text(re.compile(f"epochs[{count}-7]/8"))
+        curves.add(live.locator("polyline").first.get_attribute("points"))
+    assert len(curves) == 2
     lab.screenshot(1, "live")
-    expect(lab.output(2)).to_contain_text("Sequential(")
-    expect(lab.output(2)).to_contain_text("Differ between ranks")
+    for text in ("Sequential(", "Differ between ranks", "<script>document.title=1</script> $a$", "nan at step 5"):
+        expect(lab.output(2)).to_contain_text(text)
+    assert lab.page.title() != "1"
     lab.screenshot(2, "cell")
 
     lab.command("docmanager:save")
     wait_until(lambda: "Sequential(\\n" in (lab.folder / "a.ipynb").read_text())
     lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     lab.load()
-    expect(lab.output(1)).to_contain_text("finished")
-    expect(lab.output(1)).to_contain_text("8/8")
+    expect(lab.output(1)).to_contain_text(re.compile("finished.*8/8"))
+    expect(lab.output(1).locator("polyline").first).to_be_visible()
     expect(lab.output(1).locator(".jupyter-widgets")).to_have_count(0)
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
-    expect(lab.page.locator("body[data-jp-theme-light='false']")).to_be_visible()
+    expect(lab.page.locator("body[data-jp-theme-light='false']")).to_have_count(1)
     expect(lab.page.locator("#jupyterlab-splash")).to_have_count(0)
     lab.screenshot(1, "reloaded-dark")
+
+    # As a colleague would open it: the signature no longer fits, so the HTML is sanitised.
+    saved = (lab.folder / "a.ipynb").read_text()
+    (lab.folder / "a.ipynb").write_text(saved.replace("mine = ", "own = "))
+    lab.load()
+    expect(lab.output(1).locator("img").first).to_be_visible()
+    lab.screenshot(1, "untrusted")
+
+
+def test_the_stop_button_of_a_background_run(lab):
+    from playwright.sync_api import expect
+
+    lab.open(
+        "def job():\n    while nbddp.rank() and not os.path.exists('gate'): time.sleep(0.1)\n"
+        "    nbddp.barrier()\n    print('later')\n    train(1000)\n\n"
+        "run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', background=True)",
+        "print('free')",
+    )
+    lab.command("notebook:run-all-cells")
+    expect(lab.output(2)).to_contain_text("free")
+    expect(lab.output(1)).to_contain_text("rank 0 waits in barrier")
+    lab.screenshot(1, "hang")
+    (lab.folder / "gate").touch()
+    expect(lab.output(1)).to_contain_text(re.compile("loss.*later"))
+    expect(lab.output(1)).not_to_contain_text("No progress")
+    lab.output(1).get_by_role("button", name="Stop").click()
+    expect(lab.output(1)).to_contain_text("Stopped between two iterations")
+    expect(lab.output(1).get_by_role("button", name="Stop")).to_have_count(0)
+    expect(lab.output(2)).not_to_contain_text("later")
+    lab.screenshot(1, "stopped")

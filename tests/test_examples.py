@@ -11,7 +11,11 @@ ROOT = pathlib.Path(__file__).parent.parent
 
 def run_notebook(kernel, name):
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
-    return [kernel.run(cell.source) for cell in notebook.cells if cell.cell_type == "code"]
+    cells = []
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        raises = "raises-exception" in cell.metadata.get("tags", ())
+        cells.append(kernel.fail(cell.source, "RuntimeError") if raises else kernel.run(cell.source))
+    return cells
 
 
 def test_quickstart(new_kernel):
@@ -30,6 +34,14 @@ def test_cell_magic(new_kernel):
     cells = run_notebook(kernel, "cell_magic.ipynb")
     assert not any(cell.stderr for cell in cells) and "4 ranks" in cells[-2].stdout
     assert kernel.value("difference") < 1e-4 and kernel.value("accuracy()") > 0.85
+    kernel.check_clean()
+
+
+def test_debugging(new_kernel):
+    kernel = new_kernel(prelude="")
+    _, stopped, failed, hung, stacks = run_notebook(kernel, "debugging.ipynb")
+    assert "between two iterations" in stopped.stdout and "Raised on rank 1" in failed.traceback
+    assert any("ranks 0, 2 wait in all_reduce" in page for page in hung.pages) and "time.sleep(9)" in stacks.stdout
     kernel.check_clean()
 
 

@@ -120,3 +120,29 @@ def test_cells_keep_the_model_on_the_gpus_and_recover(gpus):
     gpus.run(f"{magic}assert model.head.bias.is_cuda\nfit(net, opt, 2, 2)")
     gpus.run("assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)")
     assert "GPU memory" in gpus.run("launch(int)").notes[0]
+
+
+@pytest.mark.gpu
+def test_out_of_memory_names_who_holds_it(nb):
+    nb.run("held = torch.zeros(1 << 28, device='cuda')")
+    cell = nb.fail("launch(lambda: torch.zeros(1 << 40, device='cuda'), nprocs=1, devices=[0])", "OutOfMemoryError")
+    assert "GiB  this notebook's kernel" in cell.traceback
+    nb.run("del held\ntorch.cuda.empty_cache()")
+
+
+@pytest.mark.gpu
+def test_a_ranks_row_has_gpu_memory_and_load(nb):
+    cell = nb.run(
+        "launch(lambda: (torch.ones(1 << 24, device='cuda').sum().item(), time.sleep(1)), nprocs=1, devices=[0]);"
+    )
+    assert any("on the GPU" in page and "% load" in page for page in cell.pages)
+
+
+@pytest.mark.gpu(count=2)
+def test_uneven_data_and_a_stop_in_a_stuck_collective_over_nccl(trainer):
+    assert "uneven" in trainer.fail("launch(lambda: train(3 + nbddp.rank()), devices=[0, 1])", "WorkerError").traceback
+    trainer.run("def job():\n    train(3), print('going'), time.sleep(600) if nbddp.rank() else train()")
+    cell = trainer.start("launch(job, devices=[0, 1])")
+    trainer.wait_for_output(cell, "going")
+    trainer.interrupt()
+    assert "are updated" in trainer.finish(cell).error["evalue"]

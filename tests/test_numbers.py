@@ -105,3 +105,13 @@ def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
         assert launch(flags).value == flags() == (False, False, True)
     """)
     assert len(cell.notes) == 1 and "slow" in cell.notes[0]
+
+
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+def test_step_hooks_run_under_a_scheduler(trainer, name):
+    trainer.run(f"""
+        opt, calls = torch.optim.{name}(model.parameters()), []
+        opt.register_step_post_hook(lambda *_: calls.append(1))
+        sched = torch.optim.lr_scheduler.StepLR(opt, 1)
+        assert launch(lambda: (fit(nbddp.prepare(model), opt, 3, 0, sched), len(calls))[1]).value == 3
+    """)

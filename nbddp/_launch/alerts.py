@@ -40,7 +40,7 @@ class Alerts:
     def hear_stderr(self, rank: int, text: str) -> None:
         *lines, rest = (self._partial.get(rank, "") + text).split("\n")
         self._partial[rank] = rest[-1000:]
-        for line in filter(_ALARMING.search, lines if _ALARMING.search(text) or len(lines) == 1 else ()):
+        for line in filter(_ALARMING.search, lines):
             key = re.sub(r"\d+", "", line)  # times, ranks and process ids
             if rank in self._shown:
                 self._waiting.pop(key, None)

@@ -47,11 +47,11 @@ def launch(
     state = RunState(sending.name_of(fn), options.where, options.nprocs, options.seed or 0, options.gpus)
     state.in_background = background
     mirror = Mirror(in_kernel=True, watch=background and in_place)
-    with contextlib.ExitStack() as cleanup:
+    with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
         outbox = cleanup.enter_context(parcel.Outbox(mirror))
         watcher = watch(state)
-        with runs.sending(state, outbox, watcher):
+        with sending.shown(state, outbox, watcher, interrupts):
             payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
             writeback.refuse_spread(payload.models)
             plan = start.Plan(options, start.draw_seed(options.seed), start.surroundings())
@@ -60,16 +60,16 @@ def launch(
         for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
             watcher.note(note)
         call = messages.Call(span, pass_rank, in_place)
-        interrupts = Interrupts(in_background=background)
-        job = Launch(plan, state, watcher, interrupts, call, mirror, payload, outbox.segment, cleanup.pop_all())
-
-    if background:
-        Background(job, state, watcher, interrupts).start()
-        return run
-    with interrupts, contextlib.closing(watcher), contextlib.closing(job):
-        job.supervise()
-        error = job.conclude()
-        job.wind_down()
+        stops = Interrupts(in_background=True) if background else interrupts
+        job = Launch(plan, state, watcher, stops, call, mirror, payload, outbox.segment, cleanup.pop_all())
+        if background:
+            stops.count = interrupts.count
+            Background(job, state, watcher, stops).start()
+            return run
+        with contextlib.closing(watcher), contextlib.closing(job):
+            job.supervise()
+            error = job.conclude()
+            job.wind_down()
     if error is not None:
         raise error
     if interrupts.count:

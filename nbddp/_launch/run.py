@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,8 +15,6 @@ from nbddp._protocol import messages
 if TYPE_CHECKING:
     from nbddp._launch.background import Background
     from nbddp._launch.remains import Remains
-    from nbddp._launch.supervisor import Watcher
-    from nbddp._transfer.parcel import Outbox
 
 Status = Literal["running", "finished", "stopped", "failed"]
 
@@ -209,28 +206,6 @@ def begin(state: RunState) -> Run:
     global _last, _remains
     _last, _remains = Run(state), None
     return _last
-
-
-@contextlib.contextmanager
-def sending(state: RunState, outbox: Outbox, watcher: Watcher) -> Iterator[None]:
-    """Show the progress of writing a large payload. A job that is refused here is no run, and `last_run` stays."""
-
-    def progress(done: int, total: int) -> None:
-        state.sent = done, total
-        watcher.refresh()
-
-    state.phase, outbox.progress = "sending", progress
-    try:
-        yield
-    except KeyboardInterrupt:
-        state.end("stopped", "Stopped while sending. The notebook's objects are as they were.")
-        watcher.close()
-        raise errors.Interrupted(state.outcome, begin(state)) from None
-    except BaseException:
-        state.end("failed")
-        watcher.close()
-        raise
-    state.phase, outbox.progress = "starting", None
 
 
 def note_failure(remains: Remains) -> None:

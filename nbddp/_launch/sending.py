@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import pickle
 import types
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
 from nbddp._launch import user_modules
+from nbddp._launch.errors import Interrupted
+from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.placeholder import Placeholder, explanation
+from nbddp._launch.run import RunState, begin
+from nbddp._launch.supervisor import Watcher
 from nbddp._transfer import code, kinds, paths, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey
 from nbddp._transfer.parcel import Outbox
@@ -152,3 +157,26 @@ def add_names_looked_up(
             extra = mirror.survey(names=[name])
             if all(entry.error is None or (cell and type(entry.obj) is Placeholder) for entry in extra.entries):
                 survey.merge(extra)
+
+
+@contextlib.contextmanager
+def shown(state: RunState, outbox: Outbox, watcher: Watcher, interrupts: Interrupts) -> Iterator[None]:
+    """Around packing, which shows its progress. A job that is refused here is no run, and `last_run` stays."""
+
+    def progress(done: int, total: int) -> None:
+        state.sent = done, total
+        watcher.refresh()
+
+    state.phase, outbox.progress = "sending", progress
+    try:
+        with interrupts.raising():
+            yield
+        interrupts.check()  # one that landed in a finalizer was swallowed
+    except BaseException:
+        outcome = "Stopped while sending. The notebook's objects are as they were." if interrupts.count else ""
+        state.end("stopped" if outcome else "failed", outcome)
+        watcher.close()
+        if interrupts.count:
+            raise Interrupted(outcome, begin(state)) from None
+        raise
+    state.phase, outbox.progress = "starting", None

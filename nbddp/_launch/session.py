@@ -68,19 +68,18 @@ class Session:
             self.ranks.close()
 
     @contextlib.contextmanager
-    def exchange(self, state: RunState, watcher: Watcher) -> Iterator[Exchange]:
+    def exchange(self, state: RunState, watcher: Watcher, interrupts: Interrupts) -> Iterator[Exchange]:
         """Starts the ranks if need be."""
-        with Interrupts() as interrupts:
-            if self.ranks is None:
-                self._surroundings = start.surroundings()
-                self.ranks = start.start_ranks(
-                    start.Plan(self.options, state.seed, self._surroundings), interrupts, watcher
-                )
-            with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts)) as supervisor:
-                try:
-                    yield Exchange(self, supervisor, interrupts)
-                finally:
-                    supervisor.say_alerts(last=True)
+        if self.ranks is None:
+            self._surroundings = start.surroundings()
+            self.ranks = start.start_ranks(
+                start.Plan(self.options, state.seed, self._surroundings), interrupts, watcher
+            )
+        with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts)) as supervisor:
+            try:
+                yield Exchange(self, supervisor, interrupts)
+            finally:
+                supervisor.say_alerts(last=True)
 
     def new_surroundings(self) -> messages.Surroundings | None:
         old, self._surroundings = self._surroundings, start.surroundings()

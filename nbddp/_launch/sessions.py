@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from nbddp._launch import gpu_holders, options, places, start, writeback
+from nbddp._launch import gpu_holders, options, places, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.errors import Interrupted
+from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Needs, Plan
 from nbddp._launch.run import RunState
 from nbddp._launch.session import Exchange, RanksLost, Session, with_imports
@@ -124,8 +125,8 @@ def run_cell(
     is_new, where = session.ranks is None, session.options
     state = RunState("%%ddp", where.where, where.nprocs, session.seed, where.gpus, shown, is_cell=True)
     watcher = watch(state)
-    with parcel.Outbox(session.ledger.mirror) as outbox:
-        with runs.sending(state, outbox, watcher):
+    with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox:
+        with sending.shown(state, outbox, watcher, interrupts):
             plan = session.ledger.plan(needs)
             notes = _check_orphans(plan, needs)
             writeback.refuse_spread({name: each for name, each in plan.bindings.items() if isinstance(each, nn.Module)})
@@ -140,7 +141,7 @@ def run_cell(
                 watcher.note(note)
             _news.clear()
             try:
-                error = _exchange(session, state, watcher, lambda exchange: exchange.run(plan, outbox, spans, reseed))
+                error = _exchange(session, state, watcher, interrupts, lambda it: it.run(plan, outbox, spans, reseed))
             except BaseException as lost:
                 error = lost
             if type(error) is Interrupted or (isinstance(error, KeyboardInterrupt) and not state.outcome):
@@ -173,9 +174,11 @@ def _check_orphans(plan: Plan, needs: Needs) -> list[str]:
     return notes
 
 
-def _exchange(session: Session, state: RunState, watcher: Watcher, action: Callable[[Exchange], _T]) -> _T:
+def _exchange(
+    session: Session, state: RunState, watcher: Watcher, interrupts: Interrupts, action: Callable[[Exchange], _T]
+) -> _T:
     try:
-        with session.exchange(state, watcher) as exchange:
+        with session.exchange(state, watcher, interrupts) as exchange:
             return action(exchange)
     except BaseException as raised:
         error = raised.error if isinstance(raised, RanksLost) else raised
@@ -194,7 +197,8 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
         raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
     where = session.options
     state = RunState("%ddp", where.where, where.nprocs, session.seed, where.gpus, is_cell=True)
-    return _exchange(session, state, watch(state), action)
+    with Interrupts() as interrupts:
+        return _exchange(session, state, watch(state), interrupts, action)
 
 
 def pull(name: str, rank: int, watch: Watch) -> None:

@@ -1,13 +1,16 @@
-"""An optimizer's state belongs on the device of its parameters, and torch does not move it with them."""
+"""What an optimizer needs after a move to another device or process."""
 
 from __future__ import annotations
 
+import operator
+import sys
 from typing import Any
 
 import torch
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Its state belongs on the device of its parameters, and torch does not move it with them."""
     for group in optimizer.param_groups:
         # As in Optimizer.load_state_dict: the step count stays on the CPU, except for these kernels.
         counts_on_device = group.get("fused") or group.get("capturable")
@@ -24,3 +27,17 @@ def _moved(value: Any, device: torch.device) -> Any:
     if type(value) is list:
         value[:] = [_moved(item, device) for item in value]  # LBFGS keeps its history in lists
     return value
+
+
+def reduce_hooked_step(function: Any) -> tuple[Any, ...] | None:
+    """A scheduler holds `Adam.step`. Where no Adam was made yet, that name gives a step that runs no hooks."""
+    if not vars(function).get("hooked") or not function.__qualname__.endswith(".step"):
+        return None
+    owner = operator.attrgetter(function.__qualname__.removesuffix(".step"))(sys.modules[function.__module__])
+    return _hooked_step, (owner,)
+
+
+def _hooked_step(cls: Any) -> Any:
+    if hasattr(cls, "_patch_step_function"):
+        object.__new__(cls)._patch_step_function()
+    return cls.step

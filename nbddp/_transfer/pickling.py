@@ -12,7 +12,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbddp._transfer import code, memory, reducers, tensors, wrappers
+from nbddp._transfer import code, memory, optimizers, reducers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.segment import MAPPED_FROM, Segment, Span
 
@@ -98,7 +98,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function(self, function: types.FunctionType) -> Any:
         if code.importable(function):
-            return NotImplemented
+            return optimizers.reduce_hooked_step(function) or NotImplemented
         if wrappers.compiled_from(function) is not None:
             return self._wrapper(function)
         scope: Any = code.library_of(function)
