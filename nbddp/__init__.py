@@ -18,6 +18,8 @@ if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
     from nbddp._launch.errors import Interrupted, WorkerError
     from nbddp._launch.run import Run, last_run
+    from nbddp._launch.stored import load_run
+    from nbddp._training.checkpoints import restore, save
     from nbddp._training.collectives import barrier, broadcast, gather, main_first, mean
     from nbddp._training.loading import loader
     from nbddp._training.logging import log
@@ -36,6 +38,7 @@ __all__ = [
     "gather",
     "is_main",
     "last_run",
+    "load_run",
     "loader",
     "local_rank",
     "log",
@@ -44,6 +47,8 @@ __all__ = [
     "notebook_launch",
     "prepare",
     "rank",
+    "restore",
+    "save",
     "scale_lr",
     "spawn",
     "world_size",
@@ -52,7 +57,7 @@ __all__ = [
 # Names load on first use, so that the import is quick and a rank never loads the kernel's side.
 _HOMES = (
     *("_training.ranks", "_training.logging", "_training.wrapping", "_training.loading"),
-    *("_training.collectives", "_launch.run", "_launch.errors", "_api"),
+    *("_training.collectives", "_training.checkpoints", "_launch.run", "_launch.errors", "_launch.stored", "_api"),
 )
 
 if not _typing.TYPE_CHECKING:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
-from nbddp._launch import errors, options
+from nbddp._launch import errors, keeper, options
 from nbddp._launch.launch import launch
 from nbddp._launch.run import Run
 from nbddp._notebook import display as displays
@@ -29,6 +30,10 @@ def notebook_launch(
     in_place: bool = True,
     background: bool = False,
     display: Display | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool | str | os.PathLike[str] = False,
+    overwrite: bool = False,
+    max_restarts: int = 0,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, and update the notebook's models from rank 0.
 
@@ -46,6 +51,10 @@ def notebook_launch(
     in_place: False leaves the notebook's objects as they are; `run.weights` has the result.
     background: return at once and leave the kernel free. `run.wait()` or `run.stop()` then updates the notebook.
     display: "auto", "widget", "html", "text" or "none". Default: $NBDDP_DISPLAY, or "auto".
+    run_dir: a folder for the metrics, the logs and the checkpoints of `nbddp.save`.
+    resume: True goes on with the run in `run_dir`; a path goes on from another run's checkpoint.
+    overwrite: replace the run in `run_dir`.
+    max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
     """
     try:
         return _launch(False, **locals())
@@ -69,6 +78,10 @@ def spawn(
     in_place: bool = True,
     background: bool = False,
     display: Display | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool | str | os.PathLike[str] = False,
+    overwrite: bool = False,
+    max_restarts: int = 0,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     try:
@@ -78,17 +91,17 @@ def spawn(
         raise
 
 
-def _launch(
-    pass_rank: bool, fn: Any, args: Any, kwargs: Any, in_place: Any, background: Any, display: Any, **of_ranks: Any
-) -> Run:
+def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> Run:
     options.check_platform()
     return launch(
         fn,
         args,
         {} if kwargs is None else kwargs,
-        options.resolve(**of_ranks),
         pass_rank=pass_rank,
-        in_place=options.check_flag("in_place", in_place),
-        background=options.check_flag("background", background),
-        watch=displays.choose(options.check_display(display)),
+        in_place=options.check_flag("in_place", given.pop("in_place")),
+        background=options.check_flag("background", given.pop("background")),
+        watch=displays.choose(options.check_display(given.pop("display"))),
+        wish=keeper.check_wish(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
+        max_restarts=options.check_restarts(given.pop("max_restarts")),
+        options=options.resolve(**given),
     )

@@ -217,7 +217,10 @@ class Kernel:
     def check_clean(self):
         wait_until(lambda: not self.ranks(), 5)  # a loader worker is killed with its rank, but not waited for
         assert len(self.hosts()) <= 1
-        links = [os.readlink(entry) for entry in os.scandir(f"/proc/{self.process.pid}/fd") if entry.is_symlink()]
+        links = []
+        for entry in os.scandir(f"/proc/{self.process.pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens files for a moment
+                links.append(os.readlink(entry))
         assert not [link for link in links if "memfd:nbddp" in link]
         assert not self.scratch_files()
 

@@ -282,3 +282,47 @@ def test_what_is_set_on_the_wrapper_reaches_the_model(trainer):
 
         assert launch(job).value == 2 and (model.dim, model.classes, model.seen) == (64, ["a"], 1)
     """)
+
+
+@pytest.mark.parametrize("extra", ["", "model.register_buffer('other', torch.ones(1))"])
+def test_exact_predictions_through_batchnorm_after_training_are_one_processs(trainer, extra):
+    trainer.run(f"""
+        model = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+        {extra}
+
+        def job(wrap):
+            net = wrap(model)
+            fit(net, opt, 3)
+            if wrap is nbddp.prepare:
+                with torch.no_grad():
+                    outputs = [net.eval()(x) for x in nbddp.loader(X[:13], 2, exact=True)]
+                return nbddp.gather(torch.cat(outputs), cat=True)
+
+        plain = launch(job, DDP, nprocs=3, in_place=False)
+        run = launch(job, nbddp.prepare, nprocs=3)
+        assert_close(run.value, model(X[:13]))
+        assert same(plain.weights, run.weights)
+    """)
+
+
+def test_a_gan_compiled_models_and_nested_state_dicts(trainer):
+    trainer.run("""
+        generator, critic = Net(), nn.Linear(1, 1)
+        holder = nn.ModuleDict({"inner": generator})
+
+        def job():
+            make, judge = nbddp.prepare(torch.compile(generator, backend="eager")), nbddp.prepare(critic, broadcast_buffers=False)
+            opts = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (judge, make)]
+            for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 16, limit=3):
+                for opt, loss in zip(opts, [lambda: judge(make(x).detach() - y), lambda: -judge(make(x))]):
+                    opt.zero_grad(), loss().mean().backward(), opt.step()
+            outer = nn.ModuleDict({"inner": make})
+            assert outer.state_dict().keys() == holder.state_dict().keys()
+            outer.load_state_dict(holder.state_dict()), holder.load_state_dict(outer.state_dict())
+            return snapshot(generator), snapshot(critic)
+
+        run = launch(job)
+        assert all(map(same, *run.rank_values)) and set(run.all_weights) == {"holder", "critic"}
+        assert same(run.value[0], snapshot(generator))
+    """)

@@ -37,6 +37,13 @@ class RankView:
     def is_running(self) -> bool:
         return self.state in ("starting", "running")
 
+    @property
+    def awaits_all(self) -> bool:
+        """At the start of `save` or `restore`, which no rank leaves before all have come."""
+        return self.state == "running" and any(
+            each.function == "_arrive" and "nbddp" in each.file for each in self.stack
+        )
+
     def feel(self, pulse: messages.Pulse) -> None:
         old, now = self.pulse, time.monotonic()
         if old is None or (old.iterations, old.draws, old.collectives) != (
@@ -81,6 +88,17 @@ class RankView:
             return None  # it is computing
         return on_stack or next(iter((pending or {}).values()), None)
 
+    def waits_for(self, other: RankView) -> bool:
+        """In a collective that the other has not begun."""
+        groups = self.is_ahead_of(other)
+        if not groups or self.inspection is None or self.pulse is None or self.state != "running":
+            return False
+        if self.inspection.pending is not None:
+            return not self.inspection.pending.keys().isdisjoint(groups)
+        # gloo counts sends too, so a higher count alone is proof only on GPUs.
+        on_gpu = self.pulse.usage.gpu_memory is not None
+        return on_gpu or places.collective(self.stack) not in (None, places.BACKWARD, *_NEEDS_A_PEER)
+
     def is_ahead_of(self, other: RankView) -> list[str]:
         """The groups in which it has begun a collective that the other has not."""
         if self.pulse is None or other.pulse is None:
@@ -95,7 +113,7 @@ def to_inspect(views: Sequence[RankView]) -> list[int]:
     stalled = still_for(views) > NOTICE_AFTER - 1
     for rank, view in enumerate(views):
         if view.state == "running" and now > view.inspected + _INSPECT_EVERY:
-            left_alone = any(view.is_ahead_of(other) for other in views if not other.is_running)
+            left_alone = any(view.is_ahead_of(other) for other in views if not other.is_running or other.awaits_all)
             if stalled or (left_alone and now > view.moved + _SUSPECT_AFTER):
                 view.inspected = now
                 due.append(rank)
@@ -112,15 +130,24 @@ def stranded(views: Sequence[RankView]) -> tuple[int, int] | None:
     for rank, view in enumerate(views) if over else ():
         if view.state != "running" or view.pulse is None:
             continue
-        on_stack = places.collective(view.stack)
-        if len(over) == len(views) - 1 and on_stack in _NEEDS_A_PEER and view.heard > view.moved + 1:
+        if (
+            len(over) == len(views) - 1
+            and places.collective(view.stack) in _NEEDS_A_PEER
+            and view.heard > view.moved + 1
+        ):
             return over[0], rank
-        for other in over if view.inspection is not None else ():
-            groups, pending = view.is_ahead_of(views[other]), view.inspection.pending  # type: ignore[union-attr]
-            # gloo counts sends too, so a higher count alone is proof only on GPUs.
-            sure = view.pulse.usage.gpu_memory is not None or on_stack not in (None, places.BACKWARD, *_NEEDS_A_PEER)
-            if groups and (sure if pending is None else not pending.keys().isdisjoint(groups)):
+        for other in over:
+            if view.waits_for(views[other]):
                 return other, rank
+    return None
+
+
+def alone_at_checkpoint(views: Sequence[RankView]) -> tuple[int, int] | None:
+    """A rank that waits for all to come to `save` or `restore`, and one that never will."""
+    for rank, view in enumerate(views):
+        for other, absent in enumerate(views) if view.awaits_all else ():
+            if view.heard > absent.moved + _SUSPECT_AFTER and (absent.state == "finished" or absent.waits_for(view)):
+                return rank, other
     return None
 
 

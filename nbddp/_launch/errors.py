@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import types
@@ -22,6 +23,12 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAST_LINES = 20
+
+_ADVICE = {
+    "Too many open files|items of ancdata": "Raise the limit with `ulimit -n` before starting Jupyter, or use "
+    "nbddp.loader, whose batches hold no descriptors.",
+    "shared memory|Bus error": "Enlarge /dev/shm (--shm-size in Docker), or use nbddp.loader, which does not need it.",
+}
 
 _STUB = compile("raise LookupError", "", "exec")
 
@@ -92,6 +99,9 @@ def raised(remote: messages.RemoteError, rank: int, size: int, mirror: Mirror, s
         stand_in = WorkerError(f"rank {rank} called sys.exit({error.code!r}). To end early, return.", rank)
         return stand_in.with_traceback(error.__traceback__)
     error.add_note(f"Raised on rank {rank} of {size}.")
+    for pattern, advice in _ADVICE.items():
+        if re.search(pattern, remote.text):
+            error.add_note(advice)
     return error
 
 
@@ -104,6 +114,12 @@ def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Se
         if remote.explicit_cause:
             error.__cause__ = error.__context__
     return error.with_traceback(traceback_of(remote.frames))
+
+
+def as_text(remote: messages.RemoteError) -> str:
+    stack = [messages.Place(frame.file, frame.line, frame.function) for frame in remote.frames]
+    before = "" if remote.cause is None else f"{as_text(remote.cause)}\nwhich led to\n"
+    return f"{before}{places.listing(stack)}{remote.type_name}: {remote.text}"
 
 
 def traceback_of(frames: list[messages.Frame], variables: Sequence[dict[str, Any]] = ()) -> types.TracebackType | None:

@@ -12,6 +12,7 @@ from nbddp._launch import run as runs
 from nbddp._launch.background import Background
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.keeper import Keeper, Wish
 from nbddp._launch.options import Options
 from nbddp._launch.remains import Remains
 from nbddp._launch.results import Results
@@ -41,6 +42,8 @@ def launch(
     pass_rank: bool,
     in_place: bool,
     background: bool,
+    wish: Wish,
+    max_restarts: int,
     watch: Callable[[RunState], Watcher],
 ) -> Run:
     roots = sending.check_call(fn, args, kwargs, pass_rank=pass_rank)
@@ -54,14 +57,18 @@ def launch(
         with sending.shown(state, outbox, watcher, interrupts):
             payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
             writeback.refuse_spread(payload.models)
-            plan = start.Plan(options, start.draw_seed(options.seed), start.surroundings())
+            keeper = Keeper(state, options, watcher.note)
+            cleanup.callback(keeper.close)
+            resumed = keeper.open(wish)
+            seed = start.draw_seed(resumed if options.seed is None else options.seed)
+            plan = start.Plan(options, seed, start.surroundings(), max_restarts)
         state.seed = plan.seed
         run = runs.begin(state)
         for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
             watcher.note(note)
         call = messages.Call(span, pass_rank, in_place)
         stops = Interrupts(in_background=True) if background else interrupts
-        job = Launch(plan, state, watcher, stops, call, mirror, payload, outbox.segment, cleanup.pop_all())
+        job = Launch(plan, state, watcher, keeper, stops, call, mirror, payload, outbox.segment, cleanup.pop_all())
         if background:
             stops.count = interrupts.count
             Background(job, state, watcher, stops).start()
@@ -85,6 +92,7 @@ class Launch:
         plan: start.Plan,
         state: RunState,
         watcher: Watcher,
+        keeper: Keeper,
         interrupts: Interrupts,
         call: messages.Call,
         mirror: Mirror,
@@ -95,6 +103,7 @@ class Launch:
         self._plan = plan
         self._state = state
         self._watcher = watcher
+        self._keeper = keeper
         self._interrupts = interrupts
         self._call = call
         self._mirror = mirror
@@ -110,26 +119,45 @@ class Launch:
         """Start the ranks, and watch them until the job has ended one way or another."""
         state = self._state
         try:
-            ranks = start.start_ranks(self._plan, self._interrupts, self._watcher)
-            self._supervisor = Supervisor(ranks, state, self._watcher, self._interrupts)
-            self._cleanup.callback(self._supervisor.close)
-            for rank in range(ranks.size):
-                ranks.send(rank, self._call, self._sent.fd)
-            state.phase = "running"
-            state.end(*self._watch(self._supervisor))
+            while (ending := self._attempt()) is None:
+                self._plan = self._plan._replace(restarts=self._plan.restarts + 1)
+                state.restart()
+            state.end(*ending)
         except KeyboardInterrupt:
             state.end("stopped", f"{_TOO_EARLY} {_UNTOUCHED}")
         except Exception as error:
             self._failure = error
             state.end("failed", f"{type(error).__name__}: {error}")
 
-    def _watch(self, supervisor: Supervisor) -> tuple[runs.Status, str]:
+    def _attempt(self) -> tuple[runs.Status, str] | None:
+        """None asks for another."""
+        self._keeper.begin_attempt()
+        ranks = start.start_ranks(self._plan, self._interrupts, self._watcher)
+        supervisor = self._supervisor = Supervisor(ranks, self._state, self._watcher, self._interrupts, self._keeper)
+        for rank in range(ranks.size):
+            ranks.send(rank, self._call, self._sent.fd)
+        self._state.phase = "running"
+        if (ending := self._watch(supervisor)) is None:
+            self._end_ranks()
+            supervisor.close()
+            self._supervisor = None
+        return ending
+
+    def _watch(self, supervisor: Supervisor) -> tuple[runs.Status, str] | None:
         stopping = None
         while len(returned := supervisor.replies(messages.Returned)) < supervisor.ranks.size:
             if self._interrupts.count > 1:
                 self._state.weights = Lost("the ranks were killed")
                 return "stopped", f"The ranks were killed at the second interrupt. {_UNTOUCHED}"
             if (failure := supervisor.first_failure()) is not None:
+                supervisor.log_error(failure)
+                if self._plan.restarts < self._plan.max_restarts and not self._interrupts.count:
+                    saved = self._state.folder is not None and self._state.folder.shelf.last.exists()
+                    self._watcher.note(
+                        f"Restart {self._plan.restarts + 1} of {self._plan.max_restarts}, from the "
+                        f"{'last checkpoint' if saved else 'start'}, since {supervisor.summary_of(failure)}"
+                    )
+                    return None
                 self._salvage(supervisor, failure)
                 if stopping is not None and stopping.unblocked:
                     return "stopped", f"Stopped, but then {supervisor.summary_of(failure)}. {_UNTOUCHED}"
@@ -190,23 +218,26 @@ class Launch:
 
     def wind_down(self) -> None:
         """Let ranks that have returned run their exit handlers, and kill the rest."""
-        if (supervisor := self._supervisor) is None:
-            return
-        ranks, interrupts = supervisor.ranks, self._interrupts.count
+        supervisor, interrupts = self._supervisor, self._interrupts.count
         try:
-            if len(self._returned) == ranks.size:
+            if supervisor is not None and len(self._returned) == supervisor.ranks.size:
                 for _ in supervisor.ticks(_EXIT_WAIT):
-                    if not ranks.alive or self._interrupts.count > min(1, interrupts):
+                    if not supervisor.ranks.alive or self._interrupts.count > min(1, interrupts):
                         break
                 else:
                     self._watcher.note(
                         f"A thread or an exit handler kept a rank alive for {_EXIT_WAIT:.0f} s after the function had "
                         "returned, so it was killed. Close loggers and join threads before returning."
                     )
-                ranks.preload(self._returned[0].message.imported)
+                supervisor.ranks.preload(self._returned[0].message.imported)
         finally:
-            supervisor.record(ranks.close())
-            supervisor.say_alerts(last=True)
+            self._end_ranks()
+            self._keeper.close()
+
+    def _end_ranks(self) -> None:
+        if self._supervisor is not None:
+            self._supervisor.record(self._supervisor.ranks.close())
+            self._supervisor.say_alerts(last=True)
 
     def load(self, *, values: bool = True) -> None:
         """Load the weights and the values, and change nothing in the notebook."""
@@ -238,4 +269,5 @@ class Launch:
         with self._cleanup:
             if self._supervisor is not None:
                 self._supervisor.ranks.close()
+                self._supervisor.close()
                 self._sent.trim()

@@ -21,16 +21,32 @@ Record = tuple[str, int, float, float]  # name, step, value and time
 
 
 class _Series:
-    """One name's records, in columns: a million of them take 28 MB."""
+    """One name's records, in columns: a million of them take 32 MB."""
 
     def __init__(self) -> None:
         self.steps, self.ranks, self.values, self.times = array("q"), array("i"), array("d"), array("d")
+        self.attempts = array("i")
         self.curve = Curve()
 
-    def rows(self) -> list[tuple[int, int, float, float]]:
-        """Step, rank, value and time, in order, so that sums are repeatable."""
+    def add(self, step: int, rank: int, value: float, when: float, attempt: int) -> None:
+        self.steps.append(step)
+        self.ranks.append(rank)
+        self.values.append(value)
+        self.times.append(when)
+        self.attempts.append(attempt)
+        self.curve.add(step, value)
+
+    def all_rows(self) -> Iterator[tuple[int, int, float, float, int]]:
         # Not strict: a background run may be in the middle of adding a record.
-        return sorted(zip(self.steps, self.ranks, self.values, self.times, strict=False), key=itemgetter(0, 1))
+        return zip(self.steps, self.ranks, self.values, self.times, self.attempts, strict=False)
+
+    def rows(self) -> list[tuple[int, int, float, float]]:
+        """Step, rank, value and time, in order, so that sums are repeatable. A later attempt replaces an earlier."""
+        rows = sorted(self.all_rows(), key=itemgetter(0, 1))
+        if len(set(self.attempts)) > 1:
+            latest = {row[:2]: row[4] for row in rows}
+            rows = [row for row in rows if row[4] == latest[row[:2]]]
+        return [row[:4] for row in rows]
 
     def means(self) -> dict[int, float]:
         means = {}
@@ -45,16 +61,44 @@ class Metrics(Mapping[str, list[float]]):
 
     def __init__(self) -> None:
         self._series: dict[str, _Series] = {}
+        self._attempts: dict[int, int] = {}  # by rank
 
     def _add(self, rank: int, records: Iterable[Record]) -> None:
+        attempt = self._attempts.setdefault(rank, 0)
         for name, step, value, when in records:
             series = self._series.get(name) or _Series()
-            series.steps.append(step)
-            series.ranks.append(rank)
-            series.values.append(value)
-            series.times.append(when)
-            series.curve.add(step, value)
+            series.add(step, rank, value, when, attempt)
             self._series[name] = series
+
+    def _start(self, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._attempts[rank] = self._attempts.get(rank, 0) + 1
+
+    def _rewind(self, times: Mapping[int, float]) -> None:
+        """Drop what these ranks logged after these times, in earlier attempts."""
+        kept: dict[str, _Series] = {}
+        for name, series in self._series.items():
+            for step, rank, value, when, attempt in series.all_rows():
+                if when <= times.get(rank, math.inf) or attempt == self._attempts[rank]:
+                    (kept.get(name) or kept.setdefault(name, _Series())).add(step, rank, value, when, attempt)
+        self._series = kept
+
+    def _read(self, lines: Iterable[dict[str, Any]]) -> None:
+        """The lines of a run folder's file."""
+        for line in lines:
+            if "event" not in line:
+                self._add(line["rank"], [(line["name"], line["step"], float(line["value"]), line["time"])])
+            elif line["event"] == "start":
+                self._start(line["ranks"])
+            elif line["event"] == "rewind":
+                self._rewind(dict(zip(line["ranks"], line["times"], strict=True)))
+
+    def _records(self) -> dict[int, list[Record]]:
+        by_rank: dict[int, list[Record]] = {}
+        for name, series in self._series.items():
+            for step, rank, value, when in series.rows():
+                by_rank.setdefault(rank, []).append((name, step, value, when))
+        return by_rank
 
     def _curves(self) -> dict[str, Curve]:
         return {name: series.curve for name, series in self._series.items()}

@@ -63,6 +63,12 @@ def check_seed(seed: Any) -> int | None:
     return None if seed is None else int(seed)
 
 
+def check_restarts(count: Any) -> int:
+    if not _is_whole(count) or count < 0:
+        raise ValueError(f"max_restarts must be a whole number, 0 or more, not {count!r}.")
+    return int(count)
+
+
 def check_display(display: object) -> str:
     name = "display"
     if display is None:

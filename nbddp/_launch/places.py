@@ -38,6 +38,8 @@ def users(stack: Sequence[Place]) -> Place | None:
 def collective(stack: Sequence[Place]) -> str | None:
     """The call into torch.distributed that the stack is in, or the part of DDP that may wait for other ranks."""
     for place in stack:
+        if place.file.endswith("nbddp/_training/checkpoints.py") and place.function in ("save", "restore"):
+            return f"nbddp.{place.function}"
         if place.file.endswith("distributed_c10d.py"):
             return place.function
     if stack and stack[-1].file.endswith("torch/autograd/graph.py"):

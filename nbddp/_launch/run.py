@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from nbddp._launch import errors, places
 from nbddp._launch.activity import RankView
 from nbddp._launch.metrics import Metrics, Record
 from nbddp._protocol import messages
+from nbddp._storage import checkpoints
+from nbddp._storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from nbddp._launch.background import Background
@@ -47,6 +50,8 @@ class RunState:
     outcome: str = ""  # why it failed, or how it stopped
     in_background: bool = False
     control: Background | None = None
+    folder: RunFolder | None = None
+    load_weights: Callable[[], None] | None = None  # of a run that is on disk
     started: float = field(default_factory=time.monotonic)
     ended: float | None = None
     bars: dict[int, messages.Bar] = field(default_factory=dict)
@@ -73,6 +78,10 @@ class RunState:
             if bar.closed and not bar.leave:
                 del self.bars[bar.id]
 
+    def restart(self) -> None:
+        self.phase, self.bars, self.hang = "starting", {}, None
+        self.ranks = [RankView() for _ in range(self.size)]
+
     def end(self, status: Status, outcome: str = "") -> None:
         self.ended, self.outcome, self.hang = time.monotonic(), outcome, None
         for view in self.ranks:
@@ -85,6 +94,19 @@ class Stacks(dict[int, str]):
 
     def __repr__(self) -> str:
         return "".join(f"rank {rank}: {text}" for rank, text in self.items()).rstrip()
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """The paths of what `nbddp.save` wrote, each None until there is one."""
+
+    last: Path | None = None
+    best: Path | None = None
+
+    @property
+    def best_score(self) -> float | None:
+        facts = None if self.best is None else checkpoints.facts(self.best)
+        return None if facts is None else facts["score"]
 
 
 class Run:
@@ -131,7 +153,9 @@ class Run:
     @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
-        if self._loaded().status == "running":
+        if self._state.load_weights is not None:
+            self._state.load_weights()
+        if self._loaded().status == "running" and self._state.ended is None:
             raise RuntimeError("The run is still going. Call run.wait() or run.stop() first.")
         if isinstance(self._state.weights, Lost):
             raise RuntimeError(f"This run has no weights: {self._state.weights.why}.")
@@ -155,6 +179,13 @@ class Run:
                 f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
             )
         return weights[names[0]]
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        """`.last` and `.best`, the paths of the checkpoints in the run's folder, and `.best_score`."""
+        if (folder := self._state.folder) is None:
+            return Checkpoints()
+        return Checkpoints(*(path if path.exists() else None for path in (folder.shelf.last, folder.shelf.best)))
 
     def output(self, rank: int = 0) -> str:
         """All that a rank printed, to stdout and stderr."""

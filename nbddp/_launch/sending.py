@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import pickle
+import re
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.placeholder import Placeholder, explanation
 from nbddp._launch.run import RunState, begin
 from nbddp._launch.supervisor import Watcher
-from nbddp._transfer import code, kinds, paths, wrappers
+from nbddp._transfer import code, kinds, paths, reducers, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey
 from nbddp._transfer.parcel import Outbox
 from nbddp._transfer.payload import Payload
@@ -124,7 +125,9 @@ def refuse_unsendable(mirror: Mirror, roots: Mapping[str, Any], entries: Iterabl
             continue
         if type(entry.obj) is Placeholder:
             raise TypeError(f"Cannot send a placeholder to the ranks: {explanation(entry.obj)}")
-        if paths.is_one_shot(entry):
+        if reducers.lineage(type(entry.error.culprit)) & reducers.KNOW_THEIR_RANK:
+            advice = _where_to_move(entry.error.culprit)
+        elif paths.is_one_shot(entry):
             advice = "An iterator cannot be copied: make it on the ranks, or turn it into a list."
         else:
             advice = (
@@ -132,6 +135,25 @@ def refuse_unsendable(mirror: Mirror, roots: Mapping[str, Any], entries: Iterabl
                 "the objects that this code uses (a class can leave it out in `__getstate__`)."
             )
         raise TypeError(f"Cannot send this to the ranks: {paths.explain(mirror, roots, entry)}\n{advice}")
+
+
+def _where_to_move(culprit: Any) -> str:
+    name = type(culprit).__name__
+    made_by = "Accelerator" if type(culprit).__module__.startswith("accelerate") and name != "PartialState" else name
+    made_by = "Fabric" if "Strategy" in name else made_by
+    cells = code.namespace().get("In")
+    found = [
+        f"`{line.strip()}` (Cell In[{number}], line {at})"
+        for number, cell in enumerate(cells if isinstance(cells, list) else ())
+        if "run_cell_magic('ddp'" not in cell
+        for at, line in enumerate(cell.splitlines(), 1)
+        if re.match(rf"(\S.*)?\b{made_by}\(", line)  # not indented, so not in a function
+    ]
+    return (
+        f"It was set up for the kernel's one process, and each rank would train alone. Move "
+        f"{found[-1] if found else f'the line that makes the {made_by}'} into the function or the %%ddp cell, with the "
+        "lines that use it."
+    )
 
 
 def add_names_looked_up(

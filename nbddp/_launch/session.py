@@ -12,6 +12,7 @@ from nbddp._cluster.local import LocalRanks
 from nbddp._launch import places, start
 from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.keeper import Keeper
 from nbddp._launch.ledger import Ledger, Plan
 from nbddp._launch.options import Options
 from nbddp._launch.run import Lost, RunState
@@ -68,14 +69,14 @@ class Session:
             self.ranks.close()
 
     @contextlib.contextmanager
-    def exchange(self, state: RunState, watcher: Watcher, interrupts: Interrupts) -> Iterator[Exchange]:
+    def exchange(self, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper) -> Iterator[Exchange]:
         """Starts the ranks if need be."""
         if self.ranks is None:
             self._surroundings = start.surroundings()
             self.ranks = start.start_ranks(
                 start.Plan(self.options, state.seed, self._surroundings), interrupts, watcher
             )
-        with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts)) as supervisor:
+        with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts, keeper)) as supervisor:
             try:
                 yield Exchange(self, supervisor, interrupts)
             finally:
@@ -150,6 +151,7 @@ class Exchange:
             over = len(ended) == len(self._everyone)
             if error is None and (failure := supervisor.first_failure(settled=over)) is not None:
                 error, self._blamed = supervisor.error_for(failure, self._ledger.mirror), failure.rank
+                supervisor.log_error(failure)
                 supervisor.state.outcome = supervisor.summary_of(failure)
                 stopping = stopping or Stopping(supervisor, after_error=True)
                 stopping.hurry()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 from torch import nn
@@ -13,6 +13,7 @@ from nbddp._launch import gpu_holders, options, places, sending, start, writebac
 from nbddp._launch import run as runs
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.keeper import Keeper, Wish
 from nbddp._launch.ledger import Needs, Plan
 from nbddp._launch.run import RunState
 from nbddp._launch.session import Exchange, RanksLost, Session, with_imports
@@ -26,6 +27,7 @@ Watch = Callable[[RunState], Watcher]
 
 _session: Session | None = None
 _given: dict[str, Any] = {}  # the options that the last ranks were started with
+_folder: list[str] = []  # that of the last cell, if it had one; later cells go on in it
 _news: list[str] = []  # for the next cell to say
 _assigned: set[str] = set()  # by plain cells since the last sweep, even if to the same object
 # Rank 0's copy of each variable that differed between ranks that are gone, and whether they died.
@@ -69,6 +71,7 @@ def notes_for_a_launch() -> list[str]:
 def stop() -> str:
     """End the ranks, and say what went with them."""
     _given.clear()
+    _folder.clear()
     said = "No ranks are up." if current() is None else f"The ranks have ended. {_end(died=False)}"
     said, _news[:] = " ".join([*_news, said]), []
     return said.strip()
@@ -108,6 +111,8 @@ def resolve(given: dict[str, Any]) -> tuple[dict[str, Any], options.Options]:
 def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) -> Session:
     global _session
     sweep()
+    if fresh:
+        _folder.clear()
     session = current()
     if session is not None and (fresh or session.options != wanted):
         why = "as asked" if fresh else f"as the cell asks for other ones ({wanted.where})"
@@ -120,34 +125,45 @@ def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) 
 
 
 def run_cell(
-    session: Session, cell: CellCode, needs: Needs, *, seed: int | None, shown: Collection[int], watch: Watch
+    session: Session,
+    cell: CellCode,
+    needs: Needs,
+    *,
+    seed: int | None,
+    shown: Collection[int],
+    wish: Wish,
+    watch: Watch,
 ) -> Watcher:
     is_new, where = session.ranks is None, session.options
     state = RunState("%%ddp", where.where, where.nprocs, session.seed, where.gpus, shown, is_cell=True)
     watcher = watch(state)
-    with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox:
+    keeper = Keeper(state, where, watcher.note)
+    with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(keeper):
         with sending.shown(state, outbox, watcher, interrupts):
             plan = session.ledger.plan(needs)
             notes = _check_orphans(plan, needs)
             writeback.refuse_spread({name: each for name, each in plan.bindings.items() if isinstance(each, nn.Module)})
             cell = with_imports(dataclasses.replace(cell, patches=plan.patches), plan.survey.names)
             spans = session.ledger.pack(plan, outbox, cell)
-        reseed = None
-        if is_new or seed is not None:
-            reseed = state.seed = session.seed = start.draw_seed(seed)
+            resumed = keeper.open(Wish(_folder[0], goes_on=True) if wish == Wish() and _folder else wish)
+            if is_new or seed is not None or resumed is not None:
+                seed = state.seed = session.seed = start.draw_seed(resumed if seed is None else seed)
+            keeper.begin_attempt()
         run = runs.begin(state)
         with contextlib.closing(watcher):
             for note in (*_news, *notes, *(start.opening_notes(where) if is_new else ())):
                 watcher.note(note)
             _news.clear()
             try:
-                error = _exchange(session, state, watcher, interrupts, lambda it: it.run(plan, outbox, spans, reseed))
+                with _exchange(session, state, watcher, interrupts, keeper) as exchange:
+                    error = exchange.run(plan, outbox, spans, seed)
             except BaseException as lost:
                 error = lost
             if type(error) is Interrupted or (isinstance(error, KeyboardInterrupt) and not state.outcome):
                 error = Interrupted(str(error) or "Stopped before the ranks were done.", run)
                 state.outcome = str(error)
             state.end(_status_after(error), state.outcome)
+            _folder[:] = [] if state.folder is None else [str(state.folder.path)]
     if error is not None:
         raise error
     return watcher
@@ -174,12 +190,15 @@ def _check_orphans(plan: Plan, needs: Needs) -> list[str]:
     return notes
 
 
+@contextlib.contextmanager
 def _exchange(
-    session: Session, state: RunState, watcher: Watcher, interrupts: Interrupts, action: Callable[[Exchange], _T]
-) -> _T:
+    session: Session, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper
+) -> Iterator[Exchange]:
+    """Ends the session if the exchange does not run its course."""
     try:
-        with session.exchange(state, watcher, interrupts) as exchange:
-            return action(exchange)
+        with session.exchange(state, watcher, interrupts, keeper) as exchange:
+            yield exchange
+        return
     except BaseException as raised:
         error = raised.error if isinstance(raised, RanksLost) else raised
     if session.ranks is not None:
@@ -197,8 +216,10 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
         raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
     where = session.options
     state = RunState("%ddp", where.where, where.nprocs, session.seed, where.gpus, is_cell=True)
-    with Interrupts() as interrupts:
-        return _exchange(session, state, watch(state), interrupts, action)
+    watcher = watch(state)
+    keeper = Keeper(state, where, watcher.note)
+    with Interrupts() as interrupts, _exchange(session, state, watcher, interrupts, keeper) as exchange:
+        return action(exchange)
 
 
 def pull(name: str, rank: int, watch: Watch) -> None:

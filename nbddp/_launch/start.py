@@ -30,6 +30,8 @@ class Plan(NamedTuple):
     options: Options
     seed: int
     surroundings: messages.Surroundings
+    max_restarts: int = 0
+    restarts: int = 0  # so far
 
 
 def opening_notes(options: Options) -> list[str]:
@@ -85,7 +87,7 @@ def start_ranks(plan: Plan, interrupts: Interrupts, watcher: Watcher) -> LocalRa
         interrupts.check()
         watcher.refresh()
 
-    options, seed, around = plan
+    options, seed, around = plan.options, plan.seed, plan.surroundings
     try:
         ranks = LocalRanks(options.nprocs, {**around.env, **options.env}, waiting)
     except host.HostError as error:
@@ -95,7 +97,7 @@ def start_ranks(plan: Plan, interrupts: Interrupts, watcher: Watcher) -> LocalRa
         threads = None
         if not any(name in given for name in host.THREAD_VARIABLES):
             threads = max(1, machine.usable_cores() // options.nprocs)
-        shared = {**_defaults(options, threads, given), **ranks.network_env(), **_torchrun_env(options), **options.env}
+        shared = {**_defaults(options, threads, given), **ranks.network_env(), **_torchrun_env(plan), **options.env}
         distinct = list(dict.fromkeys(options.gpus or ()))
         shared["CUDA_VISIBLE_DEVICES"] = ",".join(options.visible[index] for index in distinct)
         for rank in range(options.nprocs):
@@ -131,15 +133,15 @@ def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> d
     return {name: value for name, value in env.items() if name not in given}
 
 
-def _torchrun_env(options: Options) -> dict[str, str]:
+def _torchrun_env(plan: Plan) -> dict[str, str]:
     return {
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.nprocs)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(plan.options.nprocs)),
         "GROUP_RANK": "0",
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_RESTART_COUNT": str(plan.restarts),
+        "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # whoever opens the store again joins it as a client
         "NBDDP_RANK_OF": str(os.getpid()),
         "MPLBACKEND": "agg",

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import signal
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from nbddp._cluster.local import Event, LocalRanks
-from nbddp._launch import activity, errors, gpu_holders
+from nbddp._launch import activity, errors, gpu_holders, places
 from nbddp._launch.alerts import Alerts
 from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.keeper import Keeper
 from nbddp._launch.mistakes import Mistakes
 from nbddp._launch.prompts import Prompts
 from nbddp._launch.run import RunState
@@ -53,10 +55,14 @@ class Stranded(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, ranks: LocalRanks, state: RunState, watcher: Watcher, interrupts: Interrupts) -> None:
+    def __init__(
+        self, ranks: LocalRanks, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper
+    ) -> None:
         self.ranks = ranks
         self.state = state
         self.watcher = watcher
+        self._keeper = keeper
+        self._for_the_keeper: list[Reply] = []
         self.failures: list[Reply] = []
         self._replies: list[Reply] = []
         self._segments = contextlib.ExitStack()
@@ -69,6 +75,7 @@ class Supervisor:
 
     def close(self) -> None:
         self._segments.close()
+        self._for_the_keeper.clear()
 
     def listen(self, timeout: float = TICK) -> None:
         if self._chatter > _CHATTY:
@@ -76,6 +83,12 @@ class Supervisor:
         events = self.ranks.poll(timeout)
         self._chatter = self._chatter + 1 if any(type(each.message) is messages.Output for each in events) else 0
         self.record(events)
+        while self._for_the_keeper:
+            self.record(self.ranks.poll(0))  # all that the other ranks logged before a save must be on disk first
+            asker, request, segment = self._for_the_keeper.pop(0)
+            with segment or contextlib.nullcontext():
+                self._keeper.answer(request, segment, functools.partial(self.ranks.send, asker))
+            self._note_progress()
         self.say_alerts()
         self._watch_for_a_hang()
         self.watcher.refresh()
@@ -85,6 +98,9 @@ class Supervisor:
 
     def record(self, events: list[Event]) -> None:
         for rank, message, fd in events:
+            if isinstance(message, (messages.AskStanding, messages.Store, messages.Fetch)):
+                self._for_the_keeper.append(Reply(rank, message, None if fd is None else Segment(fd)))
+                continue
             segment = None if fd is None else self._segments.enter_context(Segment(fd))
             if self._record_progress(rank, message):
                 continue
@@ -104,12 +120,14 @@ class Supervisor:
             case messages.Output(stream, text):
                 view.moved = time.monotonic()
                 state.add_output(rank, text)
+                self._keeper.add_output(rank, text)
                 if stream == "stderr":
                     self._alerts.hear_stderr(rank, text)
                 if rank in state.shown:
                     self.watcher.write(rank, stream, text)
             case messages.Alert(key, text):
                 state.add_output(rank, text)
+                self._keeper.add_output(rank, text)
                 if not self._alerts.hear(rank, key, text):
                     self.watcher.write(rank, "stderr", text)
             case messages.Show():
@@ -120,6 +138,10 @@ class Supervisor:
             case messages.Progress(bars, metrics):
                 view.moved = time.monotonic()
                 state.add_progress(rank, bars, metrics)
+                self._keeper.add_metrics(rank, metrics)
+            case messages.Rewind(times):
+                if rank == 0:
+                    self._keeper.rewind(times)
             case messages.Pulse() if view.is_running:
                 view.feel(message)
             case messages.Pulse():
@@ -192,6 +214,12 @@ class Supervisor:
             told = {each.rank for each in self.failures}
             untold = any(view.state == "failed" and rank not in told for rank, view in enumerate(views))
             return None if untold and time.monotonic() < self._first_failure_at + _CAUSE_WAIT else causes[0]
+        if not raised and (pair := activity.alone_at_checkpoint(views)) is not None:
+            call = places.collective(views[pair[0]].stack)
+            explanation = f"Call it on all ranks, not under `if rank == 0`.\nNow {activity.whereabouts(views)}."
+            return Reply(
+                pair[0], Stranded(f"rank {pair[0]} called {call}, and rank {pair[1]} did not. {explanation}"), None
+            )
         if not raised:
             pair = activity.stranded(views) if self.state.phase != "stopping" else None
             return pair and self._stranded(pair[0], activity.whereabouts(views))
@@ -225,6 +253,12 @@ class Supervisor:
         if message.gpu is not None:
             error.add_note(gpu_holders.explain(message.gpu, failure.rank, self.ranks.pids, self.state.gpus))
         return error
+
+    def log_error(self, failure: Reply) -> None:
+        if isinstance(failure.message, messages.Raised):
+            self._keeper.add_error(f"rank {failure.rank} raised\n{errors.as_text(failure.message.error)}")
+        else:
+            self._keeper.add_error(str(self.error_for(failure, Mirror(in_kernel=True))))
 
     def summary_of(self, failure: Reply) -> str:
         """In a line, without loading anything of the user's, so any thread may ask."""

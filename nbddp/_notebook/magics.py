@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._launch import options, run, sessions
+from nbddp._launch import keeper, options, run, sessions
 from nbddp._notebook import cell_source, display, render, shell
 from nbddp._notebook.assignments import MarkAssignments
 from nbddp._protocol import messages
@@ -50,6 +50,9 @@ _CELL.add_argument("--deterministic", action="store_true", default=None)
 _CELL.add_argument("--backend")
 _CELL.add_argument("--timeout", type=float, metavar="SECONDS")
 _CELL.add_argument("--display", choices=options.DISPLAYS)
+_CELL.add_argument("--run-dir", metavar="FOLDER")
+_CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
+_CELL.add_argument("--overwrite", action="store_true")
 
 _LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop")
 _LINE.add_argument("command", choices=["status", "pull", "push", "debug", "stop"])
@@ -82,13 +85,14 @@ def run_cell(line: str, text: str) -> _Result | None:
         if max(shown) >= wanted.nprocs:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.nprocs - 1}.")
         options.check_seed(arguments.seed)
+        wish = keeper.check_wish(arguments.run_dir, arguments.resume, arguments.overwrite)
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
     session = sessions.session_for(given, wanted, fresh=arguments.fresh)
-    watcher: Any = sessions.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, watch=watch)
+    watcher: Any = sessions.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, wish=wish, watch=watch)
     return watcher.result and _Result(watcher.result)
 
 

@@ -104,6 +104,7 @@ class Cells:
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._mirror.round, self._reached, self._in_reach = message.round, [], []
+        self._rank.job += 1
         rich_output.showing = message.shows
         if message.surroundings is not None:
             old, self._surroundings = self._surroundings, message.surroundings

@@ -3,27 +3,62 @@
 from __future__ import annotations
 
 import os
+import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 
 import torch
 
 from nbddp._rank.ddp import note_built, refit, release, take_rank_zeros_values
-from nbddp._transfer.wrappers import Transparent, inner_of, local_of, unwrap
+from nbddp._storage.checkpoints import Standing
 
-__all__ = [
-    "Context",
-    "Transparent",
-    "current",
-    "inner_of",
-    "local_of",
-    "note_built",
-    "refit",
-    "release",
-    "take_rank_zeros_values",
-    "unwrap",
-]
+__all__ = ["Context", "Journal", "Shelf", "current", "note_built", "refit", "release", "take_rank_zeros_values"]
+
+
+class Shelf(Protocol):
+    """Where `save` and `restore` find the run's folder."""
+
+    def standing(self) -> Standing: ...
+
+    def store(self, write: Callable[[BinaryIO], None], *, is_best: bool) -> None: ...
+
+    def fetch(self, which: str) -> dict[str, Any] | None: ...
+
+    def flush_metrics(self) -> None: ...
+
+    def rewind(self, times: dict[int, float]) -> None: ...
+
+    def note(self, text: str) -> None: ...
+
+
+@dataclass
+class Journal:
+    """What was logged and is not yet sent."""
+
+    logged: deque[tuple[str, int, float, float]] = field(default_factory=deque)  # name, step, value and time
+    # The same with a tensor that is still on its way from the GPU, and the event that marks its arrival.
+    in_flight: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
+    next_step: dict[str, int] = field(default_factory=dict)
+
+    def add(self, name: str, step: int | None, value: Any, arrived: Any = None) -> None:
+        at = self.next_step.get(name, 0) if step is None else step
+        self.next_step[name] = at + 1
+        if arrived is None:
+            self.logged.append((name, at, value, time.time()))
+        else:
+            self.in_flight.append((name, at, value, time.time(), arrived))
+
+    def land(self, *, wait: bool) -> None:
+        """For the job's own thread: asking about an event from another would break a CUDA graph's capture."""
+        while self.in_flight and (wait or self.in_flight[0][4].query()):
+            name, step, value, when, arrived = self.in_flight.popleft()
+            arrived.synchronize()
+            self.logged.append((name, step, float(value), when))
+
+    def take(self) -> list[tuple[str, int, float, float]]:
+        return [self.logged.popleft() for _ in range(len(self.logged))]
 
 
 @dataclass
@@ -34,19 +69,11 @@ class Context:
     local_world_size: int
     device: torch.device
     seed: int  # the run's, the same on all ranks
+    shelf: Shelf
     pid: int = field(default_factory=os.getpid)  # loader workers inherit the context, and have another
+    job: int = 0  # the number of the cell, the same on all ranks
     steps: int = 0  # of all optimizers
-    logged: deque[tuple[str, int, float, float]] = field(default_factory=deque)  # name, step, value and time
-    # The same with a tensor that is still on its way from the GPU, and the event that marks its arrival.
-    in_flight: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
-    next_step: dict[str, int] = field(default_factory=dict)
-
-    def land(self, *, wait: bool) -> None:
-        """For the job's own thread: asking about an event from another would break a CUDA graph's capture."""
-        while self.in_flight and (wait or self.in_flight[0][4].query()):
-            name, step, value, when, arrived = self.in_flight.popleft()
-            arrived.synchronize()
-            self.logged.append((name, step, float(value), when))
+    journal: Journal = field(default_factory=Journal)
 
 
 current: Context | None = None

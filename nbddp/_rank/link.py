@@ -49,7 +49,7 @@ class Link:
     def send(self, message: object, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""
         if context.current is not None and isinstance(message, (messages.Returned, messages.Changes)):
-            context.current.land(wait=True)  # not after an error, when the GPU may be stuck
+            context.current.journal.land(wait=True)  # not after an error, when the GPU may be stuck
         self.flush()
         _libc.fflush(None)
         self._channel.send(message, [segment.fd] if segment is not None else ())
@@ -59,7 +59,10 @@ class Link:
         self._posted.append(message)
 
     def ask(self, message: object, segment: Segment | None = None) -> Any:
-        """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None."""
+        """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None.
+
+        An answer with a file attached is a pair of the value and the file.
+        """
         if not self._busy.is_set() or not self.is_open:
             return None
         with self._asking:
@@ -69,7 +72,7 @@ class Link:
             answer = self.answers.get()
         if answer.refusal is not None:
             raise answer.refusal
-        return answer.value
+        return answer.value if answer.fd is None else (answer.value, Segment(answer.fd))
 
     def show_bar(self, bar: messages.Bar) -> None:
         self._bars[bar.id] = bar
@@ -92,8 +95,7 @@ class Link:
                 with contextlib.suppress(ValueError):  # the user's code closed it
                     stream.flush()  # type: ignore[union-attr]
             bars = [self._bars.pop(key) for key in list(self._bars)]
-            logged = context.current.logged if context.current is not None else deque()
-            metrics = [logged.popleft() for _ in range(len(logged))]
+            metrics = context.current.journal.take() if context.current is not None else []
             if bars or metrics:
                 self._channel.send(messages.Progress(bars, metrics))
             while self._posted:

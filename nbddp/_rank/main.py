@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import io
@@ -112,7 +113,7 @@ class _Rank:
                 case messages.Inspect():
                     self._link.send(messages.Inspection(None if self._world is None else self._world.pending()))
                 case messages.Answer():
-                    self._link.answers.put(received[0])
+                    self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
                 case messages.RunCell():
                     loop.reset()
                     self._inbox.put(received)

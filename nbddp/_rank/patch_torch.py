@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
+import shutil
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +19,12 @@ from torch.utils.data import DistributedSampler, dataloader
 from nbddp._rank import ddp
 from nbddp._rank.group import World
 from nbddp._rank.loop import Loop
+from nbddp._rank.patching import after
+from nbddp._transfer import workers
 
 _init = dist.init_process_group
 _destroy = dist.destroy_process_group
+_AMPLE = 1 << 30  # bytes of /dev/shm
 _INIT_SIGNATURE = inspect.signature(_init)
 
 
@@ -29,6 +33,7 @@ def install(world: World, loop: Loop) -> None:
     _patch_ddp()
     _patch_new_group(world)
     _patch_training(loop)
+    _patch_loader_workers()
 
 
 def _patch_process_group(world: World) -> None:
@@ -103,22 +108,21 @@ def _patch_training(loop: Loop) -> None:
             loop.witness.fed(wrapper, (inputs, named))
 
     register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
-    _after(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", loop.on_batch)
-    _after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
-    _after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
-    _after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
+    after(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", loop.on_batch)
+    after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
+    after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
+    after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
 
 
-def _after(cls: type | None, name: str, then: Callable[..., None]) -> None:
-    """After each call of a method, call `then` with the instance, the result and the arguments."""
-    method = getattr(cls, name, None)
-    if method is None:
+def _patch_loader_workers() -> None:
+    """With the 64 MB of /dev/shm that a container has by default, a worker dies or its batch never arrives."""
+    worker_loop = getattr(dataloader._utils.worker, "_worker_loop", None)
+    if worker_loop is None or not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").total >= _AMPLE:
         return
 
-    @functools.wraps(method)
-    def followed(self: Any, *args: Any, **kwargs: Any) -> Any:
-        result = method(self, *args, **kwargs)
-        then(self, result, *args, **kwargs)
-        return result
+    @functools.wraps(worker_loop)
+    def without_dev_shm(*args: Any, **kwargs: Any) -> None:
+        workers.avoid_dev_shm()
+        worker_loop(*args, **kwargs)
 
-    setattr(cls, name, followed)
+    dataloader._utils.worker._worker_loop = without_dev_shm

@@ -19,15 +19,19 @@ from nbddp._rank import (
     context,
     group,
     imports,
+    patch_accelerate,
     patch_alerts,
+    patch_lightning,
     patch_multiprocessing,
     patch_prompts,
     patch_torch,
     patch_tqdm,
+    patch_transformers,
     rich_output,
 )
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
+from nbddp._rank.shelf import KernelsShelf
 from nbddp._transfer import settings
 
 
@@ -52,12 +56,16 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     if setup.gpu is not None:
         torch.cuda.set_device(device)
     local_size = int(setup.env["LOCAL_WORLD_SIZE"])
-    context.current = context.Context(setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed)
+    context.current = context.Context(
+        setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed, KernelsShelf(link)
+    )
 
     patch_tqdm.install(link)
     rich_output.install(link, shows=setup.rank == 0)
     patch_multiprocessing.install()
     patch_prompts.install(link, loop)
+    for framework in (patch_accelerate, patch_lightning, patch_transformers):
+        framework.install(link)
     with group.without_dns():
         world = group.World(setup, listener_fd)
         world.start()

@@ -121,9 +121,9 @@ class Witness:
     def _sample_weights(self, optimizer: Any, trained: Mapping[nn.Module, str], steps: int) -> None:
         stepped = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         for model, name in trained.items():
-            shared = [each for each in _meant_to_be_equal(model) if id(each) in stepped]
-            if shared:
-                key = name, steps, len(shared), shared[0].numel()
+            places = {at: each for at, each in enumerate(_meant_to_be_equal(model)) if id(each) in stepped}
+            if shared := list(places.values()):
+                key = name, steps, hash(tuple(places))  # ZeRO's inner optimizer steps other ones on each rank
                 self._link.post(messages.Evidence("drift", key, name, fingerprints.of_weights(shared)))
 
 

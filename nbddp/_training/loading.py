@@ -9,15 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
 
 from nbddp._rank import context
-from nbddp._training import collectives, ranks
+from nbddp._training import collectives, positions, randomness, ranks
 from nbddp._training.batches import to_device
-
-# For each length of dataset, the pass that a new loader starts at. A loader that is made anew for each
-# epoch, even over a dataset made anew, then does not repeat its order.
-_next_pass: dict[int, int] = {}
+from nbddp._training.positions import Position
+from nbddp._transfer import workers
 
 
 class _Share(Sampler[int]):
@@ -25,20 +23,13 @@ class _Share(Sampler[int]):
 
     _nbddp_of_one_rank = True
 
-    def __init__(self, dataset: Any, shuffle: bool, exact: bool, drop_last: bool) -> None:
-        self._dataset, self._shuffle, self._exact, self._drop_last = dataset, shuffle, exact, drop_last
-        self._epoch = _next_pass.get(len(dataset), 0) if context.current is not None else 0
-        self._seed_outside = 0
-        if shuffle and context.current is None:
-            self._seed_outside = collectives.broadcast(int(torch.randint(2**31 - 1, (), device="cpu")))
+    def __init__(self, dataset: Any, position: Position, drop_last: bool) -> None:
+        self._dataset, self._position, self._drop_last = dataset, position, drop_last
+        _, self._shuffle, self._exact = position.kind
 
     def set_epoch(self, epoch: int) -> None:
         """Not needed, as each pass has a new order. It makes the next pass that of `epoch`."""
-        self._epoch = epoch
-
-    def count_pass(self) -> None:
-        if self._shuffle:
-            self._epoch = _next_pass[len(self._dataset)] = self._epoch + 1
+        self._position.epoch, self._position.peeked_at = epoch, None
 
     def _places(self) -> range:
         length, rank, size = len(self._dataset), ranks.rank(), ranks.world_size()
@@ -57,10 +48,39 @@ class _Share(Sampler[int]):
         length = len(self._dataset)
         order: Sequence[int] = range(length)
         if self._shuffle:
-            seed = context.current.seed if context.current is not None else self._seed_outside
-            generator = torch.Generator().manual_seed(hash((seed, self._epoch)) % 2**63)
+            generator = torch.Generator().manual_seed(
+                randomness.mix(positions.seed_of(self._position), self._position.epoch)
+            )
             order = torch.randperm(length, generator=generator, device="cpu").tolist()
         return (order[place % length] for place in self._places())
+
+
+class _Batches(BatchSampler):
+    """The rest of a pass, with a seed for each batch. Which worker loads it then makes no difference."""
+
+    position: Position
+
+    def __iter__(self) -> Iterator[list[int]]:
+        position = self.position
+        indices, size, skip = iter(self.sampler), self.batch_size, position.given or 0
+        origin = positions.seed_of(position), position.epoch, ranks.rank()
+        batches = enumerate(iter(lambda: list(itertools.islice(indices, size)), []))
+        return (_Seeded(batch, (*origin, at)) for at, batch in itertools.islice(batches, skip, len(self)))
+
+
+class _Seeded(list[int]):
+    def __init__(self, indices: list[int], origin: tuple[int, ...]) -> None:
+        super().__init__(indices)
+        self._origin = origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A worker unpickles it just before it loads the batch. With no workers, `save` has the random state.
+        return _seed_worker, (list(self), self._origin)
+
+
+def _seed_worker(indices: list[int], origin: tuple[int, ...]) -> list[int]:
+    randomness.seed(randomness.mix(*origin))
+    return indices
 
 
 class _StreamShare(IterableDataset[Any]):
@@ -87,23 +107,35 @@ class Loader(DataLoader[Any]):
     """A DataLoader over one rank's share, whose batches are on that rank's device."""
 
     limit: int | None = None
-    _peeked_at: int | None = None  # the count of optimizer steps, while a pass has given just one batch
+    _position: Position
+    _own_generator: bool
 
     def __iter__(self) -> Any:
-        # A look at one batch is no pass. If only rank 0 took it, the ranks' orders would differ from then on.
-        # With an optimizer step since, it was training, and must not get the same batch again.
-        if self._peeked_at is not None and (context.current is None or self._peeked_at != context.current.steps):
-            self._count_pass()
-        self._peeked_at, device = context.current.steps if context.current is not None else 0, ranks.device()
-        for batch in itertools.islice(super().__iter__(), self.limit):
-            yield batch if device.type == "cpu" else to_device(batch, device)
-            if self._peeked_at is not None:
-                self._count_pass()
-
-    def _count_pass(self) -> None:
-        self._peeked_at = None
-        if isinstance(self.sampler, _Share):
-            self.sampler.count_pass()
+        position, device = self._position, ranks.device()
+        position.per_step = (self.batch_size or 1) * ranks.world_size()
+        resumes = position.resume_at is not None
+        given = position.begin_pass()
+        if self._own_generator:  # torch would draw the workers' seed from the global one, and a resume once more
+            self.generator = torch.Generator().manual_seed(
+                randomness.mix(positions.seed_of(position), position.epoch, -1)
+            )
+        this_pass = self._this_pass = object()
+        try:
+            batches = super().__iter__()
+            for _ in itertools.islice(batches, given if isinstance(self.dataset, IterableDataset) else 0):
+                pass
+            if resumes:
+                position.count_pass()
+                positions.rejoin_random_streams()
+            for batch in itertools.islice(batches, None if self.limit is None else max(0, self.limit - given)):
+                position.given = given = given + 1
+                positions.latest_batch.of = position if torch.is_grad_enabled() else positions.latest_batch.of
+                positions.latest_batch.used &= not torch.is_grad_enabled()
+                yield batch if device.type == "cpu" else to_device(batch, device)
+                position.count_pass()
+        finally:
+            if self._this_pass is this_pass:
+                position.given = None
 
     def __len__(self) -> int:
         return super().__len__() if self.limit is None else min(super().__len__(), self.limit)
@@ -138,11 +170,23 @@ def loader(
     # With no workers the dataset may be on the GPU already, and pinning such a batch is an error.
     options.setdefault("pin_memory", device.type == "cuda" and options["num_workers"] > 0)
     drop_last = bool(options.get("drop_last"))
-    if isinstance(dataset, IterableDataset):
+    if options["num_workers"]:
+        options["worker_init_fn"] = workers.StartWorker(options.get("worker_init_fn"))
+    else:
+        options.pop("prefetch_factor", None)
+
+    is_stream = isinstance(dataset, IterableDataset)
+    position = positions.for_new_loader((-1 if is_stream else len(dataset), bool(shuffle), bool(exact)))
+    if position.seed is None and context.current is None and (shuffle or options["num_workers"]):
+        drawn = int(torch.randint(2**31 - 1, (), device="cpu"))
+        position.seed = collectives.broadcast(drawn) if shuffle else 0 if is_stream else drawn
+    if is_stream:
         made = Loader(_StreamShare(dataset, exact, drop_last), batch_size, **options)
     else:
-        made = Loader(dataset, batch_size, sampler=_Share(dataset, shuffle, exact, drop_last), **options)
-    made.limit = limit
+        made = Loader(dataset, batch_size, sampler=_Share(dataset, position, drop_last), **options)
+        batches = vars(made)["batch_sampler"] = _Batches(made.sampler, int(batch_size), drop_last)
+        batches.position = position
+    made.limit, made._position, made._own_generator = limit, position, options.get("generator") is None
     return made
 
 

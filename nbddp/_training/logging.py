@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import operator
 import os
-import time
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from nbddp._rank import context
+from nbddp._training import standalone
 
 
 def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any) -> None:
     """Record numbers or one-element tensors for `run.metrics`: `log(loss=loss)`, `log({"val/acc": acc})`.
 
     `step` defaults to a count per name. The kernel averages what the ranks logged at the same step, so
-    ranks need not all call this. Outside a launch the values are checked and not kept.
+    ranks need not all call this. Outside a launch the values go to the folder that NBDDP_RUN_DIR names, if any.
     """
     if values is not None:
         if not isinstance(values, Mapping):
@@ -33,19 +33,15 @@ def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, 
         if abs(step) >= 2**63:
             raise ValueError(f"step must fit in 64 bits, and {step} does not.")
     readings = [(name, *_read(name, value)) for name, value in scalars.items()]
-    rank = context.current
-    if rank is None or rank.pid != os.getpid():
+    journal = standalone.journal() if context.current is None else context.current.journal
+    if context.current is not None and context.current.pid != os.getpid():
         return
-    now = time.time()
-    for name, value, copied in readings:
-        at = rank.next_step.get(name, 0) if step is None else step
-        rank.next_step[name] = at + 1
-        if copied is None:
-            rank.logged.append((name, at, value, now))
-        else:
-            rank.in_flight.append((name, at, value, now, copied))
-    if rank.in_flight:
-        rank.land(wait=False)
+    for name, value, arrived in readings:
+        journal.add(name, step, value, arrived)
+    if journal.in_flight:
+        journal.land(wait=False)
+    if context.current is None:
+        standalone.shelf().after_log()
 
 
 def _read(name: Any, value: Any) -> tuple[Any, Any]:

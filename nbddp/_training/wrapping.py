@@ -12,11 +12,14 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._rank import context
-from nbddp._training import ranks
+from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
+from nbddp._transfer import wrappers
+
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
-class _Prepared(context.Transparent):
+class _Prepared(wrappers.Transparent):
     """Looks like the model inside: the same attributes, and the same keys in its state dict."""
 
     def __getattr__(self, name: str) -> Any:
@@ -46,23 +49,23 @@ class _Prepared(context.Transparent):
         return True
 
     def register_buffer(self, *args: Any, **kwargs: Any) -> None:
-        context.unwrap(self).register_buffer(*args, **kwargs)
+        wrappers.unwrap(self).register_buffer(*args, **kwargs)
 
     def register_parameter(self, *args: Any, **kwargs: Any) -> None:
-        context.unwrap(self).register_parameter(*args, **kwargs)
+        wrappers.unwrap(self).register_parameter(*args, **kwargs)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """`torch.save(net)` and `copy.deepcopy(net)` give the bare model, which needs no process group."""
-        return context.unwrap, (self.module,)
+        return wrappers.unwrap, (self.module,)
 
     def _reduce_for_ranks(self) -> tuple[Any, ...]:
         return _arrive, (self.module, self._asked)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return context.unwrap(self).state_dict(*args, **kwargs)
+        return wrappers.unwrap(self).state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        bare = context.unwrap(self)
+        bare = wrappers.unwrap(self)
         for prefix in ("module.", "_orig_mod.", "module."):
             if state_dict and prefix[:-1] not in bare._modules and all(key.startswith(prefix) for key in state_dict):
                 state_dict = state_dict.copy()
@@ -72,7 +75,7 @@ class _Prepared(context.Transparent):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any, **__: Any) -> None:
         """Inside another module: give the keys the path that the loader is about to walk."""
         path, inner = "", self
-        while (deeper := context.inner_of(inner)) is not None:
+        while (deeper := wrappers.inner_of(inner)) is not None:
             path, inner = path + next(iter(inner._modules)) + ".", deeper
         own = "module" in inner._modules
         for key in [key for key in state_dict if key.startswith(prefix)]:
@@ -92,11 +95,26 @@ class Distributed(_Prepared, DistributedDataParallel):
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            return DistributedDataParallel.forward(self, *inputs, **kwargs)
+            output = DistributedDataParallel.forward(self, *inputs, **kwargs)
+            self._after_forward()
+            return output
         # DDP would broadcast the buffers, and hang when one rank evaluates alone or has a batch more.
         if self.device_ids:
             inputs, kwargs = to_device((inputs, kwargs), self.device)
         return self.module(*inputs, **kwargs)
+
+    @torch.compiler.disable
+    def _after_forward(self) -> None:
+        """Share rank 0's BatchNorm statistics now, and not before the next pass, which may be an evaluation's."""
+        positions.latest_batch.used = True
+        if not self.will_sync_module_buffers() or self._join_config.enable or hasattr(self, "buffer_hook"):
+            return
+        buffers = {name: each for name, each in self.module.named_buffers() if name not in self.parameters_to_ignore}
+        # `.data`, since autograd has saved them. Its backward pass does not read them.
+        statistics = [each.data for name, each in buffers.items() if name.rpartition(".")[2] in _STATISTICS]
+        if statistics:
+            self._distributed_broadcast_coalesced(statistics, self.broadcast_bucket_size, 0)
+            self.require_forward_param_sync = len(statistics) < len(buffers)
 
 
 class Alone(_Prepared):
@@ -113,7 +131,7 @@ class Alone(_Prepared):
         self._ready = True
 
     def _distributed(self) -> Any:
-        wrapper = context.local_of(context.unwrap(self)).wrapper
+        wrapper = wrappers.local_of(wrappers.unwrap(self)).wrapper
         if isinstance(wrapper, Distributed) and wrapper.module is self.module:
             return wrapper
         needs_it = ranks.world_size() > 1 and any(parameter.requires_grad for parameter in self.module.parameters())
@@ -122,6 +140,8 @@ class Alone(_Prepared):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if (distributed := self._distributed()) is not None:
             return distributed(*inputs, **kwargs)
+        if torch.is_grad_enabled():
+            positions.latest_batch.used = True
         first = next(self.module.parameters(), None)
         if first is not None and first.is_cuda:
             inputs, kwargs = to_device((inputs, kwargs), first.device)  # as DDP does
@@ -169,7 +189,7 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
     """
     if unknown := ddp_options.keys() - _DDP_OPTIONS:
         raise TypeError(f"prepare has no option {min(unknown)!r}. DDP's are: {', '.join(sorted(_DDP_OPTIONS))}.")
-    while isinstance(module, (context.Transparent, DistributedDataParallel, nn.DataParallel)):
+    while isinstance(module, (wrappers.Transparent, DistributedDataParallel, nn.DataParallel)):
         module = module.module
     if callable(getattr(module, "distribute_models", None)):
         if isinstance(module, nn.Module):
@@ -200,7 +220,7 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
 
 
 def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _Prepared:
-    local = context.local_of(context.unwrap(module))
+    local = wrappers.local_of(wrappers.unwrap(module))
     wrapper = local.wrapper
     if type(wrapper) is not cls:
         if isinstance(wrapper, DistributedDataParallel):
@@ -211,6 +231,11 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
         context.refit(wrapper, module, options)
     else:
         wrapper.module = module
+    if isinstance(wrapper, DistributedDataParallel):
+        buckets.lay_out(wrapper)
+    positions.latest_batch.is_followed |= cls is not Parallel and any(
+        each.requires_grad for each in module.parameters()
+    )
     assert isinstance(wrapper, _Prepared)
     if hasattr(module, "dim"):
         vars(wrapper).pop("dim", None)  # DDP has no use for its own, which would hide the model's
@@ -224,7 +249,7 @@ def _sync_batchnorm(module: nn.Module, device: torch.device) -> None:
         warnings.warn("sync_batchnorm needs GPUs. On the CPU each rank normalises its own batch.", stacklevel=3)
         return
     for layer in layers:
-        local = context.local_of(layer)
+        local = wrappers.local_of(layer)
         local.original_class, local.added = type(layer), ("process_group",)
         layer.__class__ = nn.SyncBatchNorm
         vars(layer)["process_group"] = None

@@ -39,6 +39,16 @@ _BOUND_TO_PROCESS = {
     "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel",
 }
 
+# Each notes, as it is made, which rank of how many it is on.
+KNOW_THEIR_RANK = {
+    *("accelerate.accelerator.Accelerator", "accelerate.state.AcceleratorState", "accelerate.state.PartialState"),
+    *("accelerate.data_loader.DataLoaderAdapter", "accelerate.state.GradientState"),
+    *("transformers.trainer.Trainer", "transformers.training_args.TrainingArguments"),
+    *("lightning.pytorch.trainer.trainer.Trainer", "pytorch_lightning.trainer.trainer.Trainer"),
+    *("lightning.fabric.fabric.Fabric", "lightning_fabric.fabric.Fabric"),
+    *("lightning.fabric.strategies.strategy.Strategy", "lightning_fabric.strategies.strategy.Strategy"),
+}
+
 
 def lineage(cls: type) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
@@ -76,7 +86,7 @@ def _choose(cls: type) -> Reducer | None:
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]
     names = lineage(cls)
-    if names & _BOUND_TO_PROCESS and not issubclass(cls, (io.BytesIO, io.StringIO)):
+    if names & (_BOUND_TO_PROCESS | KNOW_THEIR_RANK) and not issubclass(cls, (io.BytesIO, io.StringIO)):
         return _stream
     if keeps_plain_state(cls):
         return _attributes

@@ -30,6 +30,7 @@ class Local:
     original_class: type | None = None
     added: tuple[str, ...] = ()
     replicated: bool = False  # it was wrapped in DDP, so it is meant to be the same on all ranks
+    gradient_order: list[int] | None = None  # from a checkpoint, for the next wrapper's buckets
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

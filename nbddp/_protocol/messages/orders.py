@@ -133,6 +133,7 @@ class Answer:
 
     value: Any = None
     refusal: BaseException | None = None  # for the rank to raise
+    fd: int | None = None  # of an attached file, once the message has arrived
 
 
 @dataclass

@@ -118,3 +118,29 @@ class Evidence:
     key: Any
     subject: str
     facts: Any
+
+
+@dataclass
+class AskStanding:
+    """Answer with the number of saves so far, the best score and its mode."""
+
+
+@dataclass
+class Store:
+    """The attached segment is a checkpoint for the run's folder."""
+
+    is_best: bool
+
+
+@dataclass
+class Fetch:
+    """Answer with a checkpoint's path, and attach the file; or with None."""
+
+    which: str
+
+
+@dataclass
+class Rewind:
+    """The job went back to a checkpoint, which each rank saved at this time."""
+
+    times: dict[int, float]

@@ -1,0 +1,236 @@
+"""Keeps a run's folder while the run goes on. The kernel does all the writing, so the ranks need not see its disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+from nbddp._launch.metrics import Record
+from nbddp._protocol import messages
+from nbddp._storage import checkpoints, files, records
+from nbddp._storage.folder import RunFolder
+from nbddp._transfer.segment import Segment
+
+if TYPE_CHECKING:
+    from nbddp._launch.options import Options
+    from nbddp._launch.run import RunState
+
+_IN_A_CELL = " In a cell these are --resume and --overwrite. With no --run-dir it goes on in the last cell's folder."
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What the user asked of the folder."""
+
+    run_dir: str | None = None
+    resume: bool | str = False
+    overwrite: bool = False
+    goes_on: bool = False  # a later cell, in the folder of an earlier one
+
+
+def check_wish(run_dir: Any, resume: Any, overwrite: Any) -> Wish:
+    if run_dir is not None and (not isinstance(run_dir, (str, os.PathLike)) or not os.fspath(run_dir)):
+        raise TypeError(f'run_dir must be a path, such as "runs/first", not {run_dir!r}.')
+    if not isinstance(resume, (bool, str, os.PathLike)) or resume == "":
+        raise TypeError(f"resume must be True, False, or the path of a run or a checkpoint, not {resume!r}.")
+    if not isinstance(overwrite, bool):
+        raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
+    if run_dir is None and (resume is True or overwrite):
+        raise ValueError(f"{'overwrite' if overwrite else 'resume'}=True needs a run_dir, to say which run is meant.")
+    if resume is True and overwrite:
+        raise ValueError("resume=True goes on with a run, and overwrite=True deletes it. Choose one.")
+    return Wish(
+        None if run_dir is None else os.fspath(run_dir),
+        resume if isinstance(resume, bool) else os.fspath(resume),
+        overwrite,
+    )
+
+
+class Keeper:
+    def __init__(self, state: RunState, options: Options, note: Callable[[str], None]) -> None:
+        self._state = state
+        self._options = options
+        self._note = note
+        self._cwd = os.getcwd()
+        self._info: dict[str, Any] = {}
+        self._awaits_restore = False
+        self._complained = False
+
+    def open(self, wish: Wish) -> int | None:
+        """Take the folder, or raise having changed nothing. Gives the seed of the run that is resumed."""
+        source = _source(wish)
+        if wish.run_dir is None and source is None:
+            return None
+        folder = RunFolder(wish.run_dir) if wish.run_dir is not None else self._new_folder()
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(folder.close)
+            folder.acquire()
+            earlier = folder.info()
+            if source is not None and source.is_relative_to(folder.path):
+                raise ValueError(
+                    f"{source} is in run_dir itself. Use resume=True, or go on from it in another run_dir."
+                )
+            if earlier is not None and not (wish.resume is True or wish.overwrite or wish.goes_on):
+                raise FileExistsError(
+                    f"{folder.path} already holds a run. Go on with it by resume=True, replace it by overwrite=True, "
+                    "or choose another run_dir." + _IN_A_CELL * self._state.is_cell
+                )
+            if wish.overwrite:
+                folder.clear()
+            if earlier is None or wish.overwrite:
+                folder.write_info({"title": self._state.title, "status": "failed", "seed": None, "ranks": 0})
+            self._info = {} if wish.overwrite else {**(earlier or {}), "status": None}
+            if source is not None:
+                self._take_over(folder, source)
+            if wish.resume:
+                folder.shelf.check()
+                self._state.metrics._read(records.read(folder.metrics))
+                self._awaits_restore = folder.shelf.last.exists()
+            on_error.pop_all()
+        self._state.folder = folder
+        return self._info.get("seed") if wish.resume else None
+
+    def _new_folder(self) -> RunFolder:
+        folder = RunFolder.new(self._cwd, self._state.title)
+        self._note(f"This run's folder is {os.path.relpath(folder.path, self._cwd)}. run_dir names another.")
+        return folder
+
+    def _take_over(self, folder: RunFolder, source: Path) -> None:
+        folder.shelf.take_over(source)
+        other = RunFolder(source.parent.parent)
+        with contextlib.suppress(FileExistsError):  # the checkpoint was moved out of its run
+            self._info = {"seed": (other.info() or {}).get("seed"), "resumed_from": str(source)}
+            if other.metrics.exists():
+                with open(other.metrics, "rb") as original, files.atomically(folder.metrics) as copy:
+                    shutil.copyfileobj(original, copy)
+
+    def begin_attempt(self) -> None:
+        metrics = self._state.metrics
+        metrics._start({*range(self._state.size), *metrics._attempts})
+        if self._state.folder is not None:
+            self._describe(self._state.folder)
+
+    def _describe(self, folder: RunFolder) -> None:
+        state, options = self._state, self._options
+        asked = {name: getattr(options, name) for name in ("nprocs", "gpus", "backend", "timeout", "deterministic")}
+        self._info.update(title=state.title, status="running", seed=state.seed, ranks=state.size, where=state.where)
+        self._info["options"] = {**asked, "env": sorted(options.env)}  # not their values, which may be secrets
+        folder.write_info(self._info)
+        self._append(folder.metrics, records.start(sorted(state.metrics._attempts)))
+        for rank in range(state.size):
+            self._append(folder.log(rank), "")
+
+    def add_output(self, rank: int, text: str) -> None:
+        if self._state.folder is not None:
+            self._append(self._state.folder.log(rank), text)
+
+    def add_metrics(self, rank: int, logged: list[Record]) -> None:
+        if self._state.folder is not None and logged:
+            self._append(self._state.folder.metrics, records.values(rank, logged))
+
+    def add_error(self, text: str) -> None:
+        if self._state.folder is not None:
+            self._append(self._state.folder.errors, f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text.rstrip()}\n\n")
+
+    def _append(self, path: Path, text: str) -> None:
+        assert self._state.folder is not None
+        with self._going_on_regardless(path):
+            self._state.folder.append(path, text)
+
+    @contextlib.contextmanager
+    def _going_on_regardless(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._complained:
+                self._complained = True
+                self._note(
+                    f"Cannot write {path}: {os.strerror(error.errno or 0)}. The run goes on, and keeps all in memory."
+                )
+
+    def rewind(self, times: dict[int, float]) -> None:
+        metrics, folder = self._state.metrics, self._state.folder
+        times = {rank: times.get(rank, 0.0) for rank in (*times, *metrics._attempts)}
+        metrics._rewind(times)
+        if folder is not None:
+            self._append(folder.metrics, records.rewind(times))
+
+    def answer(self, request: Any, segment: Segment | None, send: Callable[..., None]) -> None:
+        """To a rank's `AskStanding`, `Store` or `Fetch`. `send` takes the answer, and a descriptor to attach."""
+        try:
+            if isinstance(request, messages.Fetch):
+                return self._fetch(request.which, send)
+            shelf = self._shelf()
+            if isinstance(request, messages.AskStanding):
+                return send(messages.Answer(tuple(shelf.standing())))
+            assert segment is not None
+            self._keep_what_was_not_restored(shelf)
+            shelf.store(lambda file: _copy(segment, file), is_best=request.is_best)
+            send(messages.Answer())
+        except (OSError, ValueError, RuntimeError) as error:
+            send(messages.Answer(refusal=error))
+
+    def _fetch(self, which: str, send: Callable[..., None]) -> None:
+        self._awaits_restore = False
+        path = None if self._state.folder is None else self._state.folder.shelf.folder / f"{which}.pt"
+        if path is None or not path.exists():
+            return send(messages.Answer())
+        with open(path, "rb") as file:
+            send(messages.Answer(str(path)), file.fileno())
+
+    def _shelf(self) -> checkpoints.Shelf:
+        state = self._state
+        if state.folder is None:
+            folder = self._new_folder()
+            folder.acquire()
+            state.folder = folder
+            self._describe(folder)
+            for rank, texts in state.output.items():
+                self.add_output(rank, "".join(texts))
+            for rank, logged in state.metrics._records().items():
+                self.add_metrics(rank, logged)
+        return state.folder.shelf
+
+    def _keep_what_was_not_restored(self, shelf: checkpoints.Shelf) -> None:
+        if self._awaits_restore:
+            self._awaits_restore = False
+            files.link(shelf.last, shelf.before_resume)
+            self._note(
+                "The run was to resume, but it saves without having called nbddp.restore, so it has started over. "
+                f"The checkpoint that it replaces is kept as {shelf.before_resume}."
+            )
+
+    def close(self) -> None:
+        if (folder := self._state.folder) is not None:
+            with contextlib.closing(folder), self._going_on_regardless(folder.path):
+                if self._info.get("status") == "running":
+                    self._info["status"] = "failed" if self._state.status == "running" else self._state.status
+                    folder.write_info({**self._info, "seconds": self._state.elapsed})
+
+
+def _source(wish: Wish) -> Path | None:
+    """The checkpoint that `resume=path` names."""
+    if isinstance(wish.resume, bool):
+        return None
+    path = Path(wish.resume).expanduser().resolve()
+    if path.is_dir():
+        RunFolder(path).info()
+        path = RunFolder(path).shelf.last
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no checkpoint at {path}. resume takes a run's folder, or a file in it.")
+    checkpoints.load(path, thoroughly=True)
+    return path
+
+
+def _copy(segment: Segment, file: BinaryIO) -> None:
+    buffer = memoryview(bytearray(min(segment.size, 1 << 24)))
+    for offset in range(0, segment.size, len(buffer)):
+        piece = buffer[: segment.size - offset]
+        segment.read_into(offset, piece)
+        file.write(piece)

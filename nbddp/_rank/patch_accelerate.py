@@ -1,0 +1,25 @@
+"""Patches to accelerate, in ranks only: its metrics reach the run, and it does not train alone without a word."""
+
+from __future__ import annotations
+
+import types
+from typing import Any
+
+from nbddp._rank import imports, patching
+from nbddp._rank.link import Link
+
+_ADVICE = "On the CPU, leave ACCELERATE_USE_CPU at nbddp's 'true', and do not set LOCAL_RANK or WORLD_SIZE."
+
+
+def install(link: Link) -> None:
+    def made(accelerator: Any, *_: Any, **__: Any) -> None:
+        patching.warn_if_alone(link, "accelerate", accelerator.num_processes, _ADVICE)
+
+    def logs(_: Any, values: Any, step: Any = None, *__: Any, **___: Any) -> None:
+        patching.record(values, step)
+
+    def patch(module: types.ModuleType) -> None:
+        patching.after(module.Accelerator, "__init__", made)
+        patching.before(module.Accelerator, "log", logs)
+
+    imports.after_import("accelerate.accelerator", patch)

@@ -1,0 +1,145 @@
+"""One run's folder: whose it is, who is using it, and its files."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from nbddp._storage import checkpoints, files
+
+PARENT = "nbddp-runs"
+
+_INFO, _LOCK = "run.json", ".nbddp-lock"
+_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, files.UNFINISHED)
+
+# A POSIX lock ends with its process and no child inherits it, but it does not hold against its own process.
+_held: set[Path] = set()
+_holding = threading.Lock()
+os.register_at_fork(after_in_child=_held.clear)
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().resolve()
+        self.shelf = checkpoints.Shelf(self.path / "checkpoints")
+        self.metrics = self.path / "metrics.jsonl"
+        self.errors = self.path / "errors.log"
+        self._lock: int | None = None
+        self._appending: dict[Path, int] = {}
+
+    @classmethod
+    def new(cls, parent: str, title: str) -> RunFolder:
+        """A folder that nobody else has."""
+        name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9_]', '', title)[:40] or 'run'}"
+        for number in range(1, 10_000):
+            path = Path(parent, PARENT, name if number == 1 else f"{name}-{number}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            return cls(path)
+        raise FileExistsError(f"No new folder can be made in {Path(parent, PARENT)}. Give a run_dir.")
+
+    def log(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank{rank}.log"
+
+    def logged_ranks(self) -> list[int]:
+        names = (re.fullmatch(r"rank(\d+)\.log", path.name) for path in self.log(0).parent.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def info(self) -> dict[str, Any] | None:
+        """The content of run.json, or None for a folder that is empty or missing. Any other is refused."""
+        if self.path.exists() and not self.path.is_dir():
+            raise NotADirectoryError(f"{self.path} is a file. A run needs a folder.")
+        names = (
+            sorted(name for name in os.listdir(self.path) if not name.startswith(_CLUTTER))
+            if self.path.exists()
+            else []
+        )
+        if not names:
+            return None
+        try:
+            info = json.loads((self.path / _INFO).read_text(encoding="utf-8"))
+        except (FileNotFoundError, ValueError):
+            info = None
+        if not isinstance(info, dict) or "nbddp_format" not in info:
+            listed = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+            raise FileExistsError(
+                f"{self.path} holds other files ({listed}) and no {_INFO} of nbddp's. Nothing was changed. "
+                "A run needs a new or empty folder, which may be inside this one."
+            )
+        checkpoints.check_format(info["nbddp_format"], self.path)
+        return info
+
+    def write_info(self, info: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        with files.atomically(self.path / _INFO) as file:
+            file.write(json.dumps({**info, "nbddp_format": checkpoints.FORMAT}, indent=2).encode() + b"\n")
+
+    def acquire(self) -> None:
+        """Take the folder for one run, and sweep up what a killed one left half written."""
+        self.info()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with _holding:
+            if self.path in _held or not self._try_lock():
+                raise RuntimeError(f"Another run is using {self.path}. Stop that one, or choose another run_dir.")
+            _held.add(self.path)
+        for path in self.shelf.folder.glob(f"{files.UNFINISHED}*"):
+            path.unlink(missing_ok=True)
+
+    def _try_lock(self) -> bool:
+        fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            os.lockf(fd, os.F_TLOCK, 0)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
+                os.close(fd)
+                return False
+        self._lock = fd
+        return True
+
+    def is_in_use(self) -> bool:
+        with _holding:
+            if self.path in _held:
+                return True
+            try:
+                with open(self.path / _LOCK, "rb") as file:
+                    os.lockf(file.fileno(), os.F_TEST, 0)
+            except OSError as error:
+                return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(self.path / _LOCK, os.R_OK)
+            return False
+
+    def close(self) -> None:
+        while self._appending:
+            os.close(self._appending.popitem()[1])
+        if self._lock is not None:
+            with _holding:
+                os.close(self._lock)
+                self._lock = None
+                _held.discard(self.path)
+
+    def clear(self) -> None:
+        """Remove the files that nbddp wrote, and no others."""
+        own = (self.shelf.folder / name for name in checkpoints.NAMES)
+        for path in (*own, *map(self.log, self.logged_ranks()), self.metrics, self.errors):
+            path.unlink(missing_ok=True)
+
+    def append(self, path: Path, text: str) -> None:
+        data = text.encode(errors="backslashreplace")
+        if path not in self._appending:
+            path.parent.mkdir(exist_ok=True)
+            fd = self._appending[path] = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+            if (size := os.fstat(fd).st_size) and os.pread(fd, 1, size - 1) != b"\n":
+                data = b"\n" + data  # after half a line
+        try:
+            while data:
+                data = data[os.write(self._appending[path], data) :]
+        except OSError:
+            os.close(self._appending.pop(path))
+            raise

@@ -1,0 +1,166 @@
+"""`save` and `restore`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from nbddp._rank import context
+from nbddp._storage.checkpoints import FORMAT, OWN_KEY
+from nbddp._training import buckets, meeting, positions, randomness, ranks, standalone, states
+
+_T = TypeVar("_T")
+
+
+def _shelf() -> context.Shelf:
+    return standalone.shelf() if context.current is None else context.current.shelf
+
+
+def _journal() -> context.Journal:
+    return standalone.journal() if context.current is None else context.current.journal
+
+
+def _check_state(state: Any, call: str) -> None:
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise TypeError(f'{call} takes a dict by name, as in {call}({{"model": net, "opt": opt, "epoch": 0}}).')
+    if OWN_KEY in state:
+        raise ValueError(f"The name {OWN_KEY!r} is nbddp's own. Choose another.")
+
+
+def _on_rank_zero(action: Callable[[], _T]) -> _T:
+    """All ranks get its result, or its exception."""
+    outcome: Any = None
+    try:
+        outcome = action() if ranks.is_main() else None
+    except Exception as error:
+        meeting.exchange(error)
+        raise
+    outcome = meeting.exchange(outcome)[0]
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome  # type: ignore[no-any-return]
+
+
+def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "max"] | None = None) -> bool:
+    """Write the checkpoint `last`, and `best` too if the score improved. Returns whether it did. Call it on all ranks.
+
+        nbddp.save({"model": net, "opt": opt, "epoch": epoch}, score=val_loss, mode="min")
+
+    The files go to the launch's `run_dir`, or else to a new folder under nbddp-runs/. They also hold each rank's
+    random state, each loader's position and `log`'s counts, and load with `torch.load(weights_only=True)`.
+
+    state: objects with a `state_dict`, and plain values. Rank 0's are saved.
+    score: a number, which is averaged over the ranks. NaN is never the best.
+    mode: "min" or "max", for whether a lower or a higher score is better.
+    """
+    _check_state(state, "save")
+    if score is not None and mode not in ("min", "max"):
+        raise ValueError(f'A score needs mode="min" or mode="max", to say which way is better, not {mode!r}.')
+    try:
+        score = None if score is None else float(score.detach() if isinstance(score, torch.Tensor) else score)
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"score must be one number, not this {type(score).__name__}.") from None
+
+    journal = _journal()
+    journal.land(wait=True)
+    _shelf().flush_metrics()
+    own = {"random": randomness.state(), "log": dict(journal.next_step), "time": time.time(), **positions.state()}
+    everyones = meeting.begin(f"save of {', '.join(state)}", (own, score))
+    scores = [each[1] for each in everyones if each[1] is not None]
+    content = {name: states.of(name, obj) for name, obj in state.items()}
+    models = {name: buckets.orders(obj) for name, obj in state.items() if isinstance(obj, nn.Module)}
+
+    def write() -> bool:
+        standing, mean = _shelf().standing(), sum(scores) / len(scores) if scores else None
+        if mean is not None and (mode is None or standing.mode not in (None, mode)):
+            raise ValueError(f"This run's best checkpoint was chosen with mode={standing.mode!r}, not {mode!r}.")
+        best = standing.best_score
+        is_best = (
+            mean is not None
+            and not math.isnan(mean)
+            and (best is None or (mean < best if mode == "min" else mean > best))
+        )
+        content[OWN_KEY] = {
+            **{"format": FORMAT, "save": standing.saves + 1, "score": mean, "mode": mode, "is_best": is_best},
+            **{"models": models, "ranks": [each[0] for each in everyones]},
+            "objects": [name for name, obj in state.items() if states.is_stateful(obj)],
+        }
+        _shelf().store(lambda file: _write(content, file), is_best=is_best)
+        return is_best
+
+    return _on_rank_zero(write)
+
+
+def _write(content: dict[str, Any], file: Any) -> None:
+    try:
+        torch.save(content, file)
+    except RuntimeError as error:  # torch hides a full disk behind an error of its own
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last") -> dict[str, Any]:
+    """Load a checkpoint into the objects, and return the plain values. Call it on all ranks.
+
+        start = nbddp.restore({"model": net, "opt": opt, "epoch": 0})["epoch"]
+
+    On a fresh run nothing is loaded, and the plain values are the given ones. From `last`, the random streams, the
+    loaders and `log` go on where they were, so a loader first yields the rest of its epoch.
+
+    which: "best" loads the checkpoint with the best score, and leaves the loaders and the counts where they are.
+    """
+    _check_state(state, "restore")
+    if which not in ("last", "best"):
+        raise ValueError(f'which must be "last" or "best", not {which!r}.')
+    meeting.begin(f"restore of {which}")
+    if context.current is None:  # only rank 0 knows a folder that it made itself
+        standalone.shelf().folder = _on_rank_zero(lambda: standalone.shelf().folder)
+    content = _shelf().fetch(which)
+    meeting.exchange(None)
+    objects = {name: obj for name, obj in state.items() if states.is_stateful(obj)}
+    plain = {name: value for name, value in state.items() if name not in objects}
+    if content is None:
+        if which == "best":
+            raise FileNotFoundError('This run has no best checkpoint. Give save a score, as in score=loss, mode="min".')
+        _shelf().rewind({})
+        return plain
+
+    facts = content[OWN_KEY]
+    for name, obj in objects.items():
+        if name not in content:
+            saved = ", ".join(key for key in content if key != OWN_KEY)
+            raise KeyError(f"The checkpoint has no {name!r}, only {saved}. Nothing was loaded.")
+        states.check_fit(name, obj, content[name])
+    for name, obj in objects.items():
+        if isinstance(obj, nn.Module) and which == "last":
+            buckets.restore(obj, facts["models"].get(name, {}))
+    for name, obj in objects.items():
+        states.load_into(obj, content[name])
+    if which == "last":
+        _go_on_from(facts)
+    values = {name: each for name, each in content.items() if name not in (OWN_KEY, *facts["objects"], *objects)}
+    return {**plain, **states.own_copy(values)}
+
+
+def _go_on_from(facts: dict[str, Any]) -> None:
+    saved, size = facts["ranks"], ranks.world_size()
+    own = states.own_copy(saved[ranks.rank() if len(saved) == size else 0])
+    _journal().land(wait=True)
+    _shelf().rewind({rank: each["time"] for rank, each in enumerate(saved)})
+    _journal().next_step = own["log"]
+    positions.set_state(own, own["random"] if len(saved) == size else None)
+    if len(saved) == size:
+        return randomness.set_state(own["random"])
+    seed = randomness.mix(int(torch.randint(2**31 - 1, (), device="cpu")), facts["save"], ranks.rank())
+    randomness.seed(seed)
+    if ranks.device().type == "cuda":
+        torch.cuda.manual_seed(seed)
+    if ranks.is_main():
+        _shelf().note(
+            f"The checkpoint was saved by {len(saved)} rank{'s' * (len(saved) > 1)}, and this run has {size}. The "
+            "loaders go on at the same sample, but the random streams differ from those of an unbroken run."
+        )

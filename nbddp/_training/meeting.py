@@ -1,0 +1,51 @@
+"""All ranks exchange an object, through the store and not by a collective.
+
+If only some ranks came to a collective, it would pair with whatever the others do next, and fail in a way that says
+nothing. Here they just wait, which the kernel recognises by the name `_arrive` on their stacks.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections import Counter
+from typing import Any
+
+import torch.distributed as dist
+
+from nbddp._rank import context
+from nbddp._training import ranks
+
+_TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
+
+_meetings: Counter[int] = Counter()  # by job, since a cell's error leaves the ranks with different counts
+
+
+def begin(what: str, obj: Any = None) -> list[Any]:
+    """The first meeting of `save` or `restore`. Another must follow, so that no rank leaves while one is still here."""
+    return _arrive(what, obj)
+
+
+def _arrive(what: str, obj: Any) -> list[Any]:
+    everyones = exchange((what, obj))
+    if len({each[0] for each in everyones}) > 1:
+        calls = ", ".join(f"rank {rank} {each[0]}" for rank, each in enumerate(everyones))
+        raise RuntimeError(f"All ranks must make the same call, but they did not: {calls}.")
+    return [each[1] for each in everyones]
+
+
+def exchange(obj: Any) -> list[Any]:
+    if not ranks.join_group() or ranks.world_size() == 1:
+        return [obj]
+    store, job = dist.distributed_c10d._get_default_store(), 0 if context.current is None else context.current.job
+    number = _meetings[job] = _meetings[job] + 1
+    keys = [f"nbddp/meeting/{job}/{number}/{rank}" for rank in range(ranks.world_size())]
+    store.set(keys[ranks.rank()], pickle.dumps(obj))  # type: ignore[arg-type]
+    since = time.monotonic()
+    while not store.check(keys):  # the store's own wait cannot be interrupted
+        waited = time.monotonic() - since
+        if waited > _TIMEOUT and context.current is None:
+            raise TimeoutError("Some ranks did not come to nbddp.save or nbddp.restore. Call it on all of them.")
+        time.sleep(min(0.02, 0.0002 + waited / 10))
+    store.delete_key(f"nbddp/meeting/{job}/{number - 1}/{ranks.rank()}")  # all have read it, as all are here
+    return [pickle.loads(store.get(key)) for key in keys]

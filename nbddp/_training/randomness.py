@@ -1,0 +1,47 @@
+"""The state of Python's, NumPy's and torch's generators, in types that `torch.load(weights_only=True)` takes."""
+
+from __future__ import annotations
+
+import random
+import sys
+from typing import Any
+
+import torch
+import xxhash
+
+from nbddp._training import ranks
+
+
+def state() -> dict[str, Any]:
+    version, words, gauss = random.getstate()
+    found = {"python": (version, torch.tensor(words, device="cpu"), gauss), "torch": torch.get_rng_state()}
+    if "numpy" in sys.modules:
+        name, keys, *rest = sys.modules["numpy"].random.get_state()
+        found["numpy"] = (name, torch.tensor(keys.tolist(), device="cpu"), *rest)
+    if torch.cuda.is_initialized():
+        found["cuda"] = torch.cuda.get_rng_state(ranks.device())
+    return found
+
+
+def set_state(saved: dict[str, Any]) -> None:
+    version, words, gauss = saved["python"]
+    random.setstate((version, tuple(words.tolist()), gauss))
+    torch.set_rng_state(saved["torch"].clone())
+    if "numpy" in saved and "numpy" in sys.modules:
+        name, keys, *rest = saved["numpy"]
+        sys.modules["numpy"].random.set_state((name, keys.tolist(), *rest))
+    if "cuda" in saved and ranks.device().type == "cuda":
+        torch.cuda.set_rng_state(saved["cuda"].clone(), ranks.device())
+
+
+def seed(number: int) -> None:
+    """The CPU's generators."""
+    random.seed(number)
+    torch.default_generator.manual_seed(number)
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(number % 2**32)
+
+
+def mix(*numbers: int) -> int:
+    """Part of the format: a checkpoint's seed must give the same order in every release."""
+    return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 1
