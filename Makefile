@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-browser test-cuda-build lint bench
+.PHONY: demo lab test test-slow test-frameworks test-browser test-cuda-build lint bench
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -18,6 +18,13 @@ lab: $(VENV)/has-lab-$(TORCH)
 
 test: $(VENV)/has-test-$(TORCH)
 	$(BIN)/pytest $(ARGS)
+
+test-slow: $(VENV)/has-test-$(TORCH)
+	$(BIN)/pytest -m "slow and not frameworks" $(ARGS)
+
+# Downloads distilgpt2.
+test-frameworks: $(VENV)/has-frameworks-$(TORCH)
+	$(BIN)/pytest -m frameworks $(ARGS)
 
 # Needs chromium on the path, or named by CHROMIUM.
 test-browser: $(VENV)/has-browser-$(TORCH)

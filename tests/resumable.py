@@ -9,7 +9,8 @@ JOB = """
 
     def job(epochs=3, workers=4, anew=False, at_the_top=False, hook=lambda step: None):
         torch.manual_seed(1 + nbddp.rank())
-        model = nn.Sequential(nn.Linear(6, 600), nn.BatchNorm1d(600), nn.Dropout(0.3), nn.Linear(600, 600), nn.Linear(600, 1))
+        wide = nn.Linear(600, 600)  # more than DDP's first bucket holds
+        model = nn.Sequential(nn.Linear(6, 600), nn.BatchNorm1d(600), nn.Dropout(0.3), wide, nn.Linear(600, 1))
         opt = torch.optim.AdamW(model.parameters(), 1e-3)
         sched = torch.optim.lr_scheduler.OneCycleLR(opt, 1e-2, total_steps=100)
         make = lambda: nbddp.loader(Augmented(), 8, shuffle=True, num_workers=workers)
@@ -33,7 +34,7 @@ JOB = """
                 nbddp.save({**things, "epoch": epoch + 1})
 
     def equal(run, whole):
-        assert same(run.weights, whole.weights), max((run.weights[key] - each).abs().max() for key, each in whole.weights.items())
+        assert_close(run.weights, whole.weights, rtol=0, atol=0)
         assert run.metrics == whole.metrics and run.checkpoints.best_score == whole.checkpoints.best_score
         assert len(run.metrics.to_pandas()) == len(whole.metrics.to_pandas())
         assert nbddp.load_run(run.checkpoints.last.parent.parent).metrics == whole.metrics

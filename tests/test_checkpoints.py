@@ -22,7 +22,7 @@ SAVING = """
         return improved
 
     def content(folder):
-        return {path: path.read_bytes() for path in pathlib.Path(folder).rglob("*") if path.is_file() and "lock" not in path.name}
+        return {path: path.read_bytes() for path in pathlib.Path(folder).rglob("[!.]*") if path.is_file()}
 
     def refused(folder, words, **options):
         before = content(folder)
@@ -92,7 +92,8 @@ def test_what_is_refused_loses_nothing(saver):
             last.write_bytes(damaged)
             refused("a", "truncated or damaged.*best.pt", resume=True)
         assert launch(saving, run_dir="b", resume="a/checkpoints/best.pt").value == [False, False]
-        assert nbddp.load_run("b").metrics.steps("loss") == [0, 1, 2, 3] and nbddp.last_run().checkpoints.best_score == 1.5
+        assert nbddp.load_run("b").metrics.steps("loss") == [0, 1, 2, 3]
+        assert nbddp.last_run().checkpoints.best_score == 1.5
 
         info = json.loads(pathlib.Path("b/run.json").read_text())
         pathlib.Path("b/run.json").write_text(json.dumps({**info, "nbddp_format": 2}))
@@ -129,14 +130,14 @@ def test_saving_on_some_ranks_only_is_an_error(saver, then):
 
 def test_bad_calls(saver):
     saver.run("""
-        def job():
+        def job(modes=("min", "max")):
             for error, words, call in [
                 (ValueError, "needs mode", lambda: nbddp.save({}, score=1)),
                 (TypeError, "one number", lambda: nbddp.save({}, score=torch.ones(2), mode="min")),
                 (TypeError, "dict by name", lambda: nbddp.save(model)),
                 (TypeError, r"cfg\\['path'\\] is a PosixPath", lambda: nbddp.save({"cfg": {"path": pathlib.Path()}})),
                 (FileNotFoundError, "no best", lambda: nbddp.restore({}, which="best")),
-                (ValueError, "mode='min'", lambda: [nbddp.save({"m": model}, score=1, mode=way) for way in ("min", "max")]),
+                (ValueError, "mode='min'", lambda: [nbddp.save({"m": model}, score=1, mode=m) for m in modes]),
                 (KeyError, "no 'opt'", lambda: nbddp.restore({"m": model, "opt": opt})),
                 (ValueError, "does not fit", lambda: nbddp.restore({"m": nn.Linear(1, 1)})),
                 (RuntimeError, "same call", lambda: nbddp.save({str(nbddp.rank()): 1})),
@@ -171,7 +172,7 @@ def test_resuming_on_another_rank_count_goes_on_at_the_same_sample(nb):
             return seen, torch.rand(1).item()
 
         first, second = launch(job, 3, nprocs=4, run_dir="a"), launch(job, 0, nprocs=3, run_dir="a", resume=True)
-        assert sorted(each for run in (first, second) for seen, _ in run.rank_values for each in seen) == list(range(48))
+        assert sorted(sum((seen for seen, _ in first.rank_values + second.rank_values), [])) == list(range(48))
         assert len({draw for _, draw in second.rank_values}) == 3 and second.metrics.steps("x") == list(range(7))
     """)
     assert len(cell.notes) == 1 and "random streams differ" in cell.notes[0]
@@ -190,7 +191,8 @@ def test_alone_in_the_kernel(new_kernel):
         equal(nbddp.load_run("broken"), nbddp.load_run("whole"))
 
         del os.environ["NBDDP_RUN_DIR"]
-        assert nbddp.restore({"a": 0}) == {"a": 0} and nbddp.save({"a": 1}) is False and nbddp.restore({"a": 0}) == {"a": 1}
+        assert nbddp.restore({"a": 0}) == {"a": 0} and nbddp.save({"a": 1}) is False
+        assert nbddp.restore({"a": 0}) == {"a": 1}
     """)
     assert any("Saving to nbddp-runs/" in note for note in cell.notes)
 

@@ -3,8 +3,11 @@
 import pathlib
 import re
 
+import kernels
 import nbformat
 import pytest
+
+pytestmark = pytest.mark.slow
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -42,6 +45,24 @@ def test_debugging(new_kernel):
     _, stopped, failed, hung, stacks = run_notebook(kernel, "debugging.ipynb")
     assert "between two iterations" in stopped.stdout and "Raised on rank 1" in failed.traceback
     assert any("ranks 0, 2 wait in all_reduce" in page for page in hung.pages) and "time.sleep(9)" in stacks.stdout
+    kernel.check_clean()
+
+
+def test_checkpoints(new_kernel):
+    kernel = new_kernel(prelude="")
+    _, stopped, resumed, _ = run_notebook(kernel, "checkpoints.ipynb")
+    assert "stopped" in stopped.result and resumed.stdout.count("True") == 2 and kernel.value("accuracy") > 0.9
+    kernel.check_clean()
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(900)
+def test_finetune(new_kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "TIMEOUT", 600)
+    kernel = new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude="")
+    cells = run_notebook(kernel, "finetune.ipynb")
+    assert cells[1].notes == [] and "grad_norm" in cells[1].pages[-1] + cells[1].pages[-2]
+    assert kernel.value("'ugly' in before, after.startswith('Beautiful is better than ugly.')") == (False, True)
     kernel.check_clean()
 
 

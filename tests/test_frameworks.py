@@ -1,4 +1,4 @@
-"""accelerate, transformers, PEFT and Lightning, unchanged. In each, ranks with different data end with equal weights."""
+"""accelerate, transformers, PEFT and Lightning, unchanged: ranks with different data end with equal weights."""
 
 import pytest
 
@@ -26,12 +26,12 @@ COMMON = """
 LANGUAGE = """
     from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
-    model = GPT2LMHeadModel(GPT2Config(50, 16, 16, 1, 2, bos_token_id=0, eos_token_id=0))
+    model = GPT2LMHeadModel(GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0))
     texts = [{"input_ids": row, "labels": row} for row in torch.randint(50, (64, 8))]
 
     def job(adapt=lambda model: model):
         trained = adapt(model)
-        args = TrainingArguments("out", per_device_train_batch_size=8, num_train_epochs=1, logging_steps=2, report_to=[])
+        args = TrainingArguments("out", num_train_epochs=1, logging_steps=2, report_to=[])
         watched = watch(model.transformer.wte)
         trainer = Trainer(trained, args, train_dataset=texts, eval_dataset=texts)
         trainer.train(), trainer.evaluate()

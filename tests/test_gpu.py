@@ -2,6 +2,7 @@
 
 import pytest
 from kernels import TRAINING
+from resumable import JOB
 
 pytestmark = pytest.mark.gpu
 
@@ -146,3 +147,18 @@ def test_uneven_data_and_a_stop_in_a_stuck_collective_over_nccl(trainer):
     trainer.wait_for_output(cell, "going")
     trainer.interrupt()
     assert "are updated" in trainer.finish(cell).error["evalue"]
+
+
+@pytest.mark.gpu
+def test_a_resume_on_a_gpu_is_exact_and_its_checkpoint_is_on_the_cpu(trainer):
+    trainer.run(JOB)
+    trainer.run("""
+        def die(step):
+            assert step != 7 or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+
+        options = dict(nprocs=2, devices=[0, 0], seed=1, deterministic=True)
+        run = launch(job, kwargs=dict(hook=die), run_dir="broken", max_restarts=1, **options)
+        equal(run, launch(job, run_dir="whole", **options))
+        assert not any(each.is_cuda for each in torch.load(run.checkpoints.last)["model"].values())
+        assert launch(lambda: nbddp.loader(X, 2, num_workers=1).pin_memory, nprocs=1, devices=[0]).value
+    """)

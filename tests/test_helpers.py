@@ -312,7 +312,8 @@ def test_a_gan_compiled_models_and_nested_state_dicts(trainer):
         holder = nn.ModuleDict({"inner": generator})
 
         def job():
-            make, judge = nbddp.prepare(torch.compile(generator, backend="eager")), nbddp.prepare(critic, broadcast_buffers=False)
+            make = nbddp.prepare(torch.compile(generator, backend="eager"))
+            judge = nbddp.prepare(critic, gradient_as_bucket_view=True)
             opts = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (judge, make)]
             for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 16, limit=3):
                 for opt, loss in zip(opts, [lambda: judge(make(x).detach() - y), lambda: -judge(make(x))]):

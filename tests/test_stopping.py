@@ -70,6 +70,7 @@ def interrupt(kernel, code, after=0.0, once="going"):
 @pytest.mark.parametrize(
     "way", ["launch(iterate, {!r})", "%%ddp 2 --devices cpu\niterate({!r})"], ids=["launch", "cell"]
 )
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["loader", "loader, two optimizers", "plain", "plain, two optimizers"])
 def test_at_a_random_moment_and_on_from_there(trainer, kind, way):
     trainer.run(LOOPS)

@@ -69,6 +69,10 @@ def test_sharded_training_comes_back_whole_and_resumes(trainer, kind, way):
             assert_close(weights, snapshot(twin))
         assert type(model) is Net
     """)
+    if "%%ddp" in way:
+        assert trainer.run("%%ddp\njob(6)\njob(7)").notes == []
+        trainer.run("assert same(snapshot(model), torch.load('a/checkpoints/last.pt')['model'])")
+        assert "older" not in trainer.run("%ddp stop").stdout
 
 
 @WAYS

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from nbddp._launch import placeholder, sending, user_modules, writeback
 from nbddp._launch.placeholder import NOTHING, Placeholder
 from nbddp._protocol import messages
@@ -41,6 +43,7 @@ class Ledger:
         self.differing: set[str] = set()  # variables whose value is not the same on all ranks
         self.wrapped: set[str] = set()  # variables that are a wrapper there and the bare model here
         self.behind: dict[int, str] = {}  # objects whose newer value stayed on the ranks, and a name for each
+        self._up_to_date: set[str] = set()  # sharded models that are behind in form only
         self._variables = Variables(self.mirror)
         self._lacking: list[set[int]] = [set() for _ in range(size)]  # keys that a rank does not know
         self._extra: list[set[int]] = [set() for _ in range(size)]  # keys that it knows and we do not
@@ -207,9 +210,25 @@ class Ledger:
         for entry, _ in delivery.updates:
             self.behind.pop(entry.key, None)
         self.behind.update(changes.withheld)
+        self._up_to_date.difference_update(name for name in changes.withheld.values() if changes.weights is not None)
         for name in delivery.bindings:
             self._variables.agree(name)
         self.wrapped = self.wrapped.difference(delivery.bindings).union(changes.wrapped)
+
+    def take_weights(self, name: str, weights: dict[str, Any]) -> str | None:
+        """Of a model that stays sharded on the ranks. Gives the reason if the notebook's cannot take them."""
+        model = code.namespace().get(name)
+        if not issubclass(type(model), nn.Module) or self.mirror.entry_of(model) is None:
+            return "the notebook has no such model"
+        own = model.state_dict()  # type: ignore[union-attr]
+        if {key: getattr(each, "shape", None) for key, each in own.items()} != {
+            key: getattr(each, "shape", None) for key, each in weights.items()
+        } or any(getattr(each, "is_meta", False) for each in own.values()):
+            return "the notebook's has another structure"
+        model.load_state_dict(weights)  # type: ignore[union-attr]
+        self.mirror.agree(self.mirror.survey([model]).entries)
+        self._up_to_date.add(name)
+        return None
 
     def take_copy(self, name: str, changes: messages.Changes, segment: Segment) -> None:
         """Another rank's value. It does not count as a change of the notebook's, so each rank keeps its own."""
@@ -246,7 +265,7 @@ class Ledger:
 
     def close(self) -> tuple[list[str], list[str]]:
         """The ranks are gone. Gives the variables that only they had, and those of which they had a newer value."""
-        lost, outdated = [], set(self.behind.values())
+        lost, outdated = [], set(self.behind.values()) - self._up_to_date
         for name, held in self.placeholders().items():
             if self.restore_older(name):
                 outdated.add(name)

@@ -251,6 +251,11 @@ class Exchange:
         assert reply.segment is not None
         state.weights = parcel.unpack(self._ledger.mirror, reply.segment, weights.parcel).value
         state.trained = weights.trained
+        for name in weights.sharded:
+            if (why := self._ledger.take_weights(name, state.weights[name])) is not None:
+                self._supervisor.watcher.note(
+                    f"{name} is sharded on the ranks, and {why}. Its whole weights are in nbddp.last_run().weights."
+                )
         reply.segment.trim()
 
     def pull(self, name: str, rank: int) -> str | None:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._protocol import messages
-from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, usage
+from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, unshard, usage
 from nbddp._rank.changes import Reporter
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
@@ -158,7 +158,9 @@ class Cells:
             objects += recovery.make_replicas_equal(self._mirror)
         if message.regroup:
             notes += recovery.name_stale_holders(self._mirror)
-        self._reporter.report(objects, self._reached, self._models.trained, notes)
+        in_step = not message.recover or (message.stopped and not message.regroup)
+        gathered = unshard.whole_weights(self._models.trained if in_step else (), keep=self._rank.rank == 0)
+        self._reporter.report(objects, self._reached, self._models.trained, gathered, notes)
         self._models.reset()
         del objects
         self._free()

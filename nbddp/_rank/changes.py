@@ -55,7 +55,12 @@ class Reporter:
         return self._mirror.survey(objects, sorted({*reached, *rebound}))
 
     def report(
-        self, objects: list[Any], reached: list[str], trained: Mapping[nn.Module, str], notes: list[str]
+        self,
+        objects: list[Any],
+        reached: list[str],
+        trained: Mapping[nn.Module, str],
+        gathered: Mapping[nn.Module, dict[str, Any]],
+        notes: list[str],
     ) -> None:
         mirror, variables = self._mirror, self._variables
         survey = self.survey(objects, reached)
@@ -75,7 +80,9 @@ class Reporter:
         changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes)
         with parcel.Outbox(mirror) as outbox:
             if self._is_main:
-                self._pack(outbox, changes, survey, {name: closures[name] for name in changed}, MOST_DATA, trained)
+                self._pack(
+                    outbox, changes, survey, {name: closures[name] for name in changed}, MOST_DATA, trained, gathered
+                )
             else:
                 mirror.agree(survey.entries)
                 for entry in survey.entries:
@@ -94,7 +101,7 @@ class Reporter:
                 mirror.survey([value])
                 entries = below(mirror.entries_of([value]))
                 self._staying.add(name)
-                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
+                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {}, {})
             else:
                 try:
                     changes.parcel = outbox.pack(bindings={name: code.namespace()[name]}, has=parcel.is_shared_code)
@@ -122,6 +129,7 @@ class Reporter:
         changed: dict[str, list[Entry]],
         limit: int | None,
         trained: Mapping[nn.Module, str],
+        gathered: Mapping[nn.Module, dict[str, Any]],
     ) -> None:
         mirror = self._mirror
         stuck = _stuck(survey.entries)
@@ -143,7 +151,7 @@ class Reporter:
             for entry in pending:
                 if entry.shared and entry in withheld:
                     changes.withheld.setdefault(entry.key, name)
-                    if entry in stuck and name not in changes.stays:
+                    if entry in stuck and name not in changes.stays and not any(value is each for each in gathered):
                         changes.notes.append(self._half_sent(name, value, stuck[entry]))
             if wrappers.inner_of(value) is not None:
                 changes.wrapped.append(name)
@@ -158,7 +166,7 @@ class Reporter:
             self._last_sent = [], [], []
             return
         if trained:
-            changes.weights = models.pack_weights(outbox, trained, list(trained), _is_at_home)
+            changes.weights = models.pack_weights(outbox, trained, list(trained), _is_at_home, gathered)
         self._staying = self._staying.difference(bindings).union(changes.stays)
         self._last_sent = list(bindings), [entry.key for entry in updates], [entry.key for entry in new]
         mirror.agree(entry for entry in survey.entries if not (entry.shared and entry.dirty and entry in withheld))

@@ -47,7 +47,11 @@ class Models:
 
 
 def pack_weights(
-    outbox: Outbox, names: Mapping[nn.Module, str], trained: list[nn.Module], has: Callable[[Entry], bool]
+    outbox: Outbox,
+    names: Mapping[nn.Module, str],
+    trained: list[nn.Module],
+    has: Callable[[Entry], bool],
+    gathered: Mapping[nn.Module, dict[str, Any]] = types.MappingProxyType({}),
 ) -> messages.Weights | str:
     """The state dicts of these models, or the reason why they cannot be sent."""
     named: dict[str, nn.Module] = {}
@@ -58,10 +62,12 @@ def pack_weights(
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
     try:
-        span = outbox.pack({name: wrappers.bare_state_dict(model) for name, model in named.items()}, has=has)
+        states = {name: gathered.get(model) or wrappers.bare_state_dict(model) for name, model in named.items()}
+        span = outbox.pack(states, has=has)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    return messages.Weights(span, [name for name, model in named.items() if model in trained])
+    sharded = [name for name, model in named.items() if model in gathered]
+    return messages.Weights(span, [name for name, model in named.items() if model in trained], sharded)
 
 
 def outermost(models: list[nn.Module]) -> list[nn.Module]:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbddp._transfer import wrappers
+
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks"),
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
@@ -38,6 +40,20 @@ def unshard(models: Iterable[nn.Module], originals: Mapping[nn.Module, Mapping[s
             _strip(module)
         for module in sharded:
             module.__class__ = type(module).__bases__[1]
+
+
+def whole_weights(models: Iterable[nn.Module], *, keep: bool) -> dict[nn.Module, dict[str, Any]]:
+    """The full state dicts of those that are sharded, which stay so. A rank that does not `keep` them only helps."""
+    sharded_class = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    found: dict[nn.Module, dict[str, Any]] = {}
+    for model in models if sharded_class is not None and torch.distributed.is_initialized() else ():
+        if any(isinstance(module, sharded_class) for module in model.modules()):  # type: ignore[arg-type]
+            found[model] = {}
+            for key, value in wrappers.bare_state_dict(model).items():
+                whole = value.full_tensor() if hasattr(value, "full_tensor") else value
+                if keep:
+                    found[model][key] = whole.cpu() if torch.is_tensor(whole) else whole
+    return found
 
 
 def _gathered(shard: Any, original: Any) -> nn.Parameter:

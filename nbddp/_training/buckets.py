@@ -51,9 +51,12 @@ def lay_out(wrapper: Any) -> None:
     """By a throwaway backward pass of zeros, in which the gradients are ready in the saved order."""
     local = wrappers.local_of(wrappers.unwrap(wrapper))
     order, local.gradient_order = local.gradient_order, None
-    if not order or not hasattr(wrapper, "_build_parameters_for_reducer"):
+    build = getattr(wrapper, "_build_params_for_reducer", None) or getattr(
+        wrapper, "_build_parameters_for_reducer", None
+    )
+    if not order or build is None:
         return
-    parameters, sparse = wrapper._build_parameters_for_reducer()
+    parameters, sparse = build()
     if sorted(order) != list(range(len(parameters))) or any(sparse) or wrapper._comm_hooks or wrapper.static_graph:
         return
     gradients = [parameter.grad for parameter in parameters]

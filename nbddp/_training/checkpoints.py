@@ -69,7 +69,7 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
     journal = _journal()
     journal.land(wait=True)
     _shelf().flush_metrics()
-    own = {"random": randomness.state(), "log": dict(journal.next_step), "time": time.time(), **positions.state()}
+    own = {"log": dict(journal.next_step), "time": time.time(), **positions.state()}
     everyones = meeting.begin(f"save of {', '.join(state)}", (own, score))
     scores = [each[1] for each in everyones if each[1] is not None]
     content = {name: states.of(name, obj) for name, obj in state.items()}
@@ -116,6 +116,7 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
     _check_state(state, "restore")
     if which not in ("last", "best"):
         raise ValueError(f'which must be "last" or "best", not {which!r}.')
+    positions.latest_batch.may_be_saved = True
     meeting.begin(f"restore of {which}")
     if context.current is None:  # only rank 0 knows a folder that it made itself
         standalone.shelf().folder = _on_rank_zero(lambda: standalone.shelf().folder)

@@ -127,12 +127,13 @@ class Loader(DataLoader[Any]):
             if resumes:
                 position.count_pass()
                 positions.rejoin_random_streams()
+            positions.latest_batch.drawing()
             for batch in itertools.islice(batches, None if self.limit is None else max(0, self.limit - given)):
                 position.given = given = given + 1
-                positions.latest_batch.of = position if torch.is_grad_enabled() else positions.latest_batch.of
-                positions.latest_batch.used &= not torch.is_grad_enabled()
+                positions.latest_batch.drawn(position)
                 yield batch if device.type == "cpu" else to_device(batch, device)
                 position.count_pass()
+                positions.latest_batch.drawing()
         finally:
             if self._this_pass is this_pass:
                 position.given = None

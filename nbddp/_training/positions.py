@@ -9,6 +9,8 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from nbddp._rank import context
 from nbddp._training import randomness
 
@@ -53,6 +55,21 @@ class _LatestBatch:
     of: Position | None = None  # if it was drawn for training
     used: bool = True
     is_followed: bool = False  # a prepared model sets `used`
+    may_be_saved: bool = False  # `restore` was called
+    random_before: dict[str, Any] | None = None  # a resume draws the batch again, and repeats all since
+    _random_now: dict[str, Any] | None = None
+
+    def drawing(self) -> None:
+        if self.may_be_saved and torch.is_grad_enabled():
+            self._random_now = randomness.snapshot()
+
+    def drawn(self, position: Position) -> None:
+        if torch.is_grad_enabled():
+            self.of, self.used, self.random_before = position, False, self._random_now
+
+    @property
+    def is_unused(self) -> bool:
+        return self.of is not None and self.of.given is not None and self.is_followed and not self.used
 
 
 _COUNTS = -1  # no count of steps is ever this
@@ -100,10 +117,11 @@ def state() -> dict[str, Any]:
     for position in _live:
         epoch, samples = position._next_epoch(), position.resume_at
         if position.given is not None:
-            unused = latest_batch.of is position and latest_batch.is_followed and not latest_batch.used
+            unused = latest_batch.of is position and latest_batch.is_unused
             epoch, samples = position.epoch, (position.given - unused) * position.per_step
         loaders.append({"kind": position.kind, "seed": seed_of(position), "epoch": epoch, "samples": samples})
-    return {"loaders": loaders + _unclaimed, "next_pass": dict(_next_pass)}
+    random_state = randomness.state(latest_batch.random_before if latest_batch.is_unused else None)
+    return {"loaders": loaders + _unclaimed, "next_pass": dict(_next_pass), "random": random_state}
 
 
 def set_state(saved: dict[str, Any], random_state: dict[str, Any] | None) -> None:

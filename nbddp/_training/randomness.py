@@ -12,14 +12,24 @@ import xxhash
 from nbddp._training import ranks
 
 
-def state() -> dict[str, Any]:
-    version, words, gauss = random.getstate()
-    found = {"python": (version, torch.tensor(words, device="cpu"), gauss), "torch": torch.get_rng_state()}
+def snapshot() -> dict[str, Any]:
+    """Quick enough to take for each batch."""
+    found = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy" in sys.modules:
-        name, keys, *rest = sys.modules["numpy"].random.get_state()
-        found["numpy"] = (name, torch.tensor(keys.tolist(), device="cpu"), *rest)
+        found["numpy"] = sys.modules["numpy"].random.get_state()
     if torch.cuda.is_initialized():
         found["cuda"] = torch.cuda.get_rng_state(ranks.device())
+    return found
+
+
+def state(taken: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Of a snapshot, or of now."""
+    found = dict(taken or snapshot())
+    version, words, gauss = found["python"]
+    found["python"] = (version, torch.tensor(words, device="cpu"), gauss)
+    if "numpy" in found:
+        name, keys, *rest = found["numpy"]
+        found["numpy"] = (name, torch.tensor(keys.tolist(), device="cpu"), *rest)
     return found
 
 

@@ -13,6 +13,7 @@ class Weights:
 
     parcel: Span
     trained: list[str]
+    sharded: list[str]  # models that stay so on the ranks, and of which these weights are all that comes back
 
 
 @dataclass
