@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow test-frameworks test-browser test-cuda-build lint bench
+.PHONY: demo lab test test-slow test-frameworks test-ray test-browser test-cuda-build lint bench
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -25,6 +25,10 @@ test-slow: $(VENV)/has-test-$(TORCH)
 # Downloads distilgpt2.
 test-frameworks: $(VENV)/has-frameworks-$(TORCH)
 	$(BIN)/pytest -m frameworks $(ARGS)
+
+# Where no network namespace can be made, the tests skip and say so.
+test-ray: $(VENV)/has-test-ray-$(TORCH)
+	$$(benchmarks/loopback-only true && echo benchmarks/loopback-only) $(BIN)/pytest --ray -m "ray or anywhere" $(ARGS)
 
 # Needs chromium on the path, or named by CHROMIUM.
 test-browser: $(VENV)/has-browser-$(TORCH)

@@ -16,6 +16,7 @@ from nbddp._notebook import shell as _shell
 
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
+    from nbddp._cluster.ray_cluster import RayCluster
     from nbddp._launch.errors import Interrupted, WorkerError
     from nbddp._launch.run import Run, last_run
     from nbddp._launch.stored import load_run
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Interrupted",
+    "RayCluster",
     "Run",
     "WorkerError",
     "barrier",
@@ -57,7 +59,15 @@ __all__ = [
 # Names load on first use, so that the import is quick and a rank never loads the kernel's side.
 _HOMES = (
     *("_training.ranks", "_training.logging", "_training.wrapping", "_training.loading"),
-    *("_training.collectives", "_training.checkpoints", "_launch.run", "_launch.errors", "_launch.stored", "_api"),
+    *(
+        "_training.collectives",
+        "_training.checkpoints",
+        "_launch.run",
+        "_launch.errors",
+        "_launch.stored",
+        "_cluster.ray_cluster",
+        "_api",
+    ),
 )
 
 if not _typing.TYPE_CHECKING:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
+from nbddp._cluster.ray_cluster import RayCluster
 from nbddp._launch import errors, keeper, options
 from nbddp._launch.launch import launch
 from nbddp._launch.run import Run
@@ -34,6 +35,7 @@ def notebook_launch(
     resume: bool | str | os.PathLike[str] = False,
     overwrite: bool = False,
     max_restarts: int = 0,
+    cluster: RayCluster | None = None,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, and update the notebook's models from rank 0.
 
@@ -55,6 +57,7 @@ def notebook_launch(
     resume: True goes on with the run in `run_dir`; a path goes on from another run's checkpoint.
     overwrite: replace the run in `run_dir`.
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
+    cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
     """
     try:
         return _launch(False, **locals())
@@ -82,6 +85,7 @@ def spawn(
     resume: bool | str | os.PathLike[str] = False,
     overwrite: bool = False,
     max_restarts: int = 0,
+    cluster: RayCluster | None = None,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     try:

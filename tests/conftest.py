@@ -3,9 +3,26 @@ import itertools
 import pathlib
 import subprocess
 
+import local_ray
 import pytest
 import torch
-from kernels import PRELUDE, TRAINING, Kernel, is_running
+from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
+
+
+def pytest_addoption(parser):
+    parser.addoption("--ray", action="store_true", help="run the ranks on a Ray cluster (make test-ray)")
+
+
+@pytest.fixture(scope="session")
+def ray(request, tmp_path_factory):
+    """With --ray, a cluster whose nodes cannot see the tests' folders. Otherwise None."""
+    if not request.config.getoption("ray"):
+        yield None
+        return
+    if not local_ray.has_loopback_alone():
+        pytest.skip("Ray is started only in a network namespace with loopback alone, and none could be made")
+    with contextlib.closing(local_ray.LocalRay(hidden=tmp_path_factory.getbasetemp())) as cluster:
+        yield cluster
 
 
 def pytest_runtest_setup(item):
@@ -16,13 +33,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def shared_kernel(tmp_path_factory):
+def shared_kernel(tmp_path_factory, ray):
     """Starting a kernel and its host takes seconds, so tests share one, and replace it after a failure."""
     kernels = []
 
     def get():
         if not kernels or not is_running(kernels[-1].process):
-            kernels.append(Kernel(tmp_path_factory.mktemp("kernel")))
+            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), ray=ray))
         return kernels[-1]
 
     yield get
@@ -42,7 +59,7 @@ def nb(shared_kernel, tmp_path, request):
     """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
     kernel = shared_kernel()
     kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
-    kernel.run(PRELUDE)
+    kernel.run(PRELUDE + ON_RAY * bool(kernel.ray))
     kernel.folder = tmp_path
     yield kernel
     with contextlib.ExitStack() as unless_clean:
@@ -61,13 +78,13 @@ def trainer(nb):
 
 
 @pytest.fixture
-def new_kernel(tmp_path):
+def new_kernel(tmp_path, ray):
     """Starts kernels of the test's own, for what would spoil a shared one."""
     numbers = itertools.count()
     with contextlib.ExitStack() as cleanup:
 
         def start(env=None, prelude=PRELUDE):
-            kernel = Kernel(tmp_path / f"kernel{next(numbers)}", env)
+            kernel = Kernel(tmp_path / f"kernel{next(numbers)}", env, ray)
             cleanup.callback(kernel.close)
             kernel.run(prelude)
             return kernel

@@ -26,6 +26,21 @@ def launch(fn, *args, nprocs=2, devices="cpu", **options):
     return nbddp.notebook_launch(fn, args, nprocs, devices=devices, **options)
 """
 
+# The same launches and cells on Ray: an even number of ranks on two nodes, an odd number on one.
+ON_RAY = """
+def launch(fn, *args, nprocs=2, devices="cpu", **options):
+    cluster = nbddp.RayCluster(nodes=2 - nprocs % 2)
+    return nbddp.notebook_launch(fn, args, nprocs // cluster.nodes, devices=devices, cluster=cluster, **options)
+
+nodes_1, nodes_2 = nbddp.RayCluster(nodes=1), nbddp.RayCluster(nodes=2)
+"""
+
+
+def on_ray(match):
+    nodes = 2 - int(match[1]) % 2
+    return f"%%ddp {int(match[1]) // nodes} --cluster nodes_{nodes}"
+
+
 # A small regression problem, and a loop in which any number of ranks together see the same batches.
 TRAINING = """
 class Net(nn.Module):
@@ -79,6 +94,12 @@ def is_running(process):
     return False
 
 
+def is_of_a_host(process, parent=False):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any("nbddp._host.main" in word for word in (process.parent() if parent else process).cmdline())
+    return False
+
+
 @dataclass
 class Cell:
     id: str
@@ -127,10 +148,12 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None):
+    def __init__(self, folder, env=None, ray=None):
+        self.ray = ray
+        env = {**(ray.env if ray else {}), **(env or {})}
         self.temp = folder / "temp"
         self.temp.mkdir(parents=True)
-        env = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython"), **(env or {})}
+        env = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython"), **env}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         self.manager = KernelManager(connection_file=str(folder / "connection.json"), ip="127.0.0.1")
         self.manager.start_kernel(cwd=str(folder), env=env, extra_arguments=["--log-level=ERROR"])
@@ -141,7 +164,10 @@ class Kernel:
         self._cells = {}
 
     def start(self, code, allow_stdin=False):
-        cell = Cell(self.client.execute(textwrap.dedent(code).strip(), allow_stdin=allow_stdin, stop_on_error=False))
+        code = textwrap.dedent(code).strip()
+        if self.ray and "--cluster" not in code:
+            code = re.sub(r"^%%ddp (\d+)", on_ray, code)
+        cell = Cell(self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False))
         self._cells[cell.id] = cell
         return cell
 
@@ -198,6 +224,9 @@ class Kernel:
         self.manager.interrupt_kernel()
 
     def hosts(self):
+        if self.ray:
+            ours = [each for each in self.ray.process.children(recursive=True) if is_of_a_host(each)]
+            return [each for each in ours if not is_of_a_host(each, parent=True)]
         return [child for child in self.process.children() if is_running(child)]
 
     def descendants(self):
@@ -206,9 +235,11 @@ class Kernel:
     def ranks(self):
         """All below the host, except the niced child in which it tries out imports."""
         found = []
-        for process in set(self.descendants()) - set(self.hosts()):
+        for host in self.hosts():
             with contextlib.suppress(psutil.NoSuchProcess):
-                found += [process] if process.nice() == self.process.nice() else []
+                for process in filter(is_running, host.children(recursive=True)):
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        found += [process] if process.nice() == host.nice() else []
         return found
 
     def scratch_files(self):
@@ -216,7 +247,7 @@ class Kernel:
 
     def check_clean(self):
         wait_until(lambda: not self.ranks(), 5)  # a loader worker is killed with its rank, but not waited for
-        assert len(self.hosts()) <= 1
+        assert self.ray or len(self.hosts()) <= 1
         links = []
         for entry in os.scandir(f"/proc/{self.process.pid}/fd"):
             with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens files for a moment

@@ -1,5 +1,7 @@
 """A run that leaves the kernel free."""
 
+import pytest
+
 GATED = """
     def gated(gate, steps=3):
         train(steps)
@@ -36,6 +38,7 @@ def test_it_writes_into_its_own_cell_and_updates_only_in_wait(trainer):
     assert all("finished" in cell.displays[-1]["text/html"] for cell in (first, second))
 
 
+@pytest.mark.anywhere
 def test_stop_and_go_on(trainer):
     trainer.run("""
         run = launch(train, 10**9, background=True)
@@ -49,6 +52,7 @@ def test_stop_and_go_on(trainer):
     """)
 
 
+@pytest.mark.anywhere
 def test_what_the_notebook_changed_meanwhile_is_left_and_named(trainer):
     trainer.run("before = snapshot(model)\nrun = launch(train, background=True)\nmodel.head.bias.data += 1")
     (note,) = trainer.run("run.wait();").notes

@@ -34,6 +34,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize(("failure", "static"), [*((name, False) for name in FAILURES), ("beside backward", True)])
+@pytest.mark.anywhere
 def test_after_an_error_the_variables_are_there_and_the_replicas_equal(trainer, failure, static):
     trainer.run(f"STATIC = {static}")
     trainer.run(SETUP)
@@ -47,6 +48,7 @@ def test_after_an_error_the_variables_are_there_and_the_replicas_equal(trainer, 
 
 
 @pytest.mark.parametrize("loop", ["fit(net, opt, 10**9, 0, sched)", "dist.barrier() if mine else time.sleep(600)"])
+@pytest.mark.anywhere
 def test_after_an_interrupt(trainer, loop):
     trainer.run("STATIC = False")
     trainer.run(SETUP)

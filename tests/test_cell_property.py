@@ -6,6 +6,7 @@ import pytest
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.anywhere
 def test_random_cells_match_one_process(nb, seed):
     program = pathlib.Path(__file__).with_name("random_cells.py")
     nb.run(f"""

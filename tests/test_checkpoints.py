@@ -40,6 +40,7 @@ def saver(trainer):
     return trainer
 
 
+@pytest.mark.anywhere
 def test_last_best_and_the_folder(saver):
     saver.run("""
         run = launch(saving, run_dir="runs/a", env={"TOKEN": "secret"})
@@ -121,6 +122,7 @@ def test_a_folder_in_use_by_this_kernel_or_another(saver):
 
 
 @pytest.mark.parametrize("then", ["train()", "pass", "nbddp.gather(1)"])
+@pytest.mark.anywhere
 def test_saving_on_some_ranks_only_is_an_error(saver, then):
     saver.run(f"def job():\n    train()\n    if nbddp.is_main(): nbddp.save({{'model': model}})\n    {then}")
     for way in ("launch(job)", "%%ddp 2 --devices cpu\njob()"):

@@ -16,6 +16,7 @@ FAILS = """
 """
 
 
+@pytest.mark.anywhere
 def test_after_a_failed_launch_no_rank_stays_and_the_variables_are_there(trainer):
     trainer.run(FAILS)
     assert "%ddp debug" in trainer.fail("launch(job)", "AssertionError").traceback
@@ -35,6 +36,7 @@ def test_after_a_failed_launch_no_rank_stays_and_the_variables_are_there(trainer
     assert "no failed frames" in trainer.converse("%ddp debug")[0].error["evalue"]
 
 
+@pytest.mark.anywhere
 def test_after_a_failed_cell_it_is_on_the_live_rank(trainer):
     trainer.run(FAILS)
     trainer.fail("%%ddp 2 --devices cpu\njob()", "AssertionError")
@@ -47,6 +49,7 @@ def test_after_a_failed_cell_it_is_on_the_live_rank(trainer):
 
 
 @pytest.mark.parametrize("way", ["launch(job, timeout=1);", "%%ddp 2 --devices cpu --timeout 1\njob()"])
+@pytest.mark.anywhere
 def test_breakpoint_on_one_rank_while_the_other_waits_past_its_timeout(nb, way):
     nb.run("""
         def job():
@@ -60,6 +63,7 @@ def test_breakpoint_on_one_rank_while_the_other_waits_past_its_timeout(nb, way):
     assert cell.error is None and "in 1" in cell.stdout and "sum 6.0" in cell.stdout and "rank 1" in prompts[0]
 
 
+@pytest.mark.anywhere
 def test_several_ranks_take_turns(nb):
     nb.run("""
         import getpass

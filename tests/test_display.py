@@ -20,6 +20,7 @@ JOB = """
 
 
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
+@pytest.mark.anywhere
 def test_rank_zeros_bar_is_one_widget_and_ends_as_static_html(nb, module):
     nb.run(JOB.format(module=module))
     cell = nb.run("run = launch(job)")
@@ -46,6 +47,7 @@ def test_html_text_and_none(nb):
     assert (none.displays, none.stderr, none.stdout) == ([], "", "written by 0\n")
 
 
+@pytest.mark.anywhere
 def test_output_of_c_code_and_subprocesses(nb):
     cell = nb.run("""
         import ctypes, subprocess
@@ -142,6 +144,7 @@ def test_sending_a_large_payload_shows_progress(nb):
     assert any("sending" in page and "of 16 MiB" in page for page in cell.pages) and "sending" not in cell.pages[-1]
 
 
+@pytest.mark.anywhere
 def test_warnings_and_errors_of_any_rank_come_once_with_the_ranks(nb):
     cell = nb.run("""
         import logging, threading, warnings

@@ -66,11 +66,14 @@ def test_finetune(new_kernel, monkeypatch):
     kernel.check_clean()
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_in_the_docs(new_kernel, page):
-    kernel = new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude="")
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+def run_page(kernel, name):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
         kernel.run(block)
+
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if page.name != "clusters.md")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
+def test_examples_in_the_docs(new_kernel, page):
+    run_page(new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude=""), page)

@@ -21,6 +21,7 @@ HANG = """
 
 
 @pytest.mark.parametrize("rank", [0, 1, 2])
+@pytest.mark.anywhere
 def test_an_exception_on_one_rank_while_the_others_wait(trainer, rank):
     trainer.run(f"""
         class Diverged(ArithmeticError):
@@ -125,6 +126,7 @@ def test_the_cause_of_an_exception_comes_along(nb):
         ("__import__('ctypes').string_at(0)", ["SIGSEGV", "Cell In[", "line 5, in job\n    __import__"]),
     ],
 )
+@pytest.mark.anywhere
 def test_a_death_is_a_worker_error_and_a_survivor_has_the_weights(trainer, dies, words):
     cell = trainer.fail(
         f"""
@@ -140,7 +142,7 @@ def test_a_death_is_a_worker_error_and_a_survivor_has_the_weights(trainer, dies,
         """,
         "WorkerError",
     )
-    assert all(word in cell.error["evalue"] for word in ["rank 1 ", "last words", *words]), cell.error["evalue"]
+    assert all(word in cell.error["evalue"] for word in ["rank 1", "last words", *words]), cell.error["evalue"]
     trainer.run("""
         assert sys.last_value.rank == 1 and same(before, snapshot(model))
         assert not same(before, nbddp.last_run().weights)
@@ -210,6 +212,7 @@ def test_launches_leave_descriptors_and_threads_flat(trainer):
 
 
 @pytest.mark.parametrize("fails", ["raise KeyError", "os._exit(1)", "sys.exit(1)", "os.kill(os.getpid(), 9)"])
+@pytest.mark.anywhere
 def test_the_first_to_fail_is_blamed_every_time(trainer, fails):
     trainer.run(f"""
         def job(culprit, after):
@@ -223,7 +226,7 @@ def test_the_first_to_fail_is_blamed_every_time(trainer, fails):
         for round in range(8):
             with pytest.raises((KeyError, nbddp.WorkerError)) as caught:
                 launch(job, round % 4, round, nprocs=4)
-            assert f"rank {{round % 4}} " in " ".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+            assert f"rank {{round % 4}}" in " ".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
     """)
 
 
@@ -253,7 +256,8 @@ def test_who_holds_the_gpus_memory(nb):
 
         def lines(processes):
             memory = GpuMemory(16 << 30, 1 << 30, 4 << 30, {pid: size << 30 for pid, size in processes.items()})
-            return [" ".join(line.split()[:5]) for line in explain(memory, 1, {0: -10, 1: -11}, (2, 3)).splitlines()]
+            text = explain(memory, 1, {0: -10, 1: -11}, (2, 3), here=True)
+            return [" ".join(line.split()[:5]) for line in text.splitlines()]
 
         assert lines({-11: 5, os.getpid(): 7, -12: 3}) == [
             "GPU 3 has 16.0 GiB,", "7.0 GiB this notebook's kernel", "5.0 GiB rank 1", "3.0 GiB process -12"

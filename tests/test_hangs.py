@@ -8,6 +8,7 @@ import pytest
 WAYS = pytest.mark.parametrize("way", ["launch(job, nprocs=3)", "%%ddp 3 --devices cpu\njob()"], ids=["launch", "cell"])
 
 
+@pytest.mark.anywhere
 def test_the_notice_names_each_ranks_line_and_goes_away(nb):
     nb.run("""
         import ctypes, threading
@@ -15,7 +16,7 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
         def job():
             rank, lock = nbddp.rank(), threading.Lock()
             if rank == 1:
-                while not os.path.exists("gate"): time.sleep(0.01)
+                time.sleep(8)
             if rank == 2:
                 lock.acquire(), lock.acquire(timeout=8)
             if rank == 3:
@@ -36,7 +37,6 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
         "rank 3 is at line 10, in C code that holds the GIL",
         "rank 4 waits in all_reduce at line 12",
     ]
-    (nb.folder / "gate").touch()
     live = nb.finish(cell).pages[:-1]
     assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]
 
@@ -60,6 +60,7 @@ def test_in_text_with_a_suspended_rank_and_a_cleanup_that_hides_an_error(nb):
 
 @WAYS
 @pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+@pytest.mark.anywhere
 def test_uneven_data_is_an_error_that_says_so(trainer, way, ending):
     trainer.run(f"""
         def job():

@@ -16,6 +16,7 @@ def test_who_am_i(nb):
     """)
 
 
+@pytest.mark.anywhere
 def test_collectives(nb):
     nb.run("""
         def job():
@@ -39,6 +40,7 @@ def test_collectives(nb):
     """)
 
 
+@pytest.mark.anywhere
 def test_log_averages_the_ranks_at_each_step(nb):
     nb.run("""
         def job():

@@ -112,6 +112,7 @@ def notes_of(kernel, body):
 
 
 @pytest.mark.parametrize("words", MISTAKES)
+@pytest.mark.anywhere
 def test_a_mistake_gets_one_warning(trainer, words):
     trainer.run(SETUP)
     for body in MISTAKES[words]:

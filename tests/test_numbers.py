@@ -4,6 +4,7 @@ import pytest
 
 
 @pytest.mark.parametrize("nprocs", [1, 2, 4])
+@pytest.mark.anywhere
 def test_weights_equal_one_process_on_the_global_batch(trainer, nprocs):
     trainer.run(f"""
         before = snapshot(model)
@@ -15,6 +16,7 @@ def test_weights_equal_one_process_on_the_global_batch(trainer, nprocs):
     """)
 
 
+@pytest.mark.anywhere
 def test_plain_ddp_and_distributed_sampler_need_no_helper(trainer):
     trainer.run("""
         from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -43,6 +45,7 @@ def test_plain_ddp_and_distributed_sampler_need_no_helper(trainer):
         "SequentialLR(opt, [LinearLR(opt, 0.1, total_iters=3), CosineAnnealingLR(opt, 7)], [3])",
     ],
 )
+@pytest.mark.anywhere
 def test_two_launches_of_five_steps_equal_one_of_ten(trainer, scheduler):
     cell = trainer.run(f"""
         from torch.optim.lr_scheduler import *
@@ -65,6 +68,7 @@ def test_two_launches_of_five_steps_equal_one_of_ten(trainer, scheduler):
     assert cell.stderr == ""
 
 
+@pytest.mark.anywhere
 def test_same_seed_same_weights_and_ranks_draw_differently(trainer):
     trainer.run("""
         import random
@@ -82,6 +86,7 @@ def test_same_seed_same_weights_and_ranks_draw_differently(trainer):
     """)
 
 
+@pytest.mark.anywhere
 def test_without_a_seed_the_notebooks_generator_decides(nb):
     nb.run("""
         draw = lambda: torch.rand(()).item()
@@ -93,6 +98,7 @@ def test_without_a_seed_the_notebooks_generator_decides(nb):
     """)
 
 
+@pytest.mark.anywhere
 def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
     cell = new_kernel().run("""
         def flags():
@@ -108,6 +114,7 @@ def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
 
 
 @pytest.mark.parametrize("name", ["Adam", "AdamW", "SGD"])
+@pytest.mark.anywhere
 def test_step_hooks_run_under_a_scheduler(trainer, name):
     trainer.run(f"""
         opt, calls = torch.optim.{name}(model.parameters()), []

@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.anywhere
 def test_the_notebooks_own_objects_and_classes_stay_themselves(trainer):
     cell = trainer.run("""
         SCALE = 1
@@ -25,6 +26,7 @@ def test_the_notebooks_own_objects_and_classes_stay_themselves(trainer):
     assert cell.notes == []
 
 
+@pytest.mark.anywhere
 def test_weights_are_a_snapshot_also_of_what_was_frozen(nb):
     nb.run("""
         model = nn.Sequential(nn.Linear(200, 200).requires_grad_(False), nn.Linear(200, 200))
@@ -73,6 +75,7 @@ def test_in_place_false_leaves_the_notebook_alone(trainer):
     """)
 
 
+@pytest.mark.anywhere
 def test_a_model_built_inside_the_function(trainer):
     trainer.run("""
         def job():
@@ -162,6 +165,7 @@ def test_helpers_that_are_no_modules(trainer):
     assert cell.notes == []
 
 
+@pytest.mark.anywhere
 def test_a_model_whose_layers_the_ranks_changed(trainer):
     cell = trainer.run("""
         def job():

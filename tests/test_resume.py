@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("options", ["dict()", "dict(workers=0, at_the_top=True)", "dict(anew=True)"])
+@pytest.mark.anywhere
 def test_max_restarts_from_every_kind_of_place(trainer, options):
     trainer.run(JOB)
     cell = trainer.run(f"""
@@ -27,7 +28,7 @@ def test_max_restarts_from_every_kind_of_place(trainer, options):
         equal(run, whole)
         assert run.metrics.steps("loss") == list(range(15)) and open("broken/errors.log").read().count(" rank ") == 6
     """)
-    assert len(cell.notes) == 6 and "Restart 6 of 6, from the last checkpoint, since rank 3 exited" in cell.notes[-1]
+    assert len(cell.notes) == 6 and "Restart 6 of 6, from the last checkpoint, since rank 3" in cell.notes[-1]
 
 
 def test_killed_at_random_moments(new_kernel, tmp_path):

@@ -72,6 +72,7 @@ def interrupt(kernel, code, after=0.0, once="going"):
 )
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["loader", "loader, two optimizers", "plain", "plain, two optimizers"])
+@pytest.mark.anywhere
 def test_at_a_random_moment_and_on_from_there(trainer, kind, way):
     trainer.run(LOOPS)
     moments = random.Random(kind + way)
@@ -124,6 +125,7 @@ def test_with_nothing_to_wait_for_it_is_at_once_and_says_so(nb):
     assert "no optimizer" in said and "interrupted on the spot" in said
 
 
+@pytest.mark.anywhere
 def test_in_a_stuck_collective_with_loader_workers(trainer):
     trainer.run("""
         def job():
@@ -176,6 +178,7 @@ def test_during_an_evaluation_and_with_a_handler_of_the_users(trainer):
 
 
 @pytest.mark.parametrize("way", ["launch(job)", "%%ddp 2 --devices cpu\njob()"], ids=["launch", "cell"])
+@pytest.mark.anywhere
 def test_a_second_interrupt_kills(trainer, way):
     trainer.run("""
         def job():

@@ -114,6 +114,12 @@ def warm(env: dict[str, str] | None = None) -> Host:
         return _host
 
 
+def preload(modules: list[str]) -> None:
+    with _lock:
+        if modules and _host is not None and not _host.retired:
+            _host.channel.send(messages.Preload(modules))
+
+
 def open_group(ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
     """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
     env, complaint = host_env(ranks_env), ""

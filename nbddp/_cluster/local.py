@@ -12,21 +12,17 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
 
 from nbddp._cluster import host as hosts
+from nbddp._cluster import machine
+from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _MOST_READS = 16  # per pipe and poll: a rank that prints without pause must not starve the others
 _REAPING = 5.0  # seconds; a rank stuck in a GPU driver can outlast SIGKILL
-
-
-class Event(NamedTuple):
-    rank: int
-    message: Any
-    fd: int | None = None  # of a segment; the receiver closes it
 
 
 class _Pipe:
@@ -46,9 +42,28 @@ class _Pipe:
         return self._decode(b"".join(chunks), self.ended)
 
 
+@dataclass(frozen=True)
+class ThisMachine:
+    nodes = 1
+    _is_this_machine = True
+
+    def _gpus_per_node(self) -> int:
+        return len(machine.visible_gpus())
+
+    def _start(self, request: Request, waiting: Waiting) -> LocalRanks:
+        gpus = machine.visible_gpus() if request.gpus else []
+        ranks = LocalRanks(request.nprocs, {**request.inherited, **request.env}, lambda: waiting(None), "127.0.0.1")
+        # Nothing listens beyond loopback.
+        network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        ranks.seats = [Seat(network, gpus, machine.usable_cores())] * request.nprocs
+        return ranks
+
+
 class LocalRanks:
-    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], None]) -> None:
-        """Start the ranks. `waiting` is called while the host warms up, and may raise to give up."""
+    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], None], address: str | None) -> None:
+        """Start the ranks. The first serves the store at `address`, unless that is None."""
+        self.seats: list[Seat] = []
+        self.meeting_point: dict[str, str] = {}
         self.size = size
         self.alive: set[int] = set()
         self.pids: dict[int, int] = {}
@@ -59,11 +74,16 @@ class LocalRanks:
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
-            with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as listener:
-                listener.setblocking(True)
-                self._port = listener.getsockname()[1]
+            with contextlib.ExitStack() as handed_over:
+                listening = []
+                if address is not None:
+                    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+                    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+                    handed_over.enter_context(listener).setblocking(True)
+                    self.meeting_point = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
+                    listening = [listener.fileno()]
                 for rank in range(size):
-                    self._start(rank, [listener.fileno()] if rank == 0 else [])
+                    self._start(rank, listening if rank == 0 else [])
         except BaseException:
             self.close()
             raise
@@ -81,24 +101,13 @@ class LocalRanks:
         for source in (self._channels[rank].fileno(), *(pipe.fd for pipe in pipes)):
             self._selector.register(source, selectors.EVENT_READ, rank)
 
-    def network_env(self) -> dict[str, str]:
-        """Where the ranks meet. Nothing listens beyond loopback."""
-        return {
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(self._port),
-            "GLOO_SOCKET_IFNAME": _LOOPBACK,
-            "NCCL_SOCKET_IFNAME": _LOOPBACK,
-        }
-
     def send(self, rank: int, message: object, fd: int | None = None) -> None:
         self._channels[rank].send(message, () if fd is None else [fd])
 
     def preload(self, modules: list[str]) -> None:
-        if modules and not self._host.retired:
-            self._host.channel.send(messages.Preload(modules))
+        hosts.preload(modules)
 
     def poll(self, timeout: float) -> list[Event]:
-        """What the ranks said and printed. A rank's last words come before the news of its death."""
         ready = dict.fromkeys(key.data for key, _ in self._selector.select(timeout))
         exits = self._hear_host() if None in ready else []
         ranks = dict.fromkeys([*(rank for rank in ready if rank is not None), *(each.rank for each in exits)])
@@ -140,19 +149,21 @@ class LocalRanks:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pids[rank], number)
 
+    def kill(self) -> None:
+        self._signal(set(self.alive), signal.SIGKILL)
+
     def close(self) -> list[Event]:
-        """Kill the ranks that are left, wait until they are gone, and give what they still printed."""
         if self._closed:
             return []
         self._closed, last = True, []
         try:
             deadline = time.monotonic() + _REAPING
             while self.alive and (left := deadline - time.monotonic()) > 0:
-                self._signal(self.alive, signal.SIGKILL)
+                self.kill()
                 for event in self.poll(left):
                     if event.fd is not None:
                         os.close(event.fd)
-                    elif isinstance(event.message, (messages.Output, messages.Progress, messages.Alert)):
+                    elif isinstance(event.message, LAST_WORDS):
                         last.append(event)
         finally:
             for channel in (*self._channels.values(), self._group):

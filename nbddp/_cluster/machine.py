@@ -11,8 +11,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import torch
-
 _ASK_THE_DRIVER = """
 import ctypes
 driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
@@ -22,6 +20,8 @@ print(count.value if driver.cuInit(0) == 0 == driver.cuDeviceGetCount(ctypes.byr
 
 def visible_gpus() -> list[str]:
     """Each visible GPU as CUDA_VISIBLE_DEVICES names it: by index or by UUID."""
+    import torch  # not above, since a Ray node needs only the rest of this file
+
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if not torch.backends.cuda.is_built() or (listed is not None and listed.strip() in ("", "-1")):
         return []
@@ -32,6 +32,8 @@ def visible_gpus() -> list[str]:
 @functools.cache
 def _gpu_count(listed: str | None) -> int:
     """`listed` is the cache's key: both ways of counting read the variable themselves."""
+    import torch
+
     if torch.version.hip:
         return torch.cuda.device_count()
     # torch.cuda.device_count() asks NVML too, but starts the driver when NVML fails, as it does for MIG.

@@ -83,7 +83,8 @@ def death(exited: messages.RankExited, output: str) -> WorkerError:
         cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
     lines = (printed if crashed and stack else output[-20_000:]).splitlines()
     last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
-    return WorkerError(f"rank {exited.rank} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
+    who = f"rank {exited.rank}" + f", on the node {exited.node}," * bool(exited.node)
+    return WorkerError(f"{who} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
 
 
 def _signal_name(number: int) -> str:

@@ -18,17 +18,22 @@ _KERNEL = "this notebook's kernel (move its models to the CPU or delete them, th
 _IDLE = "the %%ddp ranks (`%ddp stop` frees it)"
 
 
-def explain(memory: GpuMemory, rank: int, pids: Mapping[int, int], gpus: Sequence[int] | None) -> str:
+def explain(memory: GpuMemory, rank: int, pids: Mapping[int, int], gpus: Sequence[int] | None, *, here: bool) -> str:
+    """`here` says that the GPU is in the notebook's machine."""
     gpu = gpus[rank] if gpus else 0
-    idle = {pid: size for pid, size in idle_ranks(gpu).items() if pid not in pids.values()}
-    names = {os.getpid(): _KERNEL, **dict.fromkeys(idle, _IDLE), **{pid: f"rank {at}" for at, pid in pids.items()}}
+    idle = {pid: size for pid, size in idle_ranks(gpu).items() if here and pid not in pids.values()}
+    names = {
+        os.getpid() * here: _KERNEL,
+        **dict.fromkeys(idle, _IDLE),
+        **{pid: f"rank {at}" for at, pid in pids.items()},
+    }
     held = dict(memory.processes)
     if pids.get(rank) not in held:  # in a container the driver gives the ids of the machine outside, or none
-        in_kernel = torch.cuda.memory_reserved(gpu) if torch.cuda.is_initialized() else 0
+        in_kernel = torch.cuda.memory_reserved(gpu) if here and torch.cuda.is_initialized() else 0
         held = {pids.get(rank, 0): memory.own, os.getpid(): in_kernel, **idle}
     sizes: dict[str, int] = {}
     for pid, size in held.items():
-        name = names.get(pid) or _process(pid)
+        name = names.get(pid) or (_process(pid) if here else f"process {pid}")
         sizes[name] = sizes.get(name, 0) + size
     sizes["other processes and CUDA itself"] = memory.total - memory.free - sum(sizes.values())
     lines = [

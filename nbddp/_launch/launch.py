@@ -47,7 +47,7 @@ def launch(
     watch: Callable[[RunState], Watcher],
 ) -> Run:
     roots = sending.check_call(fn, args, kwargs, pass_rank=pass_rank)
-    state = RunState(sending.name_of(fn), options.where, options.nprocs, options.seed or 0, options.gpus)
+    state = RunState(sending.name_of(fn), options.where, options.size, options.seed or 0, options.gpus)
     state.in_background = background
     mirror = Mirror(in_kernel=True, watch=background and in_place)
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
@@ -61,7 +61,7 @@ def launch(
             cleanup.callback(keeper.close)
             resumed = keeper.open(wish)
             seed = start.draw_seed(resumed if options.seed is None else options.seed)
-            plan = start.Plan(options, seed, start.surroundings(), max_restarts)
+            plan = start.Plan(options, seed, start.surroundings(options), max_restarts)
         state.seed = plan.seed
         run = runs.begin(state)
         for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
@@ -132,7 +132,7 @@ class Launch:
     def _attempt(self) -> tuple[runs.Status, str] | None:
         """None asks for another."""
         self._keeper.begin_attempt()
-        ranks = start.start_ranks(self._plan, self._interrupts, self._watcher)
+        ranks = start.start_ranks(self._plan, self._state, self._interrupts, self._watcher)
         supervisor = self._supervisor = Supervisor(ranks, self._state, self._watcher, self._interrupts, self._keeper)
         for rank in range(ranks.size):
             ranks.send(rank, self._call, self._sent.fd)

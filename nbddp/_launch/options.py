@@ -13,7 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from nbddp._cluster import machine
+from nbddp._cluster.base import Cluster
+from nbddp._cluster.local import ThisMachine
+from nbddp._cluster.ray_cluster import RayCluster
 
 DISPLAYS = ("auto", "widget", "html", "text", "none")
 
@@ -22,9 +24,9 @@ _SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER
 
 @dataclass(frozen=True)
 class Options:
-    nprocs: int
-    gpus: tuple[int, ...] | None  # each rank's, as an index into the kernel's visible GPUs
-    visible: tuple[str, ...]  # the kernel's GPUs, as CUDA_VISIBLE_DEVICES names them
+    cluster: Cluster
+    nprocs: int  # on each node
+    local_gpus: tuple[int, ...] | None  # each local rank's, as an index into the node's visible GPUs
     backend: str
     timeout: float | None
     seed: int | None
@@ -32,11 +34,21 @@ class Options:
     env: dict[str, str]
 
     @property
+    def size(self) -> int:
+        return self.nprocs * self.cluster.nodes
+
+    @property
+    def gpus(self) -> tuple[int, ...] | None:
+        """By rank."""
+        return None if self.local_gpus is None else self.local_gpus * self.cluster.nodes
+
+    @property
     def where(self) -> str:
-        ranks = f"{self.nprocs} rank{'s' * (self.nprocs > 1)}"
-        if self.gpus is None:
-            return f"{ranks} on the CPU"
-        return f"{ranks} on GPU{'s' * (len(self.gpus) > 1)} {', '.join(map(str, self.gpus))}"
+        ranks, gpus, nodes = f"{self.size} rank{'s' * (self.size > 1)}", self.local_gpus, self.cluster.nodes
+        devices = "the CPU" if gpus is None else f"GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}"
+        return f"{ranks} on {devices}" + f" of {nodes} Ray node{'s' * (nodes > 1)}" * (
+            not self.cluster._is_this_machine
+        )
 
 
 def check_platform() -> None:
@@ -86,19 +98,21 @@ def resolve(
     seed: Any = None,
     deterministic: Any = False,
     env: Any = None,
+    cluster: Any = None,
 ) -> Options:
     if nprocs is not None and not _is_whole(nprocs):
         raise TypeError(f"nprocs must be a whole number, such as nprocs=4, not {nprocs!r}.")
     if nprocs is not None and nprocs < 1:
         raise ValueError(f"nprocs must be at least 1, not {nprocs}. Leave it out for one rank per GPU.")
-    on_cpu = str(devices) == "cpu"
-    visible = () if on_cpu else tuple(machine.visible_gpus())
-    gpus = None if on_cpu else _gpus(devices, nprocs, len(visible))
+    if cluster is not None and not isinstance(cluster, RayCluster):
+        raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
+    place: Cluster = cluster or ThisMachine()
+    gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
     return Options(
+        cluster=place,
         nprocs=len(gpus) if gpus is not None else int(nprocs or 1),
-        gpus=gpus,
-        visible=visible,
-        backend=_backend(backend, gpus),
+        local_gpus=gpus,
+        backend=_backend(backend, gpus, remote=not place._is_this_machine),
         timeout=_timeout(timeout),
         seed=check_seed(seed),
         deterministic=check_flag("deterministic", deterministic),
@@ -108,6 +122,14 @@ def resolve(
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _gpu_count(place: Cluster, devices: Any, nprocs: int | None) -> int:
+    """Whether a cluster can supply what is asked for shows as it is reserved, since it may grow."""
+    count = place._gpus_per_node()
+    if place._is_this_machine:
+        return count
+    return max(count, len(devices)) if isinstance(devices, (list, tuple)) else count and max(count, nprocs or 0)
 
 
 def _count(gpus: int) -> str:
@@ -139,17 +161,22 @@ def _gpus(devices: Any, nprocs: int | None, visible: int) -> tuple[int, ...] | N
     return tuple(map(int, devices))
 
 
-def _backend(backend: Any, gpus: tuple[int, ...] | None) -> str:
+def _backend(backend: Any, gpus: tuple[int, ...] | None, *, remote: bool) -> str:
+    """The notebook's own torch may be a CPU build where the cluster's is not."""
     shared = gpus is not None and len(set(gpus)) < len(gpus)
     if backend is None:
-        return "nccl" if gpus is not None and not shared and dist.is_nccl_available() else "gloo"
+        return "nccl" if gpus is not None and not shared and (remote or dist.is_nccl_available()) else "gloo"
     if not isinstance(backend, str):
         raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}.')
     for name in (part.rpartition(":")[2] for part in backend.lower().split(",")):
         if name == "nccl" and (gpus is None or shared):
             why = "NCCL refuses two ranks on one GPU" if shared else "NCCL needs GPUs, and these ranks are on the CPU"
             raise ValueError(f'{why}. Use backend="gloo", or leave it out.')
-        if name not in dist.Backend.backend_list or name == "undefined" or not dist.is_backend_available(name):
+        if (
+            name not in dist.Backend.backend_list
+            or name == "undefined"
+            or not (remote or dist.is_backend_available(name))
+        ):
             raise ValueError(f'This torch has no backend {name!r}. Use "gloo", or "nccl" on GPUs.')
     return backend.lower()
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from nbddp._cluster.local import LocalRanks
+from nbddp._cluster.base import Ranks
 from nbddp._launch import places, start
 from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
@@ -36,10 +36,10 @@ class RanksLost(Exception):
 class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.ledger = Ledger(options.nprocs)
-        self.ranks: LocalRanks | None = None
+        self.ledger = Ledger(options.size)
+        self.ranks: Ranks | None = None
         self.seed = 0
-        self.memory = [(0, 0)] * options.nprocs
+        self.memory = [(0, 0)] * options.size
         self.with_frames: list[int] = []  # the ranks that can debug the last cell; the one that was blamed is first
         self._surroundings: messages.Surroundings | None = None
 
@@ -72,9 +72,9 @@ class Session:
     def exchange(self, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper) -> Iterator[Exchange]:
         """Starts the ranks if need be."""
         if self.ranks is None:
-            self._surroundings = start.surroundings()
+            self._surroundings = start.surroundings(self.options)
             self.ranks = start.start_ranks(
-                start.Plan(self.options, state.seed, self._surroundings), interrupts, watcher
+                start.Plan(self.options, state.seed, self._surroundings), state, interrupts, watcher
             )
         with contextlib.closing(Supervisor(self.ranks, state, watcher, interrupts, keeper)) as supervisor:
             try:
@@ -83,7 +83,7 @@ class Session:
                 supervisor.say_alerts(last=True)
 
     def new_surroundings(self) -> messages.Surroundings | None:
-        old, self._surroundings = self._surroundings, start.surroundings()
+        old, self._surroundings = self._surroundings, start.surroundings(self.options)
         return None if old == self._surroundings else self._surroundings
 
 
@@ -107,7 +107,8 @@ class Exchange:
             spans[0], self._ledger.mirror.round, list(plan.survey.names), self._session.new_surroundings(), seed, False
         )
         for rank in self._everyone:
-            own = dataclasses.replace(message, parcel=spans[rank], shows=rank in state.shown)
+            around = message.surroundings and supervisor.ranks.seats[rank].adapt(message.surroundings)
+            own = dataclasses.replace(message, parcel=spans[rank], shows=rank in state.shown, surroundings=around)
             supervisor.ranks.send(rank, own, outbox.segment.fd)
         state.phase = "running"
         self._session.with_frames = []

@@ -135,7 +135,7 @@ def run_cell(
     watch: Watch,
 ) -> Watcher:
     is_new, where = session.ranks is None, session.options
-    state = RunState("%%ddp", where.where, where.nprocs, session.seed, where.gpus, shown, is_cell=True)
+    state = RunState("%%ddp", where.where, where.size, session.seed, where.gpus, shown, is_cell=True)
     watcher = watch(state)
     keeper = Keeper(state, where, watcher.note)
     with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(keeper):
@@ -215,7 +215,7 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
     where = session.options
-    state = RunState("%ddp", where.where, where.nprocs, session.seed, where.gpus, is_cell=True)
+    state = RunState("%ddp", where.where, where.size, session.seed, where.gpus, is_cell=True)
     watcher = watch(state)
     keeper = Keeper(state, where, watcher.note)
     with Interrupts() as interrupts, _exchange(session, state, watcher, interrupts, keeper) as exchange:
@@ -223,8 +223,8 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
 
 
 def pull(name: str, rank: int, watch: Watch) -> None:
-    if (session := current()) is not None and not 0 <= rank < session.options.nprocs:
-        raise ValueError(f"There is no rank {rank}: the ranks are 0 to {session.options.nprocs - 1}.")
+    if (session := current()) is not None and not 0 <= rank < session.options.size:
+        raise ValueError(f"There is no rank {rank}: the ranks are 0 to {session.options.size - 1}.")
     why = _ask(watch, lambda exchange: exchange.pull(name, rank))
     if why is not None:
         raise RuntimeError(f"{name} cannot be pulled: {why}")
@@ -265,7 +265,7 @@ def debug(rank: int | None, watch: Watch) -> None:
 
 
 def _idle_on(gpu: int) -> dict[int, int]:
-    if _session is None or _session.ranks is None:
+    if _session is None or _session.ranks is None or not _session.options.cluster._is_this_machine:
         return {}
     gpus, pids = _session.options.gpus or (), _session.ranks.pids
     return {pids[rank]: _session.memory[rank][1] for rank, own in enumerate(gpus) if own == gpu and rank in pids}

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from nbddp._cluster import host, machine
-from nbddp._cluster.local import LocalRanks
-from nbddp._launch import user_modules
+from nbddp._cluster import host
+from nbddp._cluster.base import Ranks, Request, Seat
+from nbddp._launch import shipping, user_modules
 from nbddp._launch.errors import WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
+from nbddp._launch.run import RunState
 from nbddp._launch.supervisor import Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import settings
@@ -52,7 +53,7 @@ def draw_seed(given: int | None) -> int:
     return int(torch.randint(2**31 - 1, (), device="cpu")) if given is None else given
 
 
-def surroundings() -> messages.Surroundings:
+def surroundings(options: Options) -> messages.Surroundings:
     filters = [
         (action, _pattern(message), f"{category.__module__}.{category.__qualname__}", _pattern(module), line)
         for action, message, category, module, line in warnings.filters
@@ -65,7 +66,7 @@ def surroundings() -> messages.Surroundings:
         env=dict(os.environ),
         torch_settings=settings.read(),
         warning_filters=filters,
-        modules=user_modules.describe(),
+        modules=user_modules.describe() if options.cluster._is_this_machine else shipping.with_sources(),
         library_settings=user_modules.library_settings(),
         log_levels=_log_levels(),
     )
@@ -82,43 +83,50 @@ def _pattern(pattern: object) -> str:
     return str(getattr(pattern, "pattern", pattern) or "")
 
 
-def start_ranks(plan: Plan, interrupts: Interrupts, watcher: Watcher) -> LocalRanks:
-    def waiting() -> None:
+def start_ranks(plan: Plan, state: RunState, interrupts: Interrupts, watcher: Watcher) -> Ranks:
+    def waiting(why: str | None) -> None:
         interrupts.check()
+        state.hang = why
         watcher.refresh()
 
-    options, seed, around = plan.options, plan.seed, plan.surroundings
+    options = plan.options
+    gpus = len(set(options.local_gpus or ()))
     try:
-        ranks = LocalRanks(options.nprocs, {**around.env, **options.env}, waiting)
+        request = Request(options.nprocs, gpus, options.env, plan.surroundings.env, plan.restarts > 0)
+        ranks = options.cluster._start(request, waiting)
     except host.HostError as error:
         raise WorkerError(str(error)) from None
     try:
-        given = {**around.env, **options.env}
-        threads = None
-        if not any(name in given for name in host.THREAD_VARIABLES):
-            threads = max(1, machine.usable_cores() // options.nprocs)
-        shared = {**_defaults(options, threads, given), **ranks.network_env(), **_torchrun_env(plan), **options.env}
-        distinct = list(dict.fromkeys(options.gpus or ()))
-        shared["CUDA_VISIBLE_DEVICES"] = ",".join(options.visible[index] for index in distinct)
-        for rank in range(options.nprocs):
-            setup = messages.Setup(
-                rank=rank,
-                local_rank=rank,
-                world_size=options.nprocs,
-                gpu=None if options.gpus is None else distinct.index(options.gpus[rank]),
-                backend=options.backend,
-                timeout=options.timeout,
-                seed=seed,
-                deterministic=options.deterministic,
-                threads=threads,
-                env={**shared, **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank))},
-                surroundings=around,
-            )
-            ranks.send(rank, setup)
+        state.hang, run_id = None, uuid.uuid4().hex
+        for rank in range(ranks.size):
+            ranks.send(rank, _setup(plan, rank, ranks.seats[rank], run_id))
     except BaseException:
         ranks.close()
         raise
     return ranks
+
+
+def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
+    options, around = plan.options, seat.adapt(plan.surroundings)
+    local_rank, given = rank % options.nprocs, {**around.env, **options.env}
+    threads = None if any(name in given for name in host.THREAD_VARIABLES) else max(1, seat.cores // options.nprocs)
+    distinct = list(dict.fromkeys(options.local_gpus or ()))
+    # A cluster chooses the GPUs itself, and gives as many as were asked for.
+    names = [seat.gpus[index] for index in distinct] if seat.home is None else seat.gpus
+    env = {**_defaults(options, threads, given), **seat.network, **_torchrun_env(plan, rank, run_id), **options.env}
+    return messages.Setup(
+        rank=rank,
+        local_rank=local_rank,
+        world_size=options.size,
+        gpu=None if options.local_gpus is None else distinct.index(options.local_gpus[local_rank]),
+        backend=options.backend,
+        timeout=options.timeout,
+        seed=plan.seed,
+        deterministic=options.deterministic,
+        threads=threads,
+        env={**env, "CUDA_VISIBLE_DEVICES": ",".join(names)},
+        surroundings=around,
+    )
 
 
 def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> dict[str, str]:
@@ -133,13 +141,17 @@ def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> d
     return {name: value for name, value in env.items() if name not in given}
 
 
-def _torchrun_env(plan: Plan) -> dict[str, str]:
+def _torchrun_env(plan: Plan, rank: int, run_id: str) -> dict[str, str]:
+    options = plan.options
     return {
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(plan.options.nprocs)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(options.size)),
+        "LOCAL_RANK": str(rank % options.nprocs),
+        "LOCAL_WORLD_SIZE": str(options.nprocs),
+        "GROUP_RANK": str(rank // options.nprocs),
+        "GROUP_WORLD_SIZE": str(options.cluster.nodes),
         "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": str(plan.restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
         "TORCHELASTIC_USE_AGENT_STORE": "True",  # whoever opens the store again joins it as a client

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-from nbddp._cluster.local import Event, LocalRanks
+from nbddp._cluster.base import Event, Ranks
 from nbddp._launch import activity, errors, gpu_holders, places
 from nbddp._launch.alerts import Alerts
 from nbddp._launch.interrupts import Interrupts
@@ -23,6 +23,7 @@ from nbddp._transfer.segment import Segment
 
 TICK = 0.1
 _CAUSE_WAIT = 1.0  # seconds for which a lost connection waits for the failure that explains it
+_DEATH_WAIT = 60.0  # and while a rank has no pulse: a cluster is slow to declare a node dead
 _CHATTY = 20  # reads of output in a row, after which the pipes may fill a little between reads
 
 
@@ -55,9 +56,7 @@ class Stranded(NamedTuple):
 
 
 class Supervisor:
-    def __init__(
-        self, ranks: LocalRanks, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper
-    ) -> None:
+    def __init__(self, ranks: Ranks, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper) -> None:
         self.ranks = ranks
         self.state = state
         self.watcher = watcher
@@ -224,8 +223,13 @@ class Supervisor:
             pair = activity.stranded(views) if self.state.phase != "stopping" else None
             return pair and self._stranded(pair[0], activity.whereabouts(views))
         reported = {each.rank for each in raised}
-        unheard = any(view.state != "finished" and rank not in reported for rank, view in enumerate(views))
-        if unheard and not settled and time.monotonic() < self._first_failure_at + _CAUSE_WAIT:
+        unheard = [view for rank, view in enumerate(views) if view.state != "finished" and rank not in reported]
+        silent = any(view.is_running and time.monotonic() > view.heard + 0.6 and not view.dump for view in unheard)
+        if (
+            unheard
+            and not settled
+            and time.monotonic() < self._first_failure_at + (_DEATH_WAIT if silent else _CAUSE_WAIT)
+        ):
             return None
         for rank, view in enumerate(views):
             # It destroyed its process group as it finished, which cut the other off.
@@ -251,7 +255,10 @@ class Supervisor:
             return errors.death(message, "".join(self.state.output.get(failure.rank, ())))
         error = errors.raised(message.error, failure.rank, self.ranks.size, mirror, failure.segment)
         if message.gpu is not None:
-            error.add_note(gpu_holders.explain(message.gpu, failure.rank, self.ranks.pids, self.state.gpus))
+            seats = self.ranks.seats
+            pids = {rank: pid for rank, pid in self.ranks.pids.items() if seats[rank] == seats[failure.rank]}
+            here = seats[failure.rank].home is None
+            error.add_note(gpu_holders.explain(message.gpu, failure.rank, pids, self.state.gpus, here=here))
         return error
 
     def log_error(self, failure: Reply) -> None:

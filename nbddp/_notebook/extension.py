@@ -21,7 +21,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
 
     %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--seed S] [--deterministic]
           [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
-          [--run-dir FOLDER] [--resume [PATH]] [--overwrite]
+          [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
@@ -31,9 +31,10 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --fresh    start new ranks first
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
+      --cluster  the variable that holds an nbddp.RayCluster; N is then per node
 
-    The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout or
-    --deterministic restarts the ranks.
+    The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,
+    --deterministic or --cluster restarts the ranks.
 
     %ddp status                the ranks, their memory and their variables
     %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size

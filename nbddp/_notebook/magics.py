@@ -50,6 +50,7 @@ _CELL.add_argument("--deterministic", action="store_true", default=None)
 _CELL.add_argument("--backend")
 _CELL.add_argument("--timeout", type=float, metavar="SECONDS")
 _CELL.add_argument("--display", choices=options.DISPLAYS)
+_CELL.add_argument("--cluster", metavar="NAME")
 _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
@@ -80,10 +81,14 @@ def run_cell(line: str, text: str) -> _Result | None:
     given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
     cell, needs = cell_source.compile_cell(ipython, line, text)
     try:
+        if arguments.cluster is not None:
+            if arguments.cluster not in ipython.user_ns:
+                raise ValueError(f"--cluster takes the name of a variable, and there is no {arguments.cluster!r}.")
+            given["cluster"] = ipython.user_ns[arguments.cluster]
         given, wanted = sessions.resolve({name: value for name, value in given.items() if value is not None})
-        shown = range(wanted.nprocs) if arguments.ranks == "all" else sorted(set(arguments.ranks))
-        if max(shown) >= wanted.nprocs:
-            raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.nprocs - 1}.")
+        shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
+        if max(shown) >= wanted.size:
+            raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
         options.check_seed(arguments.seed)
         wish = keeper.check_wish(arguments.run_dir, arguments.resume, arguments.overwrite)
         watch = display.choose(options.check_display(arguments.display))

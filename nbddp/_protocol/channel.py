@@ -52,8 +52,8 @@ class Channel:
         return self._sock.fileno()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """Send a message. A peer that is gone shows on the receiving side, as `ended`."""
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        """Send a message, or the bytes of a pickled one. A peer that is gone shows as `ended`."""
+        body = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = _HEADER.pack(len(body), len(fds)) + body
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
             sent = socket.send_fds(self._sock, [frame], fds) if fds else 0

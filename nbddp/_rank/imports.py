@@ -18,7 +18,7 @@ _Hook = Callable[[types.ModuleType], None]
 
 _user_modules: dict[str, UserModule] = {}
 _hooks: dict[str, list[_Hook]] = {}
-_imported: dict[str, tuple[str, int]] = {}  # the user's modules that this rank ran: the file, and its time then
+_imported: dict[str, object] = {}  # the user's modules that this rank ran, each with its version then
 
 
 def install() -> None:
@@ -34,14 +34,16 @@ def use(modules: dict[str, UserModule]) -> None:
         elif loaded is not None and (known is None or known.settings != module.settings):
             _apply_settings(loaded)
         if name in sys.modules and name not in _imported:  # a cell imported it before the kernel did
-            _imported[name] = module.file, os.stat(module.file).st_mtime_ns
+            _imported[name] = _version(module)
 
 
 def edited() -> list[str]:
     """The user's modules that changed on disk after this rank imported them."""
-    return [
-        name for name, (file, when) in _imported.items() if os.path.exists(file) and os.stat(file).st_mtime_ns != when
-    ]
+    return [name for name, version in _imported.items() if _version(_user_modules[name]) not in (None, version)]
+
+
+def _version(module: UserModule) -> object:
+    return os.stat(module.file).st_mtime_ns if module.source is None and os.path.exists(module.file) else module.source
 
 
 def names_of(objects: list[Any]) -> list[str]:
@@ -75,10 +77,14 @@ def _apply_settings(module: types.ModuleType) -> None:
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
+    def get_data(self, path: str) -> bytes:
+        module = _user_modules.get(self.name)
+        return super().get_data(path) if module is None or module.source is None or path != self.path else module.source
+
     def get_code(self, fullname: str) -> types.CodeType | None:
         if fullname not in _user_modules:
             return super().get_code(fullname)
-        _imported[fullname] = self.path, os.stat(self.path).st_mtime_ns
+        _imported[fullname] = _version(_user_modules[fullname])
         # Cached bytecode goes by whole seconds and by size, and would miss a quick edit of one digit.
         return self.source_to_code(self.get_data(self.path), self.path)
 

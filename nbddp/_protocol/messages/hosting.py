@@ -52,3 +52,4 @@ class RankExited:
     rank: int
     code: int | None  # negative for a signal; None when the host was lost with the rank
     detail: str = ""
+    node: str = ""  # its name, on a cluster

@@ -10,10 +10,11 @@ from nbddp._protocol.messages.results import Span
 
 @dataclass
 class UserModule:
-    """One of the user's own modules, which a rank reads from disk."""
+    """One of the user's own modules, which a rank reads from disk unless its source comes along."""
 
     file: str
     settings: dict[tuple[str, ...], Any]  # what the notebook set on it, by attribute path
+    source: bytes | None = None
 
 
 @dataclass

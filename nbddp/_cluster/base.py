@@ -1,0 +1,76 @@
+"""What the kernel needs of a place where ranks run, be it this machine or a Ray cluster."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from nbddp._protocol import messages
+
+# Called while there is nothing to do but wait, with the reason if the user should know it. It may raise to give up.
+Waiting = Callable[[str | None], None]
+
+LAST_WORDS = (messages.Output, messages.Progress, messages.Alert)  # all that still counts once ranks are killed
+
+
+class Event(NamedTuple):
+    rank: int
+    message: Any
+    fd: int | None = None  # of a segment; the receiver closes it
+
+
+class Request(NamedTuple):
+    nprocs: int  # on each node
+    gpus: int  # on each node
+    env: dict[str, str]  # the user's own, for the ranks
+    inherited: dict[str, str]  # the notebook's, as it was at the launch
+    is_restart: bool
+
+
+class Home(NamedTuple):
+    """What a machine other than the notebook's has of its own."""
+
+    cwd: str
+    path: list[str]
+    env: dict[str, str]
+
+
+class Seat(NamedTuple):
+    """One node, as its ranks find it."""
+
+    network: dict[str, str]  # environment variables
+    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    cores: int
+    home: Home | None = None
+
+    def adapt(self, surroundings: messages.Surroundings) -> messages.Surroundings:
+        return (
+            surroundings if self.home is None else dataclasses.replace(surroundings, **self.home._asdict(), argv=[""])
+        )
+
+
+class Ranks(Protocol):
+    size: int
+    alive: set[int]
+    pids: dict[int, int]
+    seats: list[Seat]  # by rank
+
+    def send(self, rank: int, message: object, fd: int | None = None) -> None: ...
+
+    def poll(self, timeout: float) -> list[Event]:
+        """What the ranks said and printed. A rank's last words come before the news of its death."""
+
+    def preload(self, modules: list[str]) -> None: ...
+
+    def close(self) -> list[Event]:
+        """Kill the ranks that are left, wait until they are gone, and give what they still printed."""
+
+
+class Cluster(Protocol):
+    nodes: int
+    _is_this_machine: bool
+
+    def _gpus_per_node(self) -> int: ...
+
+    def _start(self, request: Request, waiting: Waiting) -> Ranks: ...
