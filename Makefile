@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow test-frameworks test-ray test-browser test-cuda-build lint bench
+.PHONY: demo lab test test-slow test-frameworks test-ray test-browser test-cuda-build lint stress bench run-benchmarks
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -43,9 +43,18 @@ lint: $(VENV)/has-lint-$(TORCH)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/has-bench-$(TORCH)
-	benchmarks/loopback-only $(BIN)/python benchmarks/launch.py
-	benchmarks/loopback-only $(BIN)/python benchmarks/cell.py
+stress: $(VENV)/has-test-$(TORCH)
+	$(BIN)/pytest -m stress $(ARGS)
+
+# The peers get an environment of their own. It runs every benchmark, and fails if any missed a target.
+BENCHMARKS ?= launch cell throughput payload ray_train
+bench:
+	$(MAKE) run-benchmarks VENV=.venv-bench
+
+run-benchmarks: $(VENV)/has-bench-$(TORCH)
+	status=0; for name in $(BENCHMARKS); do \
+		benchmarks/loopback-only $(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
+	done; exit $$status
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,8 +1,6 @@
 """What a %%ddp cell costs on two warm ranks: beside ipyparallel's %%px, and beside a hash of its data."""
 
-import sys
-
-from kernel import Kernel, compare, verdict
+from kernel import Kernel, compare, main, report, verdict
 
 NBDDP = """
 import psutil, time, torch, xxhash, nbddp
@@ -29,7 +27,7 @@ def busiest_process(kernel: Kernel, cell: str) -> float:
     return float(kernel.printed) / CHECKS
 
 
-def main() -> bool:
+def cells() -> None:
     with Kernel(NBDDP) as ours, Kernel(IPYPARALLEL) as peer, Kernel(NBDDP) as loaded:
         for kernel in (ours, loaded):
             kernel.run("%%ddp 2 --devices cpu\npass")
@@ -41,7 +39,7 @@ def main() -> bool:
             "%%ddp, with 1 GiB and 100,000 lists unread": lambda: loaded.run("%%ddp\nx = 1"),
             "%%px": lambda: peer.run("%%px\nx = 1"),
         }
-        _, trivial, beside_data, px = compare(contenders, rounds=100).values()
+        plain, trivial, beside_data, px = compare("A trivial cell", contenders, 200)
         peer.run("client.cluster.stop_cluster_sync()")
 
         loaded.run("before = psutil.Process().io_counters().write_chars")
@@ -53,18 +51,13 @@ def main() -> bool:
         loaded.run("big[0] = 2")  # from now on each rank has a copy of its own, which it must hash too
         loaded.run("%%ddp\nx = big[0].item()")
         as_copies = busiest_process(loaded, "%%ddp\nx = big[0].item()")
-    print(f"{'one xxh3 pass over 1 GiB':<44}{one_pass * 1000:8.1f} ms of CPU")
-    print(f"{'written for a cell that reads it again':<44}{written:8,} bytes")
-    return all(
-        [
-            verdict("%%ddp / %%px", trivial / px, 1.0),
-            verdict("with unread variables / without", beside_data / trivial, 1.2),
-            verdict("checking 1 GiB, shared / one pass", as_sent / one_pass, 1.5),
-            verdict("checking 1 GiB, a copy per rank / one pass", as_copies / one_pass, 1.5),
-            written < 2**20,
-        ]
-    )
+    report("one xxh3 pass over 1 GiB", f"{one_pass * 1000:9.2f} ms of CPU")
+    verdict("what %%ddp adds / what %%px adds", (trivial - plain) / (px - plain), 0.5)
+    verdict("with unread variables / without", beside_data / trivial, 1.2)
+    verdict("checking 1 GiB, shared / one pass", as_sent / one_pass, 1.5)
+    verdict("checking 1 GiB, a copy per rank / one pass", as_copies / one_pass, 1.5)
+    verdict("MiB written for a cell that reads it again", written / 2**20, 1)
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    main(cells)

@@ -229,17 +229,21 @@ class Kernel:
             return [each for each in ours if not is_of_a_host(each, parent=True)]
         return [child for child in self.process.children() if is_running(child)]
 
-    def descendants(self):
-        return [each for each in self.process.children(recursive=True) if is_running(each)]
+    def descendants(self, spares=False):
+        found = []
+        for each in self.process.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [each] if is_running(each) and (spares or each.name() != "nbddp-spare") else []
+        return found
 
     def ranks(self):
-        """All below the host, except the niced child in which it tries out imports."""
+        """All below the host, except its spares and the niced child in which it tries out imports."""
         found = []
         for host in self.hosts():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for process in filter(is_running, host.children(recursive=True)):
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        found += [process] if process.nice() == host.nice() else []
+                        found += [process] if process.nice() == host.nice() and process.name() != "nbddp-spare" else []
         return found
 
     def scratch_files(self):
@@ -256,7 +260,7 @@ class Kernel:
         assert not self.scratch_files()
 
     def close(self):
-        left = self.descendants() if is_running(self.process) else []
+        left = self.descendants(spares=True) if is_running(self.process) else []
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
         wait_until(lambda: not any(map(is_running, left)), 5)

@@ -96,3 +96,35 @@ class TestWithFourGpusReported:
             options.resolve(3, [0, 1])
         with pytest.raises(ValueError, match="two ranks on one GPU"):
             options.resolve(devices=[0, 0], backend="nccl")
+
+
+def test_what_the_machine_cannot_hold_is_refused_and_the_kernel_lives(nb):
+    nb.run("""
+        import mmap
+        from nbddp._transfer import room
+        size = int(room.free()) + (1 << 30)
+        huge = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000), "u1")  # MAP_NORESERVE
+        deep = []
+        for _ in range(200_000):
+            deep = [deep]
+        sys.setrecursionlimit(10**6)
+    """)
+    for name, error, words in (("huge", "MemoryError", "GiB are free"), ("deep", "ValueError", "too deeply")):
+        for way in (f"launch(len, {name})", f"%%ddp 2 --devices cpu\nlen({name})"):
+            assert words in nb.fail(way, error).error["evalue"] and not nb.ranks()
+    assert "too many" in nb.fail("launch(print, nprocs=10_000)", "ValueError").error["evalue"]
+    nb.run("sys.setrecursionlimit(3000)\ndel huge, deep\nlaunch(print)")
+
+
+@pytest.mark.parametrize(
+    "files", ["memory.max memory.current", "memory/memory.limit_in_bytes memory/memory.usage_in_bytes"]
+)
+def test_free_memory_is_within_the_cgroups_limit(tmp_path, monkeypatch, files):
+    from nbddp._transfer import room
+
+    limit, used = (tmp_path / name for name in files.split())
+    limit.parent.mkdir(exist_ok=True)
+    limit.write_text("1000\n"), used.write_text("700\n")
+    (limit.parent / "memory.stat").write_text("shmem 500\ninactive_file 50\ntotal_inactive_file 50\n")
+    monkeypatch.setattr(room, "_CGROUPS", tmp_path)
+    assert room.free() == 350

@@ -91,7 +91,7 @@ def test_a_rank_that_cannot_be_freed_is_ended(nb):
         f"{DDP}import ctypes, signal\nsignal.signal(2, signal.SIG_IGN)\ntpyo if nbddp.rank() else time.sleep(600)",
         "NameError",
     )
-    assert "Could not stop rank 0" in cell.notes[0]
+    assert "Could not stop rank 0" in cell.notes[0] and "nbddp/" not in cell.traceback
     nb.run("%%ddp\npass")
 
 

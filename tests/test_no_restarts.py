@@ -121,3 +121,20 @@ def test_a_library_that_starts_a_thread_or_reads_the_rank_is_not_preloaded(new_k
         wait_until(lambda: len(kernel.descendants()) == 1)
     wait_until(lambda: kernel.value("launch(had, 'seaborn').value"))
     assert kernel.value("[launch(had, name).value for name in ('timm', 'einops')]") == [False, False]
+
+
+def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
+    def spares():
+        return {each.pid: each for each in set(nb.descendants(spares=True)) - set(nb.descendants())}
+
+    nb.run("launch(print, nprocs=3)")
+    waiting = wait_until(lambda: len(found := spares()) >= 3 and found)
+    nb.run("os.environ['LATE'] = 'yes'; os.mkdir('inner'); os.chdir('inner'); torch.set_default_dtype(torch.half)")
+    job = "lambda: (os.getpid(), os.environ['LATE'], os.getcwd()[-5:], torch.ones(1).element_size())"
+    seen = nb.value(f"launch({job}, nprocs=3, display='none').rank_values")
+    assert {each[0] for each in seen} <= waiting.keys() and {each[1:] for each in seen} == {("yes", "inner", 2)}
+    nb.run("torch.set_default_dtype(torch.float); del os.environ['LATE']")
+    victim = next(iter(wait_until(spares).values()))
+    victim.kill()
+    wait_until(lambda: not victim.is_running())
+    assert nb.value("launch(nbddp.rank, nprocs=3).rank_values") == [0, 1, 2]

@@ -101,6 +101,7 @@ class Host:
 
 _lock = threading.RLock()
 _host: Host | None = None
+keeps_spares = False  # in IPython, where another launch is likely
 
 
 def warm(env: dict[str, str] | None = None) -> Host:
@@ -111,6 +112,7 @@ def warm(env: dict[str, str] | None = None) -> Host:
             _host.retire()
         if _host is None or _host.retired:
             _host = Host(env or host_env(os.environ))
+            _host.channel.send(messages.KeepSpares(2 * keeps_spares))
         return _host
 
 
@@ -120,7 +122,7 @@ def preload(modules: list[str]) -> None:
             _host.channel.send(messages.Preload(modules))
 
 
-def open_group(ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
+def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
     """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
     env, complaint = host_env(ranks_env), ""
     for _ in range(3):  # one host may be stale, and the next killed
@@ -128,6 +130,7 @@ def open_group(ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[
             host = warm(env)
             channel, theirs = Channel.pair()
             host.channel.send(messages.OpenGroup(env), [theirs])
+            host.channel.send(messages.KeepSpares(size * keeps_spares))
             os.close(theirs)
             host.groups += 1
         try:

@@ -56,6 +56,7 @@ class ThisMachine:
         # Nothing listens beyond loopback.
         network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         ranks.seats = [Seat(network, gpus, machine.usable_cores())] * request.nprocs
+        ranks.holds_gpus = request.gpus > 0
         return ranks
 
 
@@ -64,13 +65,14 @@ class LocalRanks:
         """Start the ranks. The first serves the store at `address`, unless that is None."""
         self.seats: list[Seat] = []
         self.meeting_point: dict[str, str] = {}
+        self.holds_gpus = True  # whose memory must be free when `close` returns
         self.size = size
         self.alive: set[int] = set()
         self.pids: dict[int, int] = {}
         self._channels: dict[int, Channel] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
         self._selector = selectors.PollSelector()
-        self._host, self._group, self._scratch = hosts.open_group(env, waiting)
+        self._host, self._group, self._scratch = hosts.open_group(size, env, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
@@ -142,6 +144,8 @@ class LocalRanks:
         ):
             if ended and source in self._selector.get_map():
                 self._selector.unregister(source)
+        if not self.holds_gpus and any(type(message) is messages.Leaving for message, _ in received):
+            self.alive.discard(rank)  # the host reaps it; unmapping torch takes a third of a short launch
         return events + [Event(rank, message, fds[0] if fds else None) for message, fds in received]
 
     def _signal(self, ranks: Iterable[int], number: int) -> None:

@@ -42,6 +42,7 @@ class Node:
         self._early: dict[int, tuple[int, bytes, list[Any]]] = {}
         self._next = 0
         self._fetched: tuple[Any, Segment] | None = None
+        host.keeps_spares = True
         host.warm()
 
     def start(self, request: Request, address: str, serves: bool) -> Seat:

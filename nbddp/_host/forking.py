@@ -39,9 +39,10 @@ def fork_child() -> int:
 
 def start_rank(fds: list[int], others: list[int], scratch: str) -> int:
     """`fds` are those of `StartRank`. `others` are the host's, which the rank must not keep."""
-    pid = fork_child()
-    if pid:
-        return pid
+    return fork_child() or become_rank(fds, others, scratch)
+
+
+def become_rank(fds: list[int], others: list[int], scratch: str) -> NoReturn:
     try:
         channel, stdout, stderr, stacks, *listener = fds
         os.dup2(stdout, 1)

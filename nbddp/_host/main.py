@@ -3,7 +3,8 @@
     kernel ── channel ──────────> host           one per kernel, in a session of its own
        ├───── a group's channel ──> │            one per launch: start ranks, hear how they ended
        │                            ├─ fork ─> rank 0 ─> loader workers    a process group each
-       │                            └─ fork ─> rank 1
+       │                            ├─ fork ─> rank 1
+       │                            └─ fork ─> spares: the next launch's ranks, forked while nothing runs
        └───── a channel and two pipes per rank ──> ranks
 
 Forking is safe only while this process has no thread, has run no tensor operation and has not started
@@ -29,10 +30,12 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from nbddp._host import forking, preload
+from nbddp._host.spares import Spares
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 
 _PR_SET_CHILD_SUBREAPER = 36
+_QUIET = 0.1  # seconds without a message before spares are forked, so that they take no time from a launch
 
 
 @dataclass
@@ -43,6 +46,7 @@ class _Group:
 
 
 def main(fd: int) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's threads block SIGINT, and the ranks would inherit that
     _Host(Channel.from_fd(fd)).serve()
 
 
@@ -51,6 +55,7 @@ class _Host:
         self._kernel = kernel
         self._groups: dict[Channel, _Group] = {}
         self._imports = preload.Imports()
+        self._spares = Spares()
         self._selector = selectors.PollSelector()  # epoll would be shared with the forked ranks
         self._wakeup, self._waker = socket.socketpair()
 
@@ -67,7 +72,11 @@ class _Host:
         for source in (self._kernel, self._wakeup):
             self._selector.register(source, selectors.EVENT_READ)
         while True:
-            for key, _ in self._selector.select():
+            refills = self._spares.are_short and not self._groups
+            ready = self._selector.select(_QUIET if refills else None)
+            while refills and not ready and self._spares.are_short:
+                self._spares.add()
+            for key, _ in ready:
                 if key.fileobj is self._wakeup:
                     self._wakeup.recv(4096)
                     self._reap()
@@ -76,6 +85,7 @@ class _Host:
                 else:
                     self._hear_group(key.data)
             if self._imports.approved and not any(group.ranks for group in self._groups.values()):
+                self._spares.dismiss()
                 with self._watching_the_kernel():
                     self._imports.load_approved()
 
@@ -90,6 +100,8 @@ class _Host:
                 self._open(Channel.from_fd(fds[0]), message.env)
             elif isinstance(message, messages.Preload):
                 self._imports.vet(message.modules)
+            elif isinstance(message, messages.KeepSpares):
+                self._spares.wanted = message.count
         if self._kernel.ended:
             self._exit()
 
@@ -109,7 +121,7 @@ class _Host:
             del waiting[: len(fds)]
             # A rank that kept a later rank's channel open would hide that rank's death.
             try:
-                pid = forking.start_rank(fds, waiting, group.scratch)
+                pid = self._spares.employ(fds, group.scratch) or forking.start_rank(fds, waiting, group.scratch)
             except OSError as error:
                 group.channel.send(messages.RankExited(message.rank, None, f"it could not be started: {error}"))
             else:
@@ -130,6 +142,7 @@ class _Host:
             if not pid:
                 return
             self._imports.child_ended(pid)
+            self._spares.child_ended(pid)
             for group in self._groups.values():
                 if pid in group.ranks:
                     _kill_group(pid)
@@ -145,6 +158,7 @@ class _Host:
         for group in self._groups.values():
             self._end(group)
         self._imports.cancel()
+        self._spares.dismiss()
         os._exit(0)
 
     @contextlib.contextmanager

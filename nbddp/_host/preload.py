@@ -16,7 +16,14 @@ from typing import IO, Any, NoReturn
 from nbddp._host import forking
 
 # DDP and the optimizers import these on first use, which would cost each rank a second.
-_ALWAYS = ("torch", "torch._dynamo", "torch.distributed.algorithms.join", "nbddp._rank.main", "nbddp._training")
+_ALWAYS = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed.algorithms.join",
+    "nbddp._rank.main",
+    "nbddp._rank.rehearsal",
+    "nbddp._training",
+)
 
 # Libraries that keep no state of the importing process. Even these are tried in a child first, since
 # what they import depends on what else is installed.

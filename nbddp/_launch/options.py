@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import resource
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,12 +14,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from nbddp._cluster import machine
 from nbddp._cluster.base import Cluster
 from nbddp._cluster.local import ThisMachine
 from nbddp._cluster.ray_cluster import RayCluster
+from nbddp._transfer import room
 
 DISPLAYS = ("auto", "widget", "html", "text", "none")
 
+_PER_RANK = 64 << 20  # bytes that a rank needs before any model
 _SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -108,6 +112,8 @@ def resolve(
         raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
     place: Cluster = cluster or ThisMachine()
     gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
+    if place._is_this_machine:
+        _check_room(len(gpus) if gpus is not None else int(nprocs or 1))
     return Options(
         cluster=place,
         nprocs=len(gpus) if gpus is not None else int(nprocs or 1),
@@ -122,6 +128,22 @@ def resolve(
 
 def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check_room(ranks: int) -> None:
+    if ranks <= 8:
+        return
+    cores, descriptors = machine.usable_cores(), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limits = {
+        f"its {cores} cores": max(64, 4 * cores),
+        "its free memory": room.free() // _PER_RANK,
+        f"`ulimit -n` at {descriptors}": (descriptors - 100) // 8 if descriptors > 0 else ranks,
+    }
+    why = min(limits, key=limits.__getitem__)
+    if ranks > limits[why]:
+        raise ValueError(
+            f"{ranks:,} ranks are too many: with {why}, this machine can run {limits[why]:.0f}. Lower nprocs."
+        )
 
 
 def _gpu_count(place: Cluster, devices: Any, nprocs: int | None) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from torch import nn
@@ -155,8 +155,9 @@ def run_cell(
                 watcher.note(note)
             _news.clear()
             try:
-                with _exchange(session, state, watcher, interrupts, keeper) as exchange:
-                    error = exchange.run(plan, outbox, spans, seed)
+                error = _exchange(
+                    session, state, watcher, interrupts, keeper, lambda it: it.run(plan, outbox, spans, seed)
+                )
             except BaseException as lost:
                 error = lost
             if type(error) is Interrupted or (isinstance(error, KeyboardInterrupt) and not state.outcome):
@@ -190,15 +191,18 @@ def _check_orphans(plan: Plan, needs: Needs) -> list[str]:
     return notes
 
 
-@contextlib.contextmanager
 def _exchange(
-    session: Session, state: RunState, watcher: Watcher, interrupts: Interrupts, keeper: Keeper
-) -> Iterator[Exchange]:
+    session: Session,
+    state: RunState,
+    watcher: Watcher,
+    interrupts: Interrupts,
+    keeper: Keeper,
+    action: Callable[[Exchange], _T],
+) -> _T:
     """Ends the session if the exchange does not run its course."""
     try:
         with session.exchange(state, watcher, interrupts, keeper) as exchange:
-            yield exchange
-        return
+            return action(exchange)
     except BaseException as raised:
         error = raised.error if isinstance(raised, RanksLost) else raised
     if session.ranks is not None:
@@ -218,8 +222,8 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     state = RunState("%ddp", where.where, where.size, session.seed, where.gpus, is_cell=True)
     watcher = watch(state)
     keeper = Keeper(state, where, watcher.note)
-    with Interrupts() as interrupts, _exchange(session, state, watcher, interrupts, keeper) as exchange:
-        return action(exchange)
+    with Interrupts() as interrupts:
+        return _exchange(session, state, watcher, interrupts, keeper, action)
 
 
 def pull(name: str, rank: int, watch: Watch) -> None:

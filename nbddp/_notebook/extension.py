@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from typing import Any
@@ -11,6 +12,9 @@ from nbddp._launch import user_modules
 
 
 def _after_cell(_: object) -> None:
+    if host.keeps_spares and "torch" in sys.modules and "nbddp._notebook.magics" not in sys.modules:
+        for name in ("nbddp._api", "nbddp._notebook.magics", "nbddp._training"):  # now, and not in the first launch
+            importlib.import_module(name)
     user_modules.look()
     if (sessions := sys.modules.get("nbddp._launch.sessions")) is not None:
         sessions.sweep()
@@ -62,4 +66,5 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", _after_cell)
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":
+        host.keeps_spares = True
         host.warm()

@@ -70,7 +70,7 @@ class _Rank:
             message, fds = self._inbox.get()
             if isinstance(message, messages.Exit):
                 _run_exit_handlers()
-                return self._link.flush()
+                return self._link.send(messages.Leaving())
             try:
                 self._handle(message, fds)
             except BaseException as error:

@@ -31,8 +31,10 @@ class Position:
     def begin_pass(self) -> int:
         """Gives the number of batches to skip."""
         # A look at one batch is no pass. If only rank 0 took it, the ranks' orders would differ from then on.
+        if self not in _live:  # it came from the notebook
+            _register(self)
+            _claim(self)
         self.epoch, self.iterated = self._next_epoch(), True
-        _register(self)
         self.peeked_at = _steps() if self.resume_at is None else _COUNTS
         skip, self.resume_at = (self.resume_at or 0) // self.per_step, None
         self.given = skip

@@ -150,7 +150,7 @@ class Instance(Kind):
     in_place = True
 
     # What each process has for itself: `Module.compile`'s result and a DataLoader's workers and place.
-    _OWN = ("_compiled_call_impl", "_iterator", "_peeked_at")
+    _OWN = ("_compiled_call_impl", "_iterator", "_this_pass")
 
     def _own(self, obj: Any) -> tuple[str, ...]:
         return self._OWN if isinstance(obj, (torch.nn.Module, torch.utils.data.DataLoader)) else ()

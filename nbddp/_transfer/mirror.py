@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nbddp._transfer import code, kinds, opaque
+from nbddp._transfer import code, kinds, opaque, room
 from nbddp._transfer.classify import Classifier
 from nbddp._transfer.kinds import ATOMS, Kind, Look
 from nbddp._transfer.memory import UNTOUCHED, Memory
@@ -319,7 +319,9 @@ class _Walk:
             if kind is kinds.BYTES:
                 if not obj.valid:
                     return entry.look or Look(())  # its tensors were resized, and have other memory now
-                return Look((), obj.digest() if mirror.watch and (entry.shared or mirror.watch_new) else None)
+                # What is too large to send is refused without being read.
+                watched = entry.shared or (mirror.watch_new and (not mirror.in_kernel or room.fits(obj.nbytes)))
+                return Look((), obj.digest() if mirror.watch and watched else None)
             if isinstance(kind, kinds.Opaque):
                 return opaque.look(obj, self._is_tracked, to_ranks=mirror.in_kernel, hash_memory=mirror.watch)
             look = kind.look(obj)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from nbddp._transfer import code, kinds, wrappers
+from nbddp._transfer import code, kinds, room, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.mirror import Entry, Mirror, below, without_gc
 from nbddp._transfer.paths import Unsendable
@@ -19,6 +20,7 @@ from nbddp._transfer.pickling import Pickler, Unpickler
 from nbddp._transfer.segment import Segment, Span
 
 _PIECE = 64 << 20
+_DEEPEST = 10_000
 
 
 def is_shared(entry: Entry) -> bool:
@@ -73,10 +75,11 @@ class Outbox:
         """Write a parcel. What the receiver `has` goes as a key; it will know the `new` entries by theirs."""
         bindings = bindings or {}
         file = io.BytesIO()
-        if self.progress is not None:
-            buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
-            self._total += sum(memory.nbytes for memory in buffers if memory not in self._written)
-        with without_gc(), torch.inference_mode(False):
+        buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
+        size = sum(memory.nbytes for memory in buffers if memory not in self._written and memory not in self._as_sent)
+        room.check(size)
+        self._total += size
+        with without_gc(), torch.inference_mode(False), _within_the_stack():
             states = [
                 (entry.key, self._write(entry.obj) if entry.kind is kinds.BYTES else entry.kind.state(entry.obj))
                 for entry in updates
@@ -93,6 +96,7 @@ class Outbox:
 
     def _write(self, memory: Memory) -> Span:
         if memory not in self._written:
+            room.check(memory.nbytes)
             self._written[memory] = self.segment.write(memory.nbytes, self._counted(memory.chunks()))
         return self._written[memory]
 
@@ -200,6 +204,17 @@ def unpack(
         if entry is not None:
             updates.append((entry, state))
     return Delivery(mirror, loader, bindings, updates, value, (keys, objects))
+
+
+@contextlib.contextmanager
+def _within_the_stack() -> Iterator[None]:
+    """Pickle recurses in C. With a recursion limit that the user has raised, it would crash the process."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(limit, _DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
 
 
 @contextlib.contextmanager

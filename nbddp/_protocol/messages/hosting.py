@@ -28,6 +28,13 @@ class Preload:
     modules: list[str]
 
 
+@dataclass
+class KeepSpares:
+    """Whenever no group is open, have this many ranks forked ahead of time."""
+
+    count: int
+
+
 # Host to kernel
 
 

@@ -129,3 +129,8 @@ class Description:
     device: str
     memory: tuple[int, int]
     variables: list[tuple[str, str, int]]  # name, type, and bytes of tensors and arrays
+
+
+@dataclass
+class Leaving:
+    """The exit handlers have run, and the process has nothing left to do but end."""

@@ -1,0 +1,45 @@
+"""How much more memory this process can take before it, or a neighbour, is killed."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+_FILES = (  # of cgroup versions 2 and 1: the folder, the limit, the use, and the lines of memory.stat that can be freed
+    ("", "memory.max", "memory.current", "(?:in)?active_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+)
+
+
+def free() -> float:
+    """In bytes, within the machine and each cgroup above this process. Infinite where the system does not tell."""
+    room = math.inf
+    with contextlib.suppress(OSError):
+        sizes = re.findall(r"(?:MemAvailable|SwapFree): +(\d+) kB", Path("/proc/meminfo").read_text())
+        room = 1024 * sum(map(int, sizes)) or room
+        own = {Path(line.rpartition(":")[2].lstrip("/")) for line in Path("/proc/self/cgroup").read_text().splitlines()}
+        for group in {each for path in own for each in (path, *path.parents)}:
+            for controller, limit, use, cache in _FILES:
+                with contextlib.suppress(OSError, ValueError):  # no such cgroup, or no limit
+                    folder = _CGROUPS / controller / group
+                    left = int((folder / limit).read_text()) - int((folder / use).read_text())
+                    left += sum(
+                        map(int, re.findall(rf"^{cache} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE))
+                    )
+                    room = min(room, left)
+    return room
+
+
+def fits(size: int) -> bool:
+    return size < 64 << 20 or size < 0.95 * free()
+
+
+def check(size: int) -> None:
+    if not fits(size):
+        raise MemoryError(
+            f"Sending this takes {size / 2**30:.1f} GiB of memory for a copy, and {free() / 2**30:.1f} GiB are free. "
+            "Keep large data in files that the function opens, or in a numpy.memmap, which is not copied."
+        )
