@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow test-frameworks test-ray test-browser test-cuda-build lint stress bench run-benchmarks
+.PHONY: demo lab test test-slow test-frameworks test-ray test-install test-browser test-cuda-build lint stress bench run-benchmarks
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -42,6 +42,10 @@ lint: $(VENV)/has-lint-$(TORCH)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-install:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install.sh
 
 stress: $(VENV)/has-test-$(TORCH)
 	$(BIN)/pytest -m stress $(ARGS)

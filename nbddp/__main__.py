@@ -1,0 +1,7 @@
+"""`python -m nbddp doctor`."""
+
+import sys
+
+from nbddp._doctor.main import main
+
+sys.exit(main())
