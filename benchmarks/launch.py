@@ -36,7 +36,7 @@ class Lit(L.LightningModule):
 def fit():
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp_notebook", max_steps=1, **quiet)
-    trainer.fit(Lit(), [torch.ones(4, 16)])
+    trainer.fit(Lit(), torch.utils.data.DataLoader(torch.ones(8, 16), 4))
 """
 
 IPYPARALLEL = f"""

@@ -99,9 +99,7 @@ def dataset() -> None:
     with Kernel(
         f"{COMMON}{OURS}data = torch.utils.data.TensorDataset(torch.rand(1 << 16, 1 << 12))\nlaunch(int)"
     ) as ours:
-        cell = (
-            "launch(lambda: ([x.sum() for x, in torch.utils.data.DataLoader(data, 256)], time.sleep(1))[1], nprocs=4)"
-        )
+        cell = "launch(lambda: ([float(x.sum()) for x, in torch.utils.data.DataLoader(data, 256)], time.sleep(1))[1], nprocs=4)"
         print("\nA 1 GiB dataset, all of it read on each of 4 ranks")
         verdict("GiB beyond the kernel's own copy", memory_of(ours, cell) / 2**30, 1.2)
 

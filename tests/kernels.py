@@ -257,7 +257,7 @@ class Kernel:
             with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens files for a moment
                 links.append(os.readlink(entry))
         assert not [link for link in links if "memfd:nbddp" in link]
-        assert not self.scratch_files()
+        wait_until(lambda: not self.scratch_files(), 5)
 
     def close(self):
         left = self.descendants(spares=True) if is_running(self.process) else []

@@ -170,11 +170,12 @@ class LocalRanks:
                     elif isinstance(event.message, LAST_WORDS):
                         last.append(event)
         finally:
+            if self._group.ended or self._group.hung_up() or self._host.retired:  # or else the host removes it
+                shutil.rmtree(self._scratch, ignore_errors=True)
             for channel in (*self._channels.values(), self._group):
                 channel.close()
             for pipes in self._pipes.values():
                 for pipe in pipes:
                     os.close(pipe.fd)
-            shutil.rmtree(self._scratch, ignore_errors=True)
             self._host.group_closed()
         return last

@@ -46,17 +46,25 @@ class _Seen:
 
 _seen: dict[str, _Seen] = {}
 _others: dict[str, int] = {}  # the id of each module that is not the user's
+_last_look = (0, 0)  # the number of modules, and the id of the newest
 
 
 def look() -> None:
     """Note the modules that were imported or reloaded since the last look."""
+    global _last_look
+    # Going through torch's thousands of modules takes milliseconds, after every cell and in every launch.
+    with contextlib.suppress(RuntimeError):  # another thread is importing
+        now, before = (len(sys.modules), id(next(reversed(sys.modules.values())))), _last_look
+        _last_look = now
+        if now == before and all(_is_as_seen(seen, sys.modules.get(name)) for name, seen in _seen.items()):
+            return
     for name, module in list(sys.modules.items()):
         if _others.get(name) == id(module):
             continue
         # A lazy module would import itself at any ordinary attribute access.
         attributes = object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
         file, spec = attributes.get("__file__"), attributes.get("__spec__")
-        if name in _seen and _seen[name].module is module and _seen[name].spec is spec:
+        if name in _seen and _is_as_seen(_seen[name], module):
             continue
         is_own = isinstance(file, str) and file.endswith(".py") and attributes.get("__name__") == name
         if not is_own or name == "__main__" or name.partition(".")[0] == "torch" or code.is_library_file(file):
@@ -68,6 +76,10 @@ def look() -> None:
         _seen[name] = _Seen(module, spec, file, source, _stamp(file), values)
     for name in _seen.keys() - sys.modules.keys():
         del _seen[name]
+
+
+def _is_as_seen(seen: _Seen, module: object) -> bool:
+    return seen.module is module and object.__getattribute__(module, "__dict__").get("__spec__") is seen.spec
 
 
 def describe() -> dict[str, UserModule]:

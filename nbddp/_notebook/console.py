@@ -14,6 +14,7 @@ class Console:
         self._bounded = bounded
         self._lines_left, self._size_left = _HEAD_LINES, _HEAD_SIZE
         self._tail: deque[tuple[str, str]] = deque(maxlen=_TAIL_LINES)  # stream and line
+        self._unflushed: set[str] = set()
         self._held_back = 0  # characters
         self.lines_held_back = 0
 
@@ -23,7 +24,12 @@ class Console:
             if rest:
                 self._hold_back(stream, rest)
         if text:
-            getattr(sys, stream).write(text)
+            self.print(stream, text)
+
+    def print(self, stream: str, text: str) -> None:
+        """Past the bounds, for nbddp's own notes."""
+        self._unflushed.add(stream)
+        getattr(sys, stream).write(text)
 
     def _split(self, text: str) -> tuple[str, str]:
         head = "" if self._held_back else text[: self._size_left]
@@ -51,13 +57,12 @@ class Console:
         if self._held_back > sum(len(line) for _, line in self._tail):
             lines = self.lines_held_back - sum(line.endswith("\n") for _, line in self._tail)
             what = f"{lines:,} line{'s' * (lines > 1)}" if lines else "text"
-            sys.stdout.write(f"\n[... {what} left out; nbddp.last_run().output() has everything ...]\n\n")
+            self.print("stdout", f"\n[... {what} left out; nbddp.last_run().output() has everything ...]\n\n")
         while self._tail:
-            stream, line = self._tail.popleft()
-            getattr(sys, stream).write(line)
+            self.print(*self._tail.popleft())
         self._held_back = self.lines_held_back = 0
         self.flush()
 
     def flush(self) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        while self._unflushed:  # in a kernel each takes a millisecond
+            getattr(sys, self._unflushed.pop()).flush()

@@ -78,7 +78,7 @@ class Quiet:
 
     def _print(self, stream: str, text: str) -> None:
         self._make_room()
-        getattr(sys, stream).write(text)
+        self._console.print(stream, text)
 
     def note(self, text: str) -> None:
         self._print("stderr", f"nbddp: {text}\n")

@@ -137,14 +137,14 @@ def _sockets() -> set[tuple[int, int]]:
 
 
 @contextlib.contextmanager
-def without_dns() -> Iterator[None]:
+def without_dns(address: str) -> Iterator[None]:
     """The store asks DNS for the name of ::ffff:127.0.0.1, for a log line. Offline, that stalls and warns."""
     configure = getattr(ctypes.CDLL(None), "__nss_configure_lookup", None)  # glibc's
     try:
         sources = re.search(rb"^hosts:([^#\n]+)", Path("/etc/nsswitch.conf").read_bytes(), re.MULTILINE)
     except OSError:
         sources = None
-    if configure is None or os.environ["MASTER_ADDR"] != "127.0.0.1":
+    if configure is None or address != "127.0.0.1":
         yield
         return
     configure(b"hosts", b"files")

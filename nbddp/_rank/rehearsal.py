@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import gc
+import inspect
+import logging
 import os
+import warnings
 
 import torch
 import torch.distributed as dist
 
-from nbddp._transfer import parcel, settings
+from nbddp._rank import group, usage
+from nbddp._transfer import code, parcel, settings
+from nbddp._transfer.mirror import Mirror
 
 
 def rehearse() -> None:
+    _rehearse_set_up()
     # A backward pass starts the GPU driver, which must wait for the job's CUDA_VISIBLE_DEVICES.
     if torch._C._get_accelerator().type != "cpu" or not dist.is_gloo_available():
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job replaces the whole environment
-    settings.read()
     model = parcel.loads(parcel.dumps(torch.nn.Linear(2, 2)))
+    mirror = Mirror(in_kernel=False)
+    mirror.survey([model])
+    mirror.clear()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     net = torch.nn.parallel.DistributedDataParallel(model)
     net(torch.ones(2, 2)).sum().backward()
@@ -27,3 +35,16 @@ def rehearse() -> None:
     dist.destroy_process_group()
     gc.collect()
     gc.freeze()
+
+
+def _rehearse_set_up() -> None:
+    logging.root.setLevel(logging.root.level)
+    with warnings.catch_warnings():
+        for _, message, _, module, _ in list(warnings.filters):
+            warnings.filterwarnings("ignore", getattr(message, "pattern", ""), module=getattr(module, "pattern", ""))
+    code.is_library_file(__file__)
+    for function in (dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__):
+        inspect.signature(function)
+    settings.read()
+    with group.without_dns("127.0.0.1"):
+        usage.now()

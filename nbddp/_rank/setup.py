@@ -42,8 +42,10 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     imports.install()
     patch_alerts.install(link)
 
-    os.environ.clear()
-    os.environ.update({**setup.surroundings.env, **setup.env})
+    env = {**setup.surroundings.env, **setup.env}
+    for name in os.environ.keys() - env.keys():
+        del os.environ[name]
+    os.environ.update(env.items() - os.environ.items())
     adopt(setup.surroundings)
     if setup.threads is not None:
         torch.set_num_threads(setup.threads)
@@ -66,7 +68,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     patch_prompts.install(link, loop)
     for framework in (patch_accelerate, patch_lightning, patch_transformers):
         framework.install(link)
-    with group.without_dns():
+    with group.without_dns(os.environ["MASTER_ADDR"]):
         world = group.World(setup, listener_fd)
         world.start()
     patch_torch.install(world, loop)

@@ -80,6 +80,8 @@ def library_folders() -> tuple[str, ...]:
 @functools.cache
 def is_library_file(path: str) -> bool:
     """Installed code, as opposed to the user's own."""
+    if path.startswith((*library_folders(), _OURS)):
+        return True
     real = os.path.realpath(path)
     installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real
     return installed or real.startswith((*library_folders(), _OURS))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import functools
 import importlib
+import itertools
 import operator
 import sys
 from collections.abc import Callable
@@ -18,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
 _CONFIG_MODULES = ("torch._dynamo.config", "torch._inductor.config")
-_PLAIN = (bool, int, float, str, type(None))
+_PLAIN = frozenset([bool, int, float, str, type(None)])
 
 
 def _attribute(path: str) -> _Setting:
@@ -100,19 +102,25 @@ def _get(name: str) -> Any:
 
 
 @functools.cache
-def _config_entries(module: str) -> list[tuple[str, Any]]:
-    return list(getattr(sys.modules[module], "_config", {}).items())
+def _config_entries(module: str) -> tuple[list[str], list[Callable[[], Any]]]:
+    """The options' names, and for each a call that gives what the user has set. There are a thousand."""
+    entries = getattr(sys.modules[module], "_config", {})
+    getters: list[Callable[[], Any]] = [
+        functools.partial(override.get, NotImplemented)
+        if isinstance(override := getattr(entry, "user_override", None), contextvars.ContextVar)
+        else functools.partial(getattr, entry, "user_override", NotImplemented)
+        for entry in entries.values()
+    ]
+    return [f"{module}:{name}" for name in entries], getters
 
 
 def read() -> dict[str, Any]:
     settings = {name: value for name in _SETTINGS if (value := _get(name)) is not NotImplemented}
-    for module in _CONFIG_MODULES:
-        for name, entry in _config_entries(module) if module in sys.modules else ():
-            override: Any = getattr(entry, "user_override", NotImplemented)
-            if type(override).__name__ == "ContextVar":
-                override = override.get(NotImplemented)
-            if isinstance(override, _PLAIN):
-                settings[f"{module}:{name}"] = override
+    for names, getters in map(_config_entries, filter(sys.modules.__contains__, _CONFIG_MODULES)):
+        values = list(map(operator.call, getters))
+        settings.update(
+            itertools.compress(zip(names, values, strict=True), map(_PLAIN.__contains__, map(type, values)))
+        )
     return settings
 
 
