@@ -29,6 +29,8 @@ def step(net):
     assert dist.get_world_size() > 1 and isinstance(net, torch.nn.parallel.DistributedDataParallel)
 """
 
+_CHECK = "assert done.returncode == 0, done.stderr\nprint(done.stdout)"
+
 misses: list[str] = []
 
 
@@ -83,7 +85,7 @@ class Kernel:
             "--master-addr=127.0.0.1",
             "job.py",
         ]
-        return f"print(__import__('subprocess').run({command}, check=True, capture_output=True, text=True).stdout)"
+        return f"done = __import__('subprocess').run({command}, capture_output=True, text=True)\n{_CHECK}"
 
     def _note(self, message: dict[str, Any]) -> None:
         self.printed += message["content"].get("text", "")

@@ -45,18 +45,16 @@ def one_gib() -> None:
                 kernel.run("out = None" + "; launch(int);" * (kernel is ours))  # frees what the last run holds
                 return seconds
 
-            contenders = {
-                "one write into shared memory": lambda: ours.run("write(data)"),
-                "making it on a rank": lambda make=make: timed(ours, f"launch(lambda: nbddp.rank() or len({make}));"),
-                "nbddp, in": lambda: timed(ours, "launch(len, data);"),
-                "nbddp, made and out": lambda make=make: timed(
-                    ours, f"out = launch(lambda: nbddp.rank() or {make}).value"
-                ),
-                "ipyparallel, in": lambda: timed(engines, "client[:].apply_sync(len, data);"),
-                "ipyparallel, made and out": lambda make=make: timed(
-                    engines, f"out = client[0].apply_sync(lambda: {make})"
-                ),
+            made = f"lambda: nbddp.rank() or {make}"
+            cells = {
+                "one write into shared memory": (ours, "write(data)"),
+                "making it on a rank": (ours, f"launch(lambda: nbddp.rank() or len({make}));"),
+                "nbddp, in": (ours, "launch(len, data);"),
+                "nbddp, made and out": (ours, f"out = launch({made}).value"),
+                "ipyparallel, in": (engines, "client[:].apply_sync(len, data);"),
+                "ipyparallel, made and out": (engines, f"out = client[0].apply_sync(lambda: {make})"),
             }
+            contenders = {name: functools.partial(timed, *each) for name, each in cells.items()}
             floor, making, sent, back, *theirs = compare(f"A 1 GiB {kind}", contenders, 3, pause=0.3)
             engines.run("client.cluster.stop_cluster_sync()")
         with Kernel(f"{COMMON}{TORCHRUNX}import numpy as np\ndata = {make}") as peer:
@@ -99,7 +97,8 @@ def dataset() -> None:
     with Kernel(
         f"{COMMON}{OURS}data = torch.utils.data.TensorDataset(torch.rand(1 << 16, 1 << 12))\nlaunch(int)"
     ) as ours:
-        cell = "launch(lambda: ([float(x.sum()) for x, in torch.utils.data.DataLoader(data, 256)], time.sleep(1))[1], nprocs=4)"
+        ours.run("def read(): return [float(x.sum()) for x, in torch.utils.data.DataLoader(data, 64)], time.sleep(1)")
+        cell = "launch(read, nprocs=4)"
         print("\nA 1 GiB dataset, all of it read on each of 4 ranks")
         verdict("GiB beyond the kernel's own copy", memory_of(ours, cell) / 2**30, 1.2)
 

@@ -19,6 +19,8 @@ JOB = """
         things = {"model": net, "opt": opt, "sched": sched}
         start = nbddp.restore({**things, "epoch": 0})["epoch"]
         net = nbddp.prepare(model)
+        if at_the_top:
+            next(iter(batches))
         for epoch in range(start, epochs):
             torch.rand(3)
             for x, y in batches or make():

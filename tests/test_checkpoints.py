@@ -42,7 +42,7 @@ def saver(trainer):
 
 @pytest.mark.anywhere
 def test_last_best_and_the_folder(saver):
-    saver.run("""
+    cell = saver.run("""
         run = launch(saving, run_dir="runs/a", env={"TOKEN": "secret"})
         assert run.rank_values == [[True, True, False, False]] * 2 and run.checkpoints.best_score == 1.5
         last, best = (torch.load(path, weights_only=True) for path in (run.checkpoints.last, run.checkpoints.best))
@@ -61,6 +61,7 @@ def test_last_best_and_the_folder(saver):
         assert (again.value["step"], again.value["new"], again.seed) == (2, 7, run.seed)
         assert same(best["model"], snapshot(model)) and again.metrics == run.metrics
     """)
+    assert len(cell.notes) == 1 and "has no new" in cell.notes[0]
 
 
 def test_nothing_is_on_disk_until_save_is_called(saver):
@@ -292,4 +293,30 @@ def test_a_folder_of_format_1_opens_and_resumes(saver):
 
         run = launch(job, run_dir="old", resume=True)
         assert run.metrics["seen"] == SEEN and run.value == DRAW
+    """)
+
+
+def test_a_save_in_the_handler_of_a_stop_keeps_the_loaders_place(nb):
+    nb.run("""
+        class Noisy(torch.utils.data.Dataset):
+            def __len__(self): return 400
+            def __getitem__(self, at): return torch.randn(1) + at % 7
+
+        def job(pause):
+            net, scale = nbddp.prepare(nn.Linear(1, 1)), nn.Parameter(torch.ones(1))
+            opt, batches = torch.optim.SGD([*net.parameters(), scale], lr=0.001), nbddp.loader(Noisy(), 2, shuffle=True)
+            things = dict(net=net, opt=opt, scale=scale)
+            try:
+                for epoch in range(nbddp.restore(dict(things, epoch=0))["epoch"], 2):
+                    for x in batches:
+                        opt.zero_grad(), (net(x).square().mean() + scale).backward(), opt.step()
+                        nbddp.log(scale=scale, bias=net.bias), time.sleep(pause)
+            except KeyboardInterrupt:
+                nbddp.save(dict(things, epoch=epoch))
+
+        stopped = launch(job, 0.05, seed=1, run_dir="a", background=True)
+        while not stopped.metrics:
+            time.sleep(0.01)
+        assert 0 < len(stopped.stop().metrics["scale"]) < 200
+        assert launch(job, 0, run_dir="a", resume=True).metrics == launch(job, 0, seed=1).metrics
     """)

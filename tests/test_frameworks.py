@@ -167,3 +167,21 @@ def test_one_that_believes_it_is_alone_gets_a_warning(user, call):
     user.run(LIGHTNING)
     (note,) = user.run(f"from accelerate import Accelerator\n{call}").notes
     assert "believes that it is alone" in note
+
+
+def test_nbddps_loader_is_not_sharded_again(user):
+    user.run(LIGHTNING)
+    user.run("""
+        from accelerate import Accelerator
+
+        def job():
+            (fabric := L.Fabric()).launch()
+            for wrap in (Accelerator().prepare, fabric.setup_dataloaders):
+                seen = nbddp.gather(torch.cat(list(wrap(nbddp.loader(range(160), 16, shuffle=True)))), cat=True)
+                assert sorted(seen.tolist()) == list(range(160))
+            trainer = L.Trainer(max_epochs=2, logger=False, enable_checkpointing=False)
+            trainer.fit(model, nbddp.loader(data, 16, shuffle=True))
+            return trainer.global_step
+
+        assert launch(job).value == 10
+    """)

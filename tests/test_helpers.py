@@ -329,3 +329,18 @@ def test_a_gan_compiled_models_and_nested_state_dicts(trainer):
         assert all(map(same, *run.rank_values)) and set(run.all_weights) == {"holder", "critic"}
         assert same(run.value[0], snapshot(generator))
     """)
+
+
+def test_rank_zero_may_evaluate_alone_on_the_training_loader(nb):
+    nb.run("""
+        def job():
+            batches, orders = nbddp.loader(range(40), 4, shuffle=True), []
+            for _ in range(3):
+                orders.append(nbddp.gather(torch.cat(list(batches)), cat=True).tolist())
+                with torch.no_grad():
+                    nbddp.is_main() and list(batches)
+            return orders
+
+        orders = launch(job).value
+        assert all(sorted(order) == list(range(40)) for order in orders) and orders[0] != orders[1] != orders[2]
+    """)

@@ -45,6 +45,16 @@ SETUP = """
         with net.no_sync():
             epochs(net, nbddp.loader(data, 16))
 
+    def joined(net):
+        for _ in range(3):
+            with net.join():
+                epochs(net, DataLoader(Subset(data, range(40 + 50 * nbddp.rank())), 10), 1)
+
+    def unfreeze_late():
+        model.body.requires_grad_(False)
+        net = nbddp.prepare(model)
+        epochs(net, nbddp.loader(data, 1), 1), model.requires_grad_(), epochs(net, nbddp.loader(data, 1), 1)
+
     def accumulate(net):
         for x, y in nbddp.loader(data, 16):
             with net.no_sync():
@@ -64,6 +74,7 @@ MISTAKES = {
     "drifting apart": [
         "nbddp.prepare(model), epochs(model, nbddp.loader(data, 16))",
         "sharded(data, DDP(model).module)",
+        "unfreeze_late()",
         "model.body.requires_grad_(False), (net := DDP(model)), model.requires_grad_(), sharded(data, net)",
     ],
     "same whole dataset": [
@@ -103,6 +114,7 @@ CORRECT = [
     "epochs(DDP(model), (batch for at, batch in enumerate(DataLoader(data, 16)) if at % 2 == nbddp.rank()))",
     "local_sgd(DDP(model))",
     "accumulate(DDP(model))",
+    "joined(nbddp.prepare(model))",
     "with_validation(nbddp.prepare(model))",
 ]
 

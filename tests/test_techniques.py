@@ -97,3 +97,10 @@ def test_a_grad_scaler_accumulation_and_compilation(trainer, way):
     """)
     assert trainer.run(way).notes == []
     trainer.run("assert scaler.get_scale() == 32\nassert_close(snapshot(model), snapshot(twin), atol=2e-3, rtol=0)")
+
+
+def test_what_only_another_rank_trained_is_named(trainer):
+    (note,) = trainer.run(
+        "launch(lambda: torch.optim.SGD([model.body, model.head][nbddp.rank()].parameters()).step());"
+    ).notes
+    assert "Only other ranks trained model.head.bias, model.head.weight" in note

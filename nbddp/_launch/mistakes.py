@@ -19,8 +19,9 @@ def _drifted(samples: list[list[float]]) -> bool:
 
 
 def _same_whole(facts: list[tuple[int | None, int | None]]) -> bool:
-    """Either the datasets or the first batches are the same."""
-    return any(None not in digests and len(set(digests)) == 1 for digests in zip(*facts, strict=True))
+    """By the datasets where they can be compared, and else by the first batches."""
+    known = [digests for digests in zip(*facts, strict=True) if None not in digests]
+    return bool(known) and len(set(known[0])) == 1
 
 
 def _shards_differ(parts: list[dict[str, int]]) -> bool:

@@ -55,6 +55,12 @@ class Results:
             self._note(f"Rank {rank}'s return value could not be sent: {values[rank].why}. The rest came back.")
         for note in first.notes:
             self._note(note)
+        elsewhere = sorted({name for reply in returned.values() for name in reply.message.stepped} - first.stepped)
+        if elsewhere and first.update is not None:
+            self._note(
+                f"Only other ranks trained {', '.join(elsewhere[:3])}{' and more' * (len(elsewhere) > 3)}, and the "
+                "notebook has rank 0's. Return each rank's part, and take it from run.rank_values."
+            )
         return updated
 
     def _load(self, reply: Reply, span: Span, *, copy: bool = False) -> parcel.Delivery:

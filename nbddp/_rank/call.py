@@ -33,6 +33,7 @@ class CallJob:
         self._world = world
         self._found = loop.models
         self._sent_models: dict[nn.Module, str] = {}
+        self._stepped: set[str] = set()
 
     def run(self, segment: Segment) -> None:
         preloaded = len(sys.modules)
@@ -55,12 +56,18 @@ class CallJob:
             for obj in (*payload.stateful, *self._found.trained):
                 recovery.clear_half_step(obj)
 
+        self._stepped = {
+            f"{name}.{key}"
+            for name, model in payload.models.items()
+            for key, parameter in model.named_parameters()
+            if id(parameter) in self._found.held
+        }
         unshard.unshard([*self._sent_models, *self._found.trained], originals)
         if self._rank.rank == 0:
             self._return_all(value, delivery, imports.since(preloaded))
             return
         with Outbox(self._mirror) as outbox:
-            self._link.send(messages.Returned(self._pack_value(outbox, value)), outbox.segment)
+            self._link.send(messages.Returned(self._pack_value(outbox, value), stepped=self._stepped), outbox.segment)
 
     def salvage(self) -> None:
         """Runs in a thread, while the job may be stuck."""
@@ -80,7 +87,7 @@ class CallJob:
         changed_models = [model for model in self._sent_models if self._has_new_weights(model)]
 
         with Outbox(mirror, as_sent=as_sent) as outbox:
-            result = messages.Returned(self._pack_value(outbox, value), imported=imported)
+            result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
             result.weights = self._pack_weights(outbox, changed_models)
             if self._call.in_place:
                 result.update = self._pack_update(outbox, payload, owned)

@@ -24,10 +24,11 @@ class Models:
     def __init__(self) -> None:
         self.trained: dict[nn.Module, str] = {}  # with a name from the job's own variables
         self.forgotten = 0
+        self.held: set[int] = set()  # the ids of the parameters of optimizers that stepped
         self._devices: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
 
     def reset(self) -> None:
-        self.trained, self.forgotten = {}, 0
+        self.trained, self.forgotten, self.held = {}, 0, set()
         self._devices.clear()
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -37,6 +38,7 @@ class Models:
         self._devices[optimizer] = devices
         optimizers.follow_parameters(optimizer)
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.held.update(map(id, held))
         stepped = set(map(id, [parameter for parameter in held if parameter.grad is not None] or held))
         for model in _outermost_owners(stepped):
             if model not in self.trained:

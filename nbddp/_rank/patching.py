@@ -52,7 +52,7 @@ def record(values: Mapping[Any, Any], step: Any) -> None:
                     float(value.detach() if hasattr(value, "detach") else value),
                     journal.next_step.get(name),
                 )
-                if step is not None and following is not None and int(step) + _shifts.get(name, 0) < following:
+                if step is not None and following is not None and int(step) + _shifts.get(name, 0) < following - 1:
                     _shifts[name] = following - (int(step) > 0)
                 journal.add(name, None if step is None else int(step) + _shifts.get(name, 0), number)
 

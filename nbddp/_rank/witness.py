@@ -1,4 +1,4 @@
-"""Gathers evidence of silent mistakes in a job's first steps. The kernel compares it, so no collective is run."""
+"""Gathers evidence of silent mistakes in a job. The kernel compares it, so no collective is run."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from nbddp._rank.link import Link
 from nbddp._transfer import code, wrappers
 
 _COMPARED_AFTER = (1, 8, 64)  # steps; a warm-up hides the drift at first
+_THEN_EVERY = 128  # since layers are unfrozen late
 _MOST_DATASETS = 16
 
 _NO_SET_EPOCH = (
@@ -77,7 +78,8 @@ class Witness:
         site = _user_line()
         self._sites[site] += 1
         key, name = (site, self._sites[site]), type(dataset).__name__
-        if hasattr(sampler, "_nbddp_of_one_rank") or getattr(sampler, "num_replicas", None) == size:
+        shares = getattr(sampler, "num_replicas", None) or getattr(batches._index_sampler, "num_processes", None)
+        if hasattr(sampler, "_nbddp_of_one_rank") or shares == size:  # `num_processes` is accelerate's
             self._link.post(messages.Evidence("shards", key, name, fingerprints.of_samples(dataset)))
         elif not hasattr(dataset, "_nbddp_of_one_rank") and not hasattr(sampler, "num_replicas"):
             plain = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
@@ -106,10 +108,14 @@ class Witness:
             if this.order is not None:
                 self._check_order(self._orders.setdefault(optimizer, set()), this.order)
         taken = self._steps.get(optimizer, 0)
-        if taken <= _COMPARED_AFTER[-1] and context.current is not None and context.current.world_size > 1:
+        if context.current is not None and context.current.world_size > 1:
             self._steps[optimizer] = taken + 1
             self._on_purpose |= self._unsynced  # local SGD
-            if taken in _COMPARED_AFTER and not self._on_purpose and _may_read_weights():
+            if (
+                (taken in _COMPARED_AFTER or (taken and not taken % _THEN_EVERY))
+                and not self._on_purpose
+                and _may_read_weights()
+            ):
                 self._sample_weights(optimizer, trained, taken)
 
     def _check_order(self, earlier: set[Any], order: Any) -> None:
@@ -128,10 +134,11 @@ class Witness:
 
 
 def _may_read_weights() -> bool:
-    """Not under a hook for local SGD, and not while a CUDA graph is recorded."""
+    """Not under a hook for local SGD, not under Join, whose ranks count apart, nor in a CUDA graph."""
     hooks = (getattr(hook, "__name__", "") for each in ddp.live() for hook, _ in getattr(each, "_comm_hooks", ()))
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return not capturing and not any("localSGD" in name for name in hooks)
+    joins = any(getattr(getattr(each, "_join_config", None), "enable", False) for each in ddp.live())
+    return not capturing and not joins and not any("localSGD" in name for name in hooks)
 
 
 def _meant_to_be_equal(model: nn.Module) -> Iterator[nn.Parameter]:

@@ -126,7 +126,11 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
     plain = {name: value for name, value in state.items() if name not in objects}
     if content is None:
         if which == "best":
-            raise FileNotFoundError('This run has no best checkpoint. Give save a score, as in score=loss, mode="min".')
+            elsewhere = " For a launch's, use torch.load(run.checkpoints.best), or set NBDDP_RUN_DIR to its folder."
+            raise FileNotFoundError(
+                'This run has no best checkpoint. Give save a score, as in score=loss, mode="min".'
+                + elsewhere * (context.current is None)
+            )
         _shelf().rewind({})
         return plain
 
@@ -143,6 +147,8 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
         states.load_into(obj, content[name])
     if which == "last":
         _go_on_from(facts)
+    if (missing := [name for name in plain if name not in content]) and ranks.is_main():
+        _shelf().note(f"The checkpoint has no {', '.join(missing)}, so restore gives back what it was given for that.")
     values = {name: each for name, each in content.items() if name not in (OWN_KEY, *facts["objects"], *objects)}
     return {**plain, **states.own_copy(values)}
 

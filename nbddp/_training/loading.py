@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from nbddp._rank import context
 from nbddp._training import collectives, positions, randomness, ranks
@@ -18,18 +18,23 @@ from nbddp._training.positions import Position
 from nbddp._transfer import workers
 
 
-class _Share(Sampler[int]):
-    """It asks for the rank as it is used, since it may have been made in the notebook or by another rank."""
+class _Share(DistributedSampler[int]):
+    """It asks for the rank as it is used, since it may have been made in the notebook or by another rank.
+
+    Of its base it has only the name, by which Lightning knows not to shard it again.
+    """
 
     _nbddp_of_one_rank = True
 
-    def __init__(self, dataset: Any, position: Position, drop_last: bool) -> None:
-        self._dataset, self._position, self._drop_last = dataset, position, drop_last
-        _, self._shuffle, self._exact = position.kind
+    def __init__(self, dataset: Any, own: list[Position], drop_last: bool) -> None:
+        self._dataset, self._drop_last = dataset, drop_last
+        self._own, self.position = own, own[0]
+        _, self._shuffle, self._exact, _ = self.position.kind
 
     def set_epoch(self, epoch: int) -> None:
         """Not needed, as each pass has a new order. It makes the next pass that of `epoch`."""
-        self._position.epoch, self._position.peeked_at = epoch, None
+        for position in self._own:
+            position.epoch, position.peeked_at = epoch, None
 
     def _places(self) -> range:
         length, rank, size = len(self._dataset), ranks.rank(), ranks.world_size()
@@ -49,7 +54,7 @@ class _Share(Sampler[int]):
         order: Sequence[int] = range(length)
         if self._shuffle:
             generator = torch.Generator().manual_seed(
-                randomness.mix(positions.seed_of(self._position), self._position.epoch)
+                randomness.mix(positions.seed_of(self.position), self.position.epoch)
             )
             order = torch.randperm(length, generator=generator, device="cpu").tolist()
         return (order[place % length] for place in self._places())
@@ -58,10 +63,10 @@ class _Share(Sampler[int]):
 class _Batches(BatchSampler):
     """The rest of a pass, with a seed for each batch. Which worker loads it then makes no difference."""
 
-    position: Position
+    sampler: _Share
 
     def __iter__(self) -> Iterator[list[int]]:
-        position = self.position
+        position = self.sampler.position
         indices, size, skip = iter(self.sampler), self.batch_size, position.given or 0
         origin = positions.seed_of(position), position.epoch, ranks.rank()
         batches = enumerate(iter(lambda: list(itertools.islice(indices, size)), []))
@@ -107,14 +112,19 @@ class Loader(DataLoader[Any]):
     """A DataLoader over one rank's share, whose batches are on that rank's device."""
 
     limit: int | None = None
-    _position: Position
-    _own_generator: bool
+    _positions: Sequence[Position] = ()  # for training, and under no_grad; a framework's copy of the loader has none
+    _own_generator = False
+    _is_accelerate_prepared = True  # or accelerate would shard the share
 
     def __iter__(self) -> Any:
-        position, device = self._position, ranks.device()
+        return self._next_pass() if self._positions else super().__iter__()
+
+    def _next_pass(self) -> Iterator[Any]:
+        position, device, latest = self._positions[not torch.is_grad_enabled()], ranks.device(), positions.latest_batch
         position.per_step = (self.batch_size or 1) * ranks.world_size()
-        resumes = position.resume_at is not None
         given = position.begin_pass()
+        if isinstance(self.sampler, _Share):
+            self.sampler.position = position
         if self._own_generator:  # torch would draw the workers' seed from the global one, and a resume once more
             self.generator = torch.Generator().manual_seed(
                 randomness.mix(positions.seed_of(position), position.epoch, -1)
@@ -124,19 +134,21 @@ class Loader(DataLoader[Any]):
             batches = super().__iter__()
             for _ in itertools.islice(batches, given if isinstance(self.dataset, IterableDataset) else 0):
                 pass
-            if resumes:
-                position.count_pass()
+            if position.resume_at is not None:
                 positions.rejoin_random_streams()
-            positions.latest_batch.drawing()
+            latest.drawing()
             for batch in itertools.islice(batches, None if self.limit is None else max(0, self.limit - given)):
                 position.given = given = given + 1
-                positions.latest_batch.drawn(position)
+                latest.drawn(position)
                 yield batch if device.type == "cpu" else to_device(batch, device)
                 position.count_pass()
-                positions.latest_batch.drawing()
+                latest.drawing()
+            position.count_pass()
+            position.given = None
+            latest.drawn(None)
         finally:
             if self._this_pass is this_pass:
-                position.given = None
+                position.left_at, position.given = position.given, None
 
     def __len__(self) -> int:
         return super().__len__() if self.limit is None else min(super().__len__(), self.limit)
@@ -177,17 +189,17 @@ def loader(
         options.pop("prefetch_factor", None)
 
     is_stream = isinstance(dataset, IterableDataset)
-    position = positions.for_new_loader((-1 if is_stream else len(dataset), bool(shuffle), bool(exact)))
-    if position.seed is None and context.current is None and (shuffle or options["num_workers"]):
+    kind = -1 if is_stream else len(dataset), bool(shuffle), bool(exact)
+    own = [positions.for_new_loader((*kind, evaluates)) for evaluates in (False, True)]
+    if own[0].seed is None and context.current is None and (shuffle or options["num_workers"]):
         drawn = int(torch.randint(2**31 - 1, (), device="cpu"))
-        position.seed = collectives.broadcast(drawn) if shuffle else 0 if is_stream else drawn
+        own[0].seed = own[1].seed = collectives.broadcast(drawn) if shuffle else 0 if is_stream else drawn
     if is_stream:
         made = Loader(_StreamShare(dataset, exact, drop_last), batch_size, **options)
     else:
-        made = Loader(dataset, batch_size, sampler=_Share(dataset, position, drop_last), **options)
-        batches = vars(made)["batch_sampler"] = _Batches(made.sampler, int(batch_size), drop_last)
-        batches.position = position
-    made.limit, made._position, made._own_generator = limit, position, options.get("generator") is None
+        made = Loader(dataset, batch_size, sampler=_Share(dataset, own, drop_last), **options)
+        vars(made)["batch_sampler"] = _Batches(made.sampler, int(batch_size), drop_last)
+    made.limit, made._positions, made._own_generator = limit, own, options.get("generator") is None
     return made
 
 

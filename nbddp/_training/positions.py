@@ -5,6 +5,7 @@ A loader has no name, so it is known by its kind and by its place among the live
 
 from __future__ import annotations
 
+import sys
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,9 @@ import torch
 from nbddp._rank import context
 from nbddp._training import randomness
 
-Kind = tuple[int, bool, bool]  # the dataset's length (-1 for a stream), shuffle and exact
+# The dataset's length (-1 for a stream), shuffle, exact, and whether it counts the passes under no_grad. Those are
+# counted apart, so that rank 0 may evaluate alone on the training data.
+Kind = tuple[int, bool, bool, bool]
 
 
 @dataclass(eq=False)
@@ -22,32 +25,51 @@ class Position:
     kind: Kind
     per_step: int = 1  # samples in one batch of every rank
     seed: int | None = None  # None for the run's
-    epoch: int = 0  # of the pass that is open, or else of the next
+    epoch: int = 0  # of the last pass, or of the next if `peeked_at` is None
     given: int | None = None  # batches, while a pass is open
+    left_at: int | None = None  # batches, if the loop was left before the last pass's end
     resume_at: int | None = None  # samples of the next pass that were given before the resume
     peeked_at: int | None = None  # the count of optimizer steps, while the last pass has given just one batch
-    iterated: bool = False
 
     def begin_pass(self) -> int:
         """Gives the number of batches to skip."""
-        # A look at one batch is no pass. If only rank 0 took it, the ranks' orders would differ from then on.
-        if self not in _live:  # it came from the notebook
-            _register(self)
+        if self not in _live:  # it came from the notebook, or was taken for an earlier epoch's
+            _live[self] = None
             _claim(self)
-        self.epoch, self.iterated = self._next_epoch(), True
-        self.peeked_at = _steps() if self.resume_at is None else _COUNTS
-        skip, self.resume_at = (self.resume_at or 0) // self.per_step, None
-        self.given = skip
-        return skip
+        if self._was_a_pass():
+            self.count_pass()
+            self.epoch += 1
+        self.peeked_at, self.left_at, self.given = _steps(), None, (self.resume_at or 0) // self.per_step
+        return self.given
 
-    def _next_epoch(self) -> int:
-        # With an optimizer step since, it was training, and must not get the same batch again.
-        was_a_pass = self.peeked_at is not None and (context.current is None or self.peeked_at != _steps())
-        return self.epoch + was_a_pass
+    def _was_a_pass(self) -> bool:
+        """A look at one batch is none. If only rank 0 took it, the ranks' orders would differ from then on."""
+        if self.peeked_at in (None, _COUNTS):
+            return self.peeked_at == _COUNTS
+        if context.current is None:
+            return not (latest_batch.of is self and latest_batch.is_unused)
+        return self.peeked_at != _steps()  # it was trained on, and must not come again
 
     def count_pass(self) -> None:
+        global _random_state
+        if self.resume_at is not None:
+            self.resume_at = _random_state = None
         self.peeked_at = _COUNTS
         _next_pass[self.kind] = self.epoch + 1
+
+    def state(self) -> dict[str, Any]:
+        # An exception has left the loop, and its handler saves.
+        given = self.left_at if self.given is None and sys.exception() is not None else self.given
+        if given is not None:
+            epoch, samples = self.epoch, (given - (latest_batch.of is self and latest_batch.is_unused)) * self.per_step
+            return {"kind": self.kind, "seed": seed_of(self), "epoch": epoch, "samples": samples}
+        over = self._was_a_pass()
+        return {
+            "kind": self.kind,
+            "seed": seed_of(self),
+            "epoch": self.epoch + over,
+            "samples": None if over else self.resume_at,
+        }
 
 
 @dataclass
@@ -59,19 +81,21 @@ class _LatestBatch:
     is_followed: bool = False  # a prepared model sets `used`
     may_be_saved: bool = False  # `restore` was called
     random_before: dict[str, Any] | None = None  # a resume draws the batch again, and repeats all since
-    _random_now: dict[str, Any] | None = None
+    is_drawing: bool = False
 
     def drawing(self) -> None:
-        if self.may_be_saved and torch.is_grad_enabled():
-            self._random_now = randomness.snapshot()
-
-    def drawn(self, position: Position) -> None:
         if torch.is_grad_enabled():
-            self.of, self.used, self.random_before = position, False, self._random_now
+            self.random_before = randomness.snapshot() if self.may_be_saved else None
+            self.is_drawing = self.used = True
+
+    def drawn(self, position: Position | None) -> None:
+        """None at the end of a pass."""
+        if torch.is_grad_enabled():
+            self.of, self.used, self.is_drawing = position, position is None, False
 
     @property
     def is_unused(self) -> bool:
-        return self.of is not None and self.of.given is not None and self.is_followed and not self.used
+        return self.is_followed and not self.used
 
 
 _COUNTS = -1  # no count of steps is ever this
@@ -88,15 +112,11 @@ def _steps() -> int:
     return context.current.steps if context.current is not None else 0
 
 
-def _register(position: Position) -> None:
-    _live.setdefault(position)
-
-
 def for_new_loader(kind: Kind) -> Position:
-    for older in [each for each in _live if each.kind == kind and each.iterated and each.given is None]:
+    for older in [each for each in _live if each.kind == kind and each.peeked_at is not None and each.given is None]:
         del _live[older]  # most likely the last epoch's; if not, its next pass brings it back
     position = Position(kind, epoch=_next_pass.get(kind, 0) if context.current is not None else 0)
-    _register(position)
+    _live[position] = None
     _claim(position)
     return position
 
@@ -106,7 +126,7 @@ def _claim(position: Position) -> None:
         if tuple(saved["kind"]) == position.kind:
             _unclaimed.remove(saved)
             position.seed, position.epoch, position.resume_at = saved["seed"], saved["epoch"], saved["samples"]
-            position.given = position.peeked_at = None
+            position.given = position.left_at = position.peeked_at = None
             return
 
 
@@ -115,14 +135,10 @@ def seed_of(position: Position) -> int:
 
 
 def state() -> dict[str, Any]:
-    loaders = []
-    for position in _live:
-        epoch, samples = position._next_epoch(), position.resume_at
-        if position.given is not None:
-            unused = latest_batch.of is position and latest_batch.is_unused
-            epoch, samples = position.epoch, (position.given - unused) * position.per_step
-        loaders.append({"kind": position.kind, "seed": seed_of(position), "epoch": epoch, "samples": samples})
-    random_state = randomness.state(latest_batch.random_before if latest_batch.is_unused else None)
+    loaders = [position.state() for position in _live]
+    in_a_pass = any(each["samples"] is not None for each in loaders)
+    repeats = in_a_pass and (latest_batch.is_drawing or latest_batch.is_unused)
+    random_state = randomness.state(latest_batch.random_before if repeats else None)
     return {"loaders": loaders + _unclaimed, "next_pass": dict(_next_pass), "random": random_state}
 
 
@@ -137,7 +153,5 @@ def set_state(saved: dict[str, Any], random_state: dict[str, Any] | None) -> Non
 
 def rejoin_random_streams() -> None:
     """As a resumed pass goes on. The epoch's first lines have run again, and may have drawn random numbers."""
-    global _random_state
     if _random_state is not None:
         randomness.set_state(_random_state)
-        _random_state = None

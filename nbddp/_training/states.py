@@ -20,7 +20,7 @@ _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.
 
 def is_stateful(obj: Any) -> bool:
     has_methods = callable(getattr(obj, "state_dict", None)) and callable(getattr(obj, "load_state_dict", None))
-    return isinstance(obj, torch.Generator) or (has_methods and not isinstance(obj, type))
+    return isinstance(obj, (torch.Generator, nn.Parameter)) or (has_methods and not isinstance(obj, type))
 
 
 def of(name: str, obj: Any) -> Any:
@@ -31,9 +31,9 @@ def of(name: str, obj: Any) -> Any:
         obj.consolidate_state_dict(to=0)
         if not ranks.is_main():
             return None
-    state = (
-        wrappers.bare_state_dict(obj) if isinstance(obj, nn.Module) else obj.state_dict() if is_stateful(obj) else obj
-    )
+    state = obj
+    if is_stateful(obj) and not isinstance(obj, nn.Parameter):
+        state = wrappers.bare_state_dict(obj) if isinstance(obj, nn.Module) else obj.state_dict()
     copies: dict[Any, torch.Tensor] = {}
 
     def portable(item: Any, path: str) -> Any:
@@ -110,6 +110,8 @@ def check_fit(name: str, obj: Any, saved: Any) -> None:
 def load_into(obj: Any, saved: Any) -> None:
     if isinstance(obj, torch.Generator):
         obj.set_state(saved.clone())
+    elif isinstance(obj, nn.Parameter):
+        obj.detach().copy_(_shard_like(obj, saved))
     elif isinstance(obj, nn.Module):
         _load_model(wrappers.unwrap(obj), saved)
     elif isinstance(obj, torch.optim.Optimizer):

@@ -150,6 +150,9 @@ class Alone(_Prepared):
     def no_sync(self) -> Any:
         return contextlib.nullcontext() if (distributed := self._distributed()) is None else distributed.no_sync()
 
+    def join(self, **options: Any) -> Any:
+        return contextlib.nullcontext() if (distributed := self._distributed()) is None else distributed.join(**options)
+
 
 def _arrive(module: nn.Module, asked: dict[str, Any]) -> Alone:
     wrapper = Alone(module, **asked)

@@ -26,6 +26,7 @@ class Returned:
     weights: Weights | str | None = None
     notes: list[str] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)
+    stepped: set[str] = field(default_factory=set)  # the sent parameters that this rank's optimizers hold
 
 
 @dataclass(frozen=True)
