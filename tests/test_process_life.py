@@ -1,0 +1,47 @@
+"""Code that manages its process group, its threads and its exit itself."""
+
+import pytest
+
+
+@pytest.mark.parametrize("init", ["'gloo'", "backend='gloo', init_method='tcp://127.0.0.1:1', rank=rank, world_size=2"])
+def test_code_that_manages_the_process_group_itself(trainer, init):
+    trainer.run(f"""
+        from torch.distributed import destroy_process_group, init_process_group
+
+        def main_worker(rank):
+            os.environ["MASTER_PORT"] = "1"
+            for _ in range(2):
+                init_process_group({init})
+                fit(DDP(model), opt, 2)
+                total = torch.ones(1)
+                dist.all_reduce(total, group=dist.new_group([0, 1]))
+                destroy_process_group()
+                assert not dist.is_initialized()
+            return total.item()
+
+        assert nbddp.spawn(main_worker, nprocs=2, devices="cpu").rank_values == [2, 2]
+        assert opt.state[model.head.bias]["step"] == 4
+    """)
+
+
+def test_a_wrong_world_size_in_the_users_own_init_is_an_error(nb):
+    cell = nb.fail("launch(lambda: dist.init_process_group('gloo', world_size=8))", "ValueError")
+    assert "nprocs" in cell.error["evalue"]
+
+
+def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
+    nb.run("""
+        import atexit, threading
+        from pathlib import Path
+
+        def job():
+            global log
+            log = open("left_open", "w")
+            log.write("flushed")
+            atexit.register(Path("at_exit").touch)
+            threading.Timer(0.2, Path("by_thread").touch).start()
+
+        launch(job, nprocs=1)
+    """)
+    assert {file.name for file in tmp_path.iterdir()} == {"left_open", "at_exit", "by_thread"}
+    assert (tmp_path / "left_open").read_text() == "flushed"
