@@ -29,6 +29,7 @@ def step(net):
     assert dist.get_world_size() > 1 and isinstance(net, torch.nn.parallel.DistributedDataParallel)
 """
 
+_END = "dist.barrier()\nprint(end='', flush=True)\nos._exit(0)"  # gloo sometimes aborts an orderly exit
 _CHECK = "assert done.returncode == 0, done.stderr\nprint(done.stdout)"
 
 misses: list[str] = []
@@ -74,9 +75,7 @@ class Kernel:
 
     def torchrun(self, body: str) -> str:
         """The cell that runs `body` as a script on two ranks."""
-        (self.folder / "job.py").write_text(
-            f"{COMMON}\ndist.init_process_group('gloo')\n{body}\ndist.destroy_process_group()"
-        )
+        (self.folder / "job.py").write_text(f"{COMMON}\ndist.init_process_group('gloo')\n{body}\n{_END}")
         command = [
             sys.executable,
             "-m",

@@ -203,7 +203,8 @@ def test_alone_in_the_kernel(new_kernel):
 @pytest.mark.slow
 def test_under_torchrun(nb, tmp_path, loopback_only):
     dies = "lambda step: step == int(sys.argv[1]) and os._exit(1)"
-    (tmp_path / "train.py").write_text(f"{PRELUDE}{TRAINING}{textwrap.dedent(JOB)}\njob(2, workers=0, hook={dies})")
+    call = f"random.seed(0), np.random.seed(0), job(2, workers=0, hook={dies})"
+    (tmp_path / "train.py").write_text(f"{PRELUDE}{TRAINING}{textwrap.dedent(JOB)}\n{call}")
     torchrun = [
         sys.executable,
         "-m",

@@ -106,7 +106,8 @@ def test_300_random_faults(new_kernel):
         story = number, fault, error["ename"], error["evalue"]
         trained = kernel.value("count()") - before
         if error["ename"] is None:
-            assert trained == 100 and fault != "raise", story
+            # A second interrupt can also land in IPython, and cut off its report of the first.
+            assert (trained == 100 and fault != "raise") or fault == "interrupt twice", story
         elif error["ename"] in ("Interrupted", "KeyboardInterrupt"):
             assert "interrupt" in fault or "suspend" in fault, story
             if error["ename"] == "Interrupted" and "finished" not in error["evalue"]:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import select
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -54,6 +55,7 @@ class Host:
         self.installed = _installed()
         self.groups = 0
         self.retired = False
+        self.scratch: list[str] = []  # its groups' folders, which it removes itself unless it is killed
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.channel, theirs = Channel.pair()
         try:
@@ -97,6 +99,8 @@ class Host:
         self._process.kill()
         self._process.wait()
         self._log.close()
+        for folder in self.scratch:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 _lock = threading.RLock()
@@ -122,8 +126,8 @@ def preload(modules: list[str]) -> None:
             _host.channel.send(messages.Preload(modules))
 
 
-def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
-    """A host, a new group's channel to it, and the group's scratch folder. `waiting` may raise."""
+def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel]:
+    """A host, and a new group's channel to it. `waiting` may raise."""
     env, complaint = host_env(ranks_env), ""
     for _ in range(3):  # one host may be stale, and the next killed
         with _lock:
@@ -140,7 +144,8 @@ def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]
                 waiting()
             reply = channel.receive()
             if reply is not None and isinstance(reply[0], messages.GroupOpened):
-                return host, channel, reply[0].scratch
+                host.scratch = [*filter(os.path.exists, host.scratch), reply[0].scratch]
+                return host, channel
             complaint = host.last_words()
             host.retired = True
         except BaseException:

@@ -6,7 +6,6 @@ import codecs
 import contextlib
 import os
 import selectors
-import shutil
 import signal
 import socket
 import sys
@@ -72,7 +71,7 @@ class LocalRanks:
         self._channels: dict[int, Channel] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
         self._selector = selectors.PollSelector()
-        self._host, self._group, self._scratch = hosts.open_group(size, env, waiting)
+        self._host, self._group = hosts.open_group(size, env, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
@@ -170,12 +169,13 @@ class LocalRanks:
                     elif isinstance(event.message, LAST_WORDS):
                         last.append(event)
         finally:
-            if self._group.ended or self._group.hung_up() or self._host.retired:  # or else the host removes it
-                shutil.rmtree(self._scratch, ignore_errors=True)
+            host_died = self._group.ended
             for channel in (*self._channels.values(), self._group):
                 channel.close()
             for pipes in self._pipes.values():
                 for pipe in pipes:
                     os.close(pipe.fd)
+            if host_died:
+                self._host.retired = True
             self._host.group_closed()
         return last

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -69,7 +72,17 @@ def join_group() -> bool:
             dist.init_process_group("nccl", device_id=own)
         else:
             dist.init_process_group("gloo")
+        if context.current is None:
+            atexit.register(_leave_group)
     return _has_group()
+
+
+def _leave_group() -> None:
+    if _has_group() and not hasattr(sys, "last_value"):  # after an error, destroying it can hang
+        dist.destroy_process_group()
+    # gloo's threads need the GIL to free their last collective, and abort the process if Python has ended by then.
+    # While a DDP wrapper lives, nothing can join them.
+    time.sleep(0.2)
 
 
 def scale_lr(lr: float, batch_size: int, base: int = 256) -> float:
