@@ -29,6 +29,9 @@ def test_the_driver_is_never_started(new_kernel, stub, nvml):
     env, starters = stub
     kernel = new_kernel({**env, **nvml})
     kernel.run(TRAINING)
+    spares = wait_until(lambda: set(kernel.descendants(spares=True)) - set(kernel.descendants()), 60)
+    wait_until(lambda: all(each.status() == "sleeping" for each in spares))
+    assert not starters()
     assert "only 2 GPUs are visible" in kernel.fail("nbddp.notebook_launch(train, nprocs=3)", "ValueError").traceback
     kernel.run("""
         run = launch(lambda: (train(), model)[1], deterministic=True)

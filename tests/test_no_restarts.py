@@ -138,3 +138,8 @@ def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     victim.kill()
     wait_until(lambda: not victim.is_running())
     assert nb.value("launch(nbddp.rank, nprocs=3).rank_values") == [0, 1, 2]
+
+
+def test_the_import_loads_no_heavy_part_of_torch(new_kernel):
+    kernel = new_kernel(prelude="import sys, torch, nbddp")
+    assert kernel.value("'nbddp._api' in sys.modules, 'torch._dynamo' in sys.modules") == (True, False)

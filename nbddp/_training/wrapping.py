@@ -90,6 +90,8 @@ class _Prepared(wrappers.Transparent):
 class Distributed(_Prepared, DistributedDataParallel):
     def __init__(self, module: nn.Module, **options: Any) -> None:
         DistributedDataParallel.__init__(self, module, **options)
+        if not hasattr(Distributed._after_forward, "__wrapped__"):  # as a decorator, it would import the compiler
+            Distributed._after_forward = torch.compiler.disable(Distributed._after_forward)  # type: ignore[method-assign]
         self.training = module.training
         self._ready = True
 
@@ -103,7 +105,6 @@ class Distributed(_Prepared, DistributedDataParallel):
             inputs, kwargs = to_device((inputs, kwargs), self.device)
         return self.module(*inputs, **kwargs)
 
-    @torch.compiler.disable
     def _after_forward(self) -> None:
         """Share rank 0's BatchNorm statistics now, and not before the next pass, which may be an evaluation's."""
         positions.latest_batch.used = True
