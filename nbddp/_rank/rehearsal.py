@@ -18,8 +18,9 @@ from nbddp._transfer.mirror import Mirror
 
 def rehearse() -> None:
     _rehearse_set_up()
-    # A backward pass starts the GPU driver, which must wait for the job's CUDA_VISIBLE_DEVICES.
-    if torch._C._get_accelerator().type != "cpu" or not dist.is_gloo_available():
+    # A backward pass starts the GPU driver, which must wait for the job's CUDA_VISIBLE_DEVICES. So does asking torch
+    # for its accelerator.
+    if any(getattr(torch.version, kind, None) for kind in ("cuda", "hip", "xpu")) or not dist.is_gloo_available():
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job replaces the whole environment
     model = parcel.loads(parcel.dumps(torch.nn.Linear(2, 2)))
