@@ -11,11 +11,11 @@ for way in wheel git; do
   "$PYTHON" -m venv $way
   if [ $way = wheel ]; then
     $way/bin/pip wheel --quiet --no-deps "$checkout"
-    source=file://$(echo "$outside"/nbddp-*.whl)
+    source=$(echo "$outside"/nbddp-*.whl)
   else
     source=git+file://$checkout
   fi
-  $way/bin/pip install --quiet "torch==$TORCH" "nbddp[demo] @ $source"
+  $way/bin/pip install --quiet "torch==$TORCH" "$source" ipykernel matplotlib nbclient scikit-learn
   test -f $way/lib/*/site-packages/nbddp/py.typed
   PATH=$outside/$way/bin:$PATH python run.py quickstart.ipynb
   $way/bin/python -m nbddp doctor

@@ -86,6 +86,7 @@ def test_after_a_rank_is_killed_the_next_cell_starts_new_ranks_and_says_what_was
     trainer.run("%%ddp\nassert len(shard) == 54")
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_be_freed_is_ended(nb):
     cell = nb.fail(
         f"{DDP}import ctypes, signal\nsignal.signal(2, signal.SIG_IGN)\ntpyo if nbddp.rank() else time.sleep(600)",

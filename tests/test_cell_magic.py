@@ -119,6 +119,7 @@ def test_idle_ranks_status_a_launch_beside_them_and_stop(trainer):
     assert "file" in trainer.run("%ddp stop").stdout and not any(map(is_running, ranks))
 
 
+@pytest.mark.slow
 def test_load_ext_under_nbclient(tmp_path):
     sources = ["%load_ext nbddp", "x = 20", f"{DDP}import os\ny = x + int(os.environ['WORLD_SIZE'])\ny", "y + 1"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])

@@ -166,6 +166,7 @@ numbers = (n + OFFSET for n in range(9))
     assert "have ended" in nb.fail(f"{DDP}len(batches)", "NameError").error["evalue"]
 
 
+@pytest.mark.slow
 def test_large_data_stays_until_pulled_but_models_always_come_back(nb):
     nb.run(f"{DDP}big = torch.ones(65 << 20)\nwide = nn.Embedding.from_pretrained(torch.ones(65 << 10, 1024))")
     assert "260 MiB" in nb.value("repr(big)") and nb.value("wide.weight[-1, -1].item()") == 1

@@ -109,6 +109,7 @@ def test_what_is_refused_loses_nothing(saver):
     """)
 
 
+@pytest.mark.slow
 def test_a_folder_in_use_by_this_kernel_or_another(saver):
     saver.run("run = launch(train, 10**9, run_dir='a', background=True)")
     saver.run("""
@@ -124,6 +125,7 @@ def test_a_folder_in_use_by_this_kernel_or_another(saver):
 
 @pytest.mark.parametrize("then", ["train()", "pass", "nbddp.gather(1)"])
 @pytest.mark.anywhere
+@pytest.mark.slow
 def test_saving_on_some_ranks_only_is_an_error(saver, then):
     saver.run(f"def job():\n    train()\n    if nbddp.is_main(): nbddp.save({{'model': model}})\n    {then}")
     for way in ("launch(job)", "%%ddp 2 --devices cpu\njob()"):
@@ -181,6 +183,7 @@ def test_resuming_on_another_rank_count_goes_on_at_the_same_sample(nb):
     assert len(cell.notes) == 1 and "random streams differ" in cell.notes[0]
 
 
+@pytest.mark.slow
 def test_alone_in_the_kernel(new_kernel):
     kernel = new_kernel(prelude=PRELUDE + TRAINING)
     kernel.run(JOB)
@@ -233,6 +236,7 @@ def in_a_small_tmpfs(tmp_path, mount_point, size, script):
     return done.stderr
 
 
+@pytest.mark.slow
 def test_a_full_disk(tmp_path):
     (tmp_path / "disk").mkdir()
     script = """
@@ -255,6 +259,7 @@ def test_a_full_disk(tmp_path):
     assert "The run goes on" in in_a_small_tmpfs(tmp_path, "disk", "2m", script)
 
 
+@pytest.mark.slow
 def test_loader_workers_with_a_small_dev_shm_and_few_descriptors(tmp_path):
     script = """
         import resource

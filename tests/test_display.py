@@ -104,6 +104,7 @@ def test_auto_chooses_by_where_it_runs(nb):
     assert len(cell.displays) > 1 and not cell.of("comm_open")
 
 
+@pytest.mark.slow
 def test_a_flood_reaches_the_run_whole_and_the_cell_in_bounds(nb):
     cell = nb.run("""
         def job():

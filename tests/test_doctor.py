@@ -20,6 +20,7 @@ def test_on_a_machine_that_works():
     assert set(topics) >= {"versions", "GPUs", "memory", "open files", "widgets", "launch", "all-reduce", "training"}
 
 
+@pytest.mark.slow
 def test_a_launch_that_fails_has_its_fix_and_the_status_tells():
     without_loopback = ["unshare", "--net", "--map-root-user"]
     if subprocess.run([*without_loopback, "true"], capture_output=True, timeout=30).returncode:
@@ -28,6 +29,7 @@ def test_a_launch_that_fails_has_its_fix_and_the_status_tells():
     assert done.returncode == 1 and re.search(r"PROBLEM +launch .*Fix: Check that the loopback", done.stdout, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_wrong_sums_are_a_problem(tmp_path):
     """As with a machine whose copies between GPUs are broken."""
     (tmp_path / "sitecustomize.py").write_text("import torch.distributed as dist\ndist.all_reduce = lambda *_: None")

@@ -41,6 +41,7 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
     assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]
 
 
+@pytest.mark.slow
 def test_in_text_with_a_suspended_rank_and_a_cleanup_that_hides_an_error(nb):
     nb.run("""
         def job():
@@ -81,6 +82,7 @@ def test_waiting_for_a_message_from_a_finished_rank_is_an_error(nb):
 
 
 @WAYS
+@pytest.mark.slow
 def test_working_on_after_the_others_have_finished_is_no_error(trainer, way):
     trainer.run("""
         class SlowBackward(torch.autograd.Function):

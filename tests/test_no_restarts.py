@@ -3,6 +3,7 @@
 import os
 import sys
 
+import pytest
 from kernels import TRAINING, is_running, wait_until
 
 
@@ -39,6 +40,7 @@ def test_after_the_host_was_killed(trainer):
         assert trainer.hosts() != [host]
 
 
+@pytest.mark.slow
 def test_from_two_kernels_at_once(new_kernel, tmp_path):
     kernels = [new_kernel(), new_kernel()]
     cells = []
@@ -74,6 +76,7 @@ def test_the_host_warms_at_import_unless_told_not_to(new_kernel):
     assert new_kernel({"NBDDP_WARM": "0"}, "%load_ext nbddp").hosts() == []
 
 
+@pytest.mark.slow
 def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
@@ -95,6 +98,7 @@ def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_pa
     kernel.check_clean()
 
 
+@pytest.mark.slow
 def test_the_host_learns_heavy_imports_but_never_the_users_modules(nb, tmp_path):
     (tmp_path / "mine.py").write_text("")
     nb.run("""
@@ -108,6 +112,7 @@ def test_the_host_learns_heavy_imports_but_never_the_users_modules(nb, tmp_path)
     assert nb.hosts()[0].num_threads() == 1
 
 
+@pytest.mark.slow
 def test_a_library_that_starts_a_thread_or_reads_the_rank_is_not_preloaded(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()

@@ -29,6 +29,7 @@ launch(lambda: model.missing)
 
 
 @pytest.mark.parametrize("method", ["fork", "exec"])
+@pytest.mark.slow
 def test_a_script_without_ipython_or_ipywidgets(tmp_path, method):
     absent = tmp_path / "absent"
     absent.mkdir()

@@ -86,6 +86,7 @@ def test_at_a_random_moment_and_on_from_there(trainer, kind, way):
     trainer.run(f"assert sched.last_epoch > 6\ncheck({kind!r}, stopped)")
 
 
+@pytest.mark.slow
 def test_during_transfer_and_start_up(trainer):
     trainer.run(LOOPS)
     trainer.run("ballast = [[number] for number in range(5000)], torch.ones(1 << 24)")
@@ -126,6 +127,7 @@ def test_with_nothing_to_wait_for_it_is_at_once_and_says_so(nb):
 
 
 @pytest.mark.anywhere
+@pytest.mark.slow
 def test_in_a_stuck_collective_with_loader_workers(trainer):
     trainer.run("""
         def job():
@@ -142,6 +144,7 @@ def test_in_a_stuck_collective_with_loader_workers(trainer):
     trainer.run("assert same(expected, snapshot(model)) and model.head.bias.grad is None\nlaunch(train)")
 
 
+@pytest.mark.slow
 def test_never_inside_a_step(nb):
     nb.run("""
         model = nn.Linear(1, 1)

@@ -50,6 +50,7 @@ SHARDED = {
 
 @pytest.mark.parametrize("kind", SHARDED)
 @WAYS
+@pytest.mark.slow
 def test_sharded_training_comes_back_whole_and_resumes(trainer, kind, way):
     trainer.run(REFERENCE)
     trainer.run(f"""
@@ -76,6 +77,7 @@ def test_sharded_training_comes_back_whole_and_resumes(trainer, kind, way):
 
 
 @WAYS
+@pytest.mark.slow
 def test_a_grad_scaler_accumulation_and_compilation(trainer, way):
     trainer.run(REFERENCE)
     trainer.run("""
