@@ -70,7 +70,8 @@ class _Rank:
             message, fds = self._inbox.get()
             if isinstance(message, messages.Exit):
                 _run_exit_handlers()
-                return self._link.send(messages.Leaving())
+                # A launch need not wait for this process to be gone. `%ddp stop` promises that it is.
+                return self._link.flush() if self._job is None else self._link.send(messages.Leaving())
             try:
                 self._handle(message, fds)
             except BaseException as error:
