@@ -130,7 +130,7 @@ def test_a_library_that_starts_a_thread_or_reads_the_rank_is_not_preloaded(new_k
 
 def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     def spares():
-        return {each.pid: each for each in set(nb.descendants(spares=True)) - set(nb.descendants())}
+        return {each.pid: each for each in set(nb.descendants(spares=True)) - set(nb.descendants() + nb.hosts())}
 
     nb.run("launch(print, nprocs=3)")
     waiting = wait_until(lambda: len(found := spares()) >= 3 and found)

@@ -27,9 +27,13 @@ class Spares:
 
     def add(self) -> None:
         channel, theirs = Channel.pair()
-        try:
+        pid = -1
+        _name(b"nbddp-spare")  # inherited, so that the child never passes for a rank
+        with contextlib.suppress(OSError):
             pid = forking.fork_child()
-        except OSError:
+        if pid:
+            _name(b"nbddp-host")
+        if pid < 0:
             self.wanted = 0
             channel.close()
             os.close(theirs)
@@ -64,7 +68,6 @@ class Spares:
 
 def _stand_by(fd: int) -> None:
     try:
-        _name(b"nbddp-spare")
         channel = Channel.from_fd(fd)
         from nbddp._rank import rehearsal
 
