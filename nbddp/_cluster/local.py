@@ -144,7 +144,7 @@ class LocalRanks:
             if ended and source in self._selector.get_map():
                 self._selector.unregister(source)
         if not self.holds_gpus and any(type(message) is messages.Leaving for message, _ in received):
-            self.alive.discard(rank)  # the host reaps it; unmapping torch takes a third of a short launch
+            self.alive.discard(rank)  # the host reaps it; a launch need not wait while it unmaps torch
         return events + [Event(rank, message, fds[0] if fds else None) for message, fds in received]
 
     def _signal(self, ranks: Iterable[int], number: int) -> None:

@@ -21,7 +21,6 @@ from nbddp._transfer.segment import Segment
 if TYPE_CHECKING:
     from nbddp._launch.run import Run
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LAST_LINES = 20
 
 _ADVICE = {
@@ -61,7 +60,7 @@ def hide_own_frames(error: BaseException) -> None:
     if os.environ.get("NBDDP_TRACEBACK") == "full":
         return
     link = error.__traceback__
-    while link is not None and link.tb_frame.f_code.co_filename.startswith(_PACKAGE):
+    while link is not None and link.tb_frame.f_code.co_filename.startswith(places.PACKAGE):
         link = link.tb_next
     error.__traceback__ = link
 

@@ -184,9 +184,8 @@ class Launch:
         supervisor.send(messages.Exit())
         if stopping is None:
             return "finished", ""
-        return "finished" if all(
-            view.state == "finished" for view in self._state.ranks
-        ) else "stopped", stopping.report()
+        all_finished = all(view.state == "finished" for view in self._state.ranks)
+        return ("finished" if all_finished else "stopped"), stopping.report()
 
     def _salvage(self, supervisor: Supervisor, failure: Reply | None) -> None:
         """Keep the weights of a run that will not finish, if a rank still has them, and the frames that failed."""

@@ -70,8 +70,10 @@ class Stopping:
         """How it went, once all ranks have ended."""
         forced = [rank for rank, view in enumerate(self._views) if view.state == "interrupted"]
         if forced:
-            who = "they were" if len(forced) == len(self._views) else places.name_ranks(forced)
-            who += "" if len(forced) == len(self._views) else " were" if len(forced) > 1 else " was"
+            if len(forced) == len(self._views):
+                who = "they were"
+            else:
+                who = f"{places.name_ranks(forced)} {'were' if len(forced) > 1 else 'was'}"
             was_seen = " line " in self._where
             return f"{self._why}, so {who} interrupted on the spot{f' ({self._where})' * was_seen}."
         if all(view.state == "finished" for view in self._views):
