@@ -57,27 +57,27 @@ __all__ = [
 ]
 
 # Names load on first use, so that the import is quick and a rank never loads the kernel's side.
-_HOMES = (
-    *("_training.ranks", "_training.logging", "_training.wrapping", "_training.loading"),
-    *(
-        "_training.collectives",
-        "_training.checkpoints",
-        "_launch.run",
-        "_launch.errors",
-        "_launch.stored",
-        "_cluster.ray_cluster",
-        "_api",
-    ),
-)
+_HOMES = {
+    "_api": ("notebook_launch", "spawn"),
+    "_cluster.ray_cluster": ("RayCluster",),
+    "_launch.errors": ("Interrupted", "WorkerError"),
+    "_launch.run": ("Run", "last_run"),
+    "_launch.stored": ("load_run",),
+    "_training.checkpoints": ("restore", "save"),
+    "_training.collectives": ("barrier", "broadcast", "gather", "main_first", "mean"),
+    "_training.loading": ("loader",),
+    "_training.logging": ("log",),
+    "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),
+    "_training.wrapping": ("prepare",),
+}
 
 if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            found = getattr(_importlib.import_module(f"nbddp.{home}"), name, None)
-            if getattr(found, "__module__", None) in ("nbddp", f"nbddp.{home}"):
-                globals()[name] = found
-                return found
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"nbddp.{home}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from nbddp._cluster.ray_cluster import RayCluster
-from nbddp._launch import errors, keeper, options
+from nbddp._launch import options, tracebacks
 from nbddp._launch.launch import launch
 from nbddp._launch.run import Run
 from nbddp._notebook import display as displays
@@ -62,7 +62,7 @@ def notebook_launch(
     try:
         return _launch(False, **locals())
     except BaseException as error:
-        errors.hide_own_frames(error)
+        tracebacks.hide_own_frames(error)
         raise
 
 
@@ -91,7 +91,7 @@ def spawn(
     try:
         return _launch(True, **locals())
     except BaseException as error:
-        errors.hide_own_frames(error)
+        tracebacks.hide_own_frames(error)
         raise
 
 
@@ -105,7 +105,7 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         in_place=options.check_flag("in_place", given.pop("in_place")),
         background=options.check_flag("background", given.pop("background")),
         watch=displays.choose(options.check_display(given.pop("display"))),
-        wish=keeper.check_wish(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
+        folder=options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
         max_restarts=options.check_restarts(given.pop("max_restarts")),
         options=options.resolve(**given),
     )

@@ -237,13 +237,13 @@ class Kernel:
         return found
 
     def ranks(self):
-        """All below the host, except its spares and the niced child in which it tries out imports."""
+        """All below the host, except its spares."""
         found = []
         for host in self.hosts():
             with contextlib.suppress(psutil.NoSuchProcess):
                 for process in filter(is_running, host.children(recursive=True)):
                     with contextlib.suppress(psutil.NoSuchProcess):
-                        found += [process] if process.nice() == host.nice() and process.name() != "nbddp-spare" else []
+                        found += [process] if process.name() != "nbddp-spare" else []
         return found
 
     def scratch_files(self):

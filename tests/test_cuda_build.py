@@ -61,5 +61,5 @@ def test_a_library_that_starts_the_driver_is_not_preloaded(new_kernel, stub, tmp
     (packages / "peft.py").write_text("import torch\ntorch.cuda.is_available()")
     kernel = new_kernel({**env, "PYTHONPATH": str(packages)})
     kernel.run("def job(): return ('peft' in sys.modules, __import__('peft'))[0]\nlaunch(job)")
-    wait_until(lambda: len(starters()) >= 3 and len(kernel.descendants()) == 1)  # two ranks and the trial
+    wait_until(lambda: len(starters()) >= 3 and not kernel.descendants())  # two ranks, and the host, which then ends
     assert kernel.value("launch(job).value") is False and kernel.hosts()[0].pid not in starters()

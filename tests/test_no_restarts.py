@@ -77,6 +77,7 @@ def test_the_host_warms_at_import_unless_told_not_to(new_kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.forked
 def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
@@ -99,35 +100,47 @@ def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_pa
 
 
 @pytest.mark.slow
-def test_the_host_learns_heavy_imports_but_never_the_users_modules(nb, tmp_path):
-    (tmp_path / "mine.py").write_text("")
-    nb.run("""
+@pytest.mark.forked
+def test_the_host_makes_a_jobs_heavy_imports_but_never_the_users(new_kernel, tmp_path):
+    kernel = new_kernel()
+    (tmp_path / "kernel0" / "mine.py").write_text("import scipy.signal")
+    (tmp_path / "kernel0" / "pandas.py").write_text("IS_MINE = True")
+    kernel.run("""
         def job():
-            had = "scipy.stats" in sys.modules, "mine" in sys.modules
-            import mine, scipy.stats
-            return had
+            had = [name in sys.modules for name in ("scipy.stats", "scipy.signal", "mine", "pandas")]
+            from scipy import stats
+            import mine, pandas
+            return had, pandas.IS_MINE
     """)
-    assert nb.value("launch(job).value")[1] is False
-    wait_until(lambda: nb.value("launch(job).value") == (True, False), 90)
-    assert nb.hosts()[0].num_threads() == 1
+    assert kernel.value("launch(job).value") == ([True, False, False, False], True)
+    assert kernel.value("launch(job).value") == ([True, True, False, False], True)
+    assert kernel.hosts()[0].num_threads() == 1
 
 
 @pytest.mark.slow
-def test_a_library_that_starts_a_thread_or_reads_the_rank_is_not_preloaded(new_kernel, tmp_path):
+@pytest.mark.forked
+def test_no_rank_comes_from_a_host_that_a_library_has_spoiled(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
     (packages / "timm.py").write_text("import os\nRANK = os.environ.get('RANK')")
     (packages / "einops.py").write_text("import threading\nthreading.Timer(0.5, int).start()")
-    (packages / "seaborn.py").write_text("")
-    kernel = new_kernel({"PYTHONPATH": str(packages)})
+    (packages / "peft.py").write_text("import os\n'NBDDP_RANK_OF' in dict(os.environ) or os.abort()")
+    (packages / "seaborn.py").write_text("import os\nCOLOUR = os.environ['COLOUR']")
+    kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(packages), *sys.path])})
     kernel.run("def had(name): return (name in sys.modules, __import__(name))[0]")
-    for name in ("timm", "einops"):
-        kernel.run(f"launch(had, {name!r}, nprocs=1)")
-        wait_until(lambda: len(kernel.descendants()) == 1)
-    wait_until(lambda: kernel.value("launch(had, 'seaborn').value"))
-    assert kernel.value("[launch(had, name).value for name in ('timm', 'einops')]") == [False, False]
+    kernel.run("def job():\n    import timm\n    return timm.RANK")
+    assert kernel.value("launch(job).rank_values") == ["0", "1"]
+    kernel.run("os.environ['COLOUR'] = 'red'")
+    seen = "[launch(had, name).value for name in ('timm', 'einops', 'peft', 'seaborn')]"
+    assert kernel.value(seen) == [False] * 4
+    hosts = kernel.hosts()
+    assert kernel.value(seen) == [False, False, False, True] and kernel.hosts() == hosts
+    kernel.run("os.environ['COLOUR'] = 'blue'")
+    assert kernel.value("launch(lambda: __import__('seaborn').COLOUR).value") == "blue"
+    kernel.check_clean()
 
 
+@pytest.mark.forked
 def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     def spares():
         return {each.pid: each for each in set(nb.descendants(spares=True)) - set(nb.descendants() + nb.hosts())}

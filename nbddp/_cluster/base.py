@@ -25,6 +25,7 @@ class Request(NamedTuple):
     gpus: int  # on each node
     env: dict[str, str]  # the user's own, for the ranks
     inherited: dict[str, str]  # the notebook's, as it was at the launch
+    imports: list[str]  # as in `messages.Preload`
     is_restart: bool
 
 

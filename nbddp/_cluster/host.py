@@ -13,12 +13,14 @@ import tempfile
 import threading
 from collections.abc import Callable, Mapping
 
+from nbddp._cluster import libraries
+from nbddp._cluster.base import Request
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
+from nbddp._transfer import code
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _SITE_FOLDERS = ("site-packages", "dist-packages")
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from nbddp._host.main import main; main(int(sys.argv[1]))"
 
@@ -47,7 +49,8 @@ def _library_path() -> list[str]:
     """The notebook's folder may hold a `random.py` or a `profile.py`, which torch must not import."""
     own = {os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "."))}
     paths = [os.path.abspath(path) for path in sys.path]
-    return [*(path for path in paths if path not in own or path.endswith(_SITE_FOLDERS)), _PACKAGE_PARENT]
+    others = [path for path in paths if path not in own or path.endswith(_SITE_FOLDERS)]
+    return [*others, os.path.dirname(os.path.abspath(code.PACKAGE))]
 
 
 class Host:
@@ -56,6 +59,8 @@ class Host:
         self.groups = 0
         self.retired = False
         self.scratch: list[str] = []  # its groups' folders, which it removes itself unless it is killed
+        self._asked: set[str] = set()  # to preload
+        self._importing: str | None = None
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.channel, theirs = Channel.pair()
         try:
@@ -74,7 +79,18 @@ class Host:
         self.pid = self._process.pid
 
     def is_usable(self) -> bool:
+        self._listen()
         return not self.channel.ended and self._process.poll() is None and self.installed == _installed()
+
+    def _listen(self) -> None:
+        for message, _ in self.channel.drain():
+            self._importing = message.library
+
+    def news_among(self, modules: list[str]) -> list[str]:
+        """Those to preload that it was not yet asked for."""
+        new = [each for each in modules if each not in self._asked]
+        self._asked.update(new)
+        return libraries.to_preload(new)
 
     def last_words(self) -> str:
         size = os.fstat(self._log.fileno()).st_size
@@ -93,6 +109,11 @@ class Host:
                 self.retire()
 
     def end(self) -> None:
+        self._listen()
+        if self.installed != _installed():
+            libraries.unfit.clear()
+        elif self._importing is not None:
+            libraries.unfit.add(self._importing)
         self.channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2 if self.groups else 0)  # time to end its ranks
@@ -122,19 +143,19 @@ def warm(env: dict[str, str] | None = None) -> Host:
 
 def preload(modules: list[str]) -> None:
     with _lock:
-        if modules and _host is not None and not _host.retired:
-            _host.channel.send(messages.Preload(modules))
+        if _host is not None and not _host.retired and (new := _host.news_among(modules)):
+            _host.channel.send(messages.Preload(new))
 
 
-def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]) -> tuple[Host, Channel]:
+def open_group(request: Request, waiting: Callable[[], None]) -> tuple[Host, Channel]:
     """A host, and a new group's channel to it. `waiting` may raise."""
-    env, complaint = host_env(ranks_env), ""
+    env, imports, complaint = host_env({**request.inherited, **request.env}), request.imports, ""
     for _ in range(3):  # one host may be stale, and the next killed
         with _lock:
             host = warm(env)
             channel, theirs = Channel.pair()
-            host.channel.send(messages.OpenGroup(env), [theirs])
-            host.channel.send(messages.KeepSpares(size * keeps_spares))
+            host.channel.send(messages.OpenGroup(env, host.news_among(imports)), [theirs])
+            host.channel.send(messages.KeepSpares(request.nprocs * keeps_spares))
             os.close(theirs)
             host.groups += 1
         try:
@@ -147,6 +168,7 @@ def open_group(size: int, ranks_env: dict[str, str], waiting: Callable[[], None]
                 host.scratch = [*filter(os.path.exists, host.scratch), reply[0].scratch]
                 return host, channel
             complaint = host.last_words()
+            imports = imports if reply is not None else []  # one of them may have ended it
             host.retired = True
         except BaseException:
             channel.close()

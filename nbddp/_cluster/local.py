@@ -51,7 +51,7 @@ class ThisMachine:
 
     def _start(self, request: Request, waiting: Waiting) -> LocalRanks:
         gpus = machine.visible_gpus() if request.gpus else []
-        ranks = LocalRanks(request.nprocs, {**request.inherited, **request.env}, lambda: waiting(None), "127.0.0.1")
+        ranks = LocalRanks(request, lambda: waiting(None), "127.0.0.1")
         # Nothing listens beyond loopback.
         network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         ranks.seats = [Seat(network, gpus, machine.usable_cores())] * request.nprocs
@@ -60,18 +60,18 @@ class ThisMachine:
 
 
 class LocalRanks:
-    def __init__(self, size: int, env: dict[str, str], waiting: Callable[[], None], address: str | None) -> None:
+    def __init__(self, request: Request, waiting: Callable[[], None], address: str | None) -> None:
         """Start the ranks. The first serves the store at `address`, unless that is None."""
         self.seats: list[Seat] = []
         self.meeting_point: dict[str, str] = {}
         self.holds_gpus = True  # whose memory must be free when `close` returns
-        self.size = size
+        self.size = request.nprocs
         self.alive: set[int] = set()
         self.pids: dict[int, int] = {}
         self._channels: dict[int, Channel] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
         self._selector = selectors.PollSelector()
-        self._host, self._group = hosts.open_group(size, env, waiting)
+        self._host, self._group = hosts.open_group(request, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
@@ -83,7 +83,7 @@ class LocalRanks:
                     handed_over.enter_context(listener).setblocking(True)
                     self.meeting_point = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
                     listening = [listener.fileno()]
-                for rank in range(size):
+                for rank in range(self.size):
                     self._start(rank, listening if rank == 0 else [])
         except BaseException:
             self.close()

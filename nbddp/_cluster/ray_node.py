@@ -49,7 +49,7 @@ class Node:
         with self._delivering:
             self._early, self._next = {}, 0
         env = dict(os.environ)
-        self._ranks = LocalRanks(request.nprocs, {**env, **request.env}, lambda: None, address if serves else None)
+        self._ranks = LocalRanks(request._replace(inherited=env), lambda: None, address if serves else None)
         # Left to itself, gloo listens wherever the host's name leads, which is often loopback.
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if address == "127.0.0.1" else ("GLOO_SOCKET_IFNAME",)
         network = {name: interface for name in names if name not in env and (interface := _interface_of(address))}

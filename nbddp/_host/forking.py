@@ -6,10 +6,12 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import importlib
 import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterator
 from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
@@ -18,6 +20,17 @@ _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from nbddp._host.forking import
 
 def uses_exec() -> bool:
     return os.environ.get("NBDDP_START_METHOD", "fork" if sys.platform == "linux" else "exec") == "exec"
+
+
+@contextlib.contextmanager
+def importing_for_good() -> Iterator[None]:
+    """No collection looks at these objects, now or later. That saves time, and in a rank the copying of pages."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def fork_child() -> int:
@@ -63,9 +76,11 @@ def become_rank(fds: list[int], others: list[int], scratch: str) -> NoReturn:
 
 
 def after_exec() -> NoReturn:
-    import nbddp._rank.main  # noqa: F401
-
-    gc.freeze()
+    with importing_for_good():
+        # Every rank needs the compiler's front end, to keep nbddp's hooks out of compiled code.
+        for name in ("torch._dynamo", "nbddp._rank.main"):
+            with contextlib.suppress(ImportError):  # `_run` reports it, if it matters
+                importlib.import_module(name)
     _run([int(fd) for fd in sys.argv[1].split(",")], sys.argv[2])
 
 

@@ -8,7 +8,7 @@
        └───── a channel and two pipes per rank ──> ranks
 
 Forking is safe only while this process has no thread, has run no tensor operation and has not started
-the CUDA driver. So it never unpickles a job, and `preload.py` vets whatever it imports.
+the CUDA driver. So it never unpickles a job, and it ends at once if a library that it preloads does any of these.
 
 Nothing outlives its parent: the host ends a group when the group's channel closes, and ends itself when
 the kernel's does. The kernel's interrupt goes to its own process group, and reaches none of these.
@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import selectors
 import shutil
@@ -25,6 +26,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -35,6 +37,7 @@ from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 
 _PR_SET_CHILD_SUBREAPER = 36
+_IMPORT_LIMIT = 180.0  # seconds, after which a preload is taken to hang
 _QUIET = 0.1  # seconds without a message before spares are forked, so that they take no time from a launch
 
 
@@ -76,7 +79,8 @@ class _Host:
             ready = self._selector.select(_QUIET if refills else None)
             while refills and not ready and self._spares.are_short:
                 self._spares.add()
-            for key, _ in ready:
+            # A group that has ended must be gone before the next is opened, or that one's imports would have to wait.
+            for key, _ in sorted(ready, key=lambda each: each[0].fileobj is self._kernel):
                 if key.fileobj is self._wakeup:
                     self._wakeup.recv(4096)
                     self._reap()
@@ -84,10 +88,15 @@ class _Host:
                     self._hear_kernel()
                 else:
                     self._hear_group(key.data)
-            if self._imports.approved and not any(group.ranks for group in self._groups.values()):
-                self._spares.dismiss()
-                with self._watching_the_kernel():
-                    self._imports.load_approved()
+            self._preload()
+
+    def _preload(self) -> None:
+        """Only while no rank lives: the host cannot watch them meanwhile, and may have to end."""
+        if self._imports.wanted and not self._groups:
+            self._spares.dismiss()
+            with self._watching_the_kernel(_IMPORT_LIMIT):
+                if not self._imports.load_wanted(lambda library: self._kernel.send(messages.Importing(library))):
+                    self._exit()
 
     def _close_wakeup(self) -> None:
         signal.set_wakeup_fd(-1)
@@ -97,19 +106,21 @@ class _Host:
     def _hear_kernel(self) -> None:
         for message, fds in self._kernel.drain():
             if isinstance(message, messages.OpenGroup):
-                self._open(Channel.from_fd(fds[0]), message.env)
+                self._open(Channel.from_fd(fds[0]), message)
             elif isinstance(message, messages.Preload):
-                self._imports.vet(message.modules)
+                self._imports.want(message.modules)
             elif isinstance(message, messages.KeepSpares):
                 self._spares.wanted = message.count
         if self._kernel.ended:
             self._exit()
 
-    def _open(self, channel: Channel, env: dict[str, str]) -> None:
-        if self._imports.are_stale(env):
+    def _open(self, channel: Channel, order: messages.OpenGroup) -> None:
+        if not self._imports.follow(order.env):
             channel.send(messages.HostStale())
             channel.close()
             return
+        self._imports.want(order.modules)
+        self._preload()
         group = self._groups[channel] = _Group(channel, tempfile.mkdtemp(prefix="nbddp-"))
         self._selector.register(channel, selectors.EVENT_READ, group)
         channel.send(messages.GroupOpened(group.scratch))
@@ -141,7 +152,6 @@ class _Host:
                 return
             if not pid:
                 return
-            self._imports.child_ended(pid)
             self._spares.child_ended(pid)
             for group in self._groups.values():
                 if pid in group.ranks:
@@ -157,16 +167,16 @@ class _Host:
     def _exit(self) -> NoReturn:
         for group in self._groups.values():
             self._end(group)
-        self._imports.cancel()
         self._spares.dismiss()
         os._exit(0)
 
     @contextlib.contextmanager
-    def _watching_the_kernel(self) -> Iterator[None]:
+    def _watching_the_kernel(self, limit: float = math.inf) -> Iterator[None]:
         """Imports take seconds, during which the kernel may go. A thread is out of the question."""
+        deadline = time.monotonic() + limit
 
         def check(*_: object) -> None:
-            if self._kernel.hung_up():
+            if self._kernel.hung_up() or time.monotonic() > deadline:
                 self._exit()
 
         signal.signal(signal.SIGALRM, check)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import gc
 import importlib
 import os
-import signal
+import re
 import sys
-import tempfile
-from collections.abc import Iterable, Iterator
-from typing import IO, Any, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from nbddp._host import forking
 
@@ -23,14 +21,6 @@ _ALWAYS = (
     "nbddp._rank.main",
     "nbddp._rank.rehearsal",
     "nbddp._training",
-)
-
-# Libraries that keep no state of the importing process. Even these are tried in a child first, since
-# what they import depends on what else is installed.
-_CANDIDATES = (
-    *("IPython", "PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "ipywidgets", "matplotlib", "numpy"),
-    *("pandas", "peft", "safetensors", "scipy", "seaborn", "sklearn", "sympy", "timm", "tokenizers", "torch"),
-    *("torchaudio", "torchmetrics", "torchvision", "tqdm", "transformers"),
 )
 
 # Set per rank after the fork. A library that reads one during its import cannot be preloaded.
@@ -49,83 +39,66 @@ _READ_LATE = (
 
 class Imports:
     def __init__(self) -> None:
-        self.approved: list[str] = []
+        self.wanted: list[str] = []  # as in `messages.Preload`
         self._first_env = dict(os.environ)
         self._read: set[str] = set()
-        self._tried: set[str] = set()
-        self._waiting: list[str] = []
-        self._trial: tuple[int, IO[str]] | None = None
 
     def warm_up(self) -> None:
         if not forking.uses_exec():
             self._load(_ALWAYS)
+            importlib.import_module("nbddp._rank.main")  # raises if it has just failed
 
-    def are_stale(self, env: dict[str, str]) -> bool:
-        for name in env.keys() | self._first_env.keys():
-            # An import may have set it here, as the same import did in the kernel.
-            changed = env.get(name) not in (self._first_env.get(name), os.environ.get(name))
-            if changed and (name in self._read or name.startswith(_READ_EARLY)) and not name.startswith(_READ_LATE):
-                return True
-        return False
+    def want(self, modules: list[str]) -> None:
+        if not forking.uses_exec():
+            self.wanted += [each for each in modules if not _is_loaded(each)]
 
-    def vet(self, modules: list[str]) -> None:
-        """Try these in a child. `approved` then lists the harmless ones."""
-        self._waiting += [
+    def follow(self, env: dict[str, str]) -> bool:
+        """Take on the notebook's environment, for later imports. False if earlier ones read what has changed."""
+        changed = [
             name
-            for name in modules
-            if name.partition(".")[0] in _CANDIDATES and name not in sys.modules and name not in self._tried
+            for name in env.keys() | self._first_env.keys()
+            # An import may have set it here, as the same import did in the kernel.
+            if env.get(name) not in (self._first_env.get(name), os.environ.get(name))
+            and not name.startswith(_READ_LATE)
         ]
-        self._tried.update(self._waiting)
-        if self._waiting and self._trial is None and not forking.uses_exec():
-            verdicts = tempfile.TemporaryFile("w+", buffering=1)  # noqa: SIM115
-            pid = forking.fork_child()
-            if pid == 0:
-                _try_imports([*self.approved, *self._waiting], verdicts)
-            self._trial, self._waiting = (pid, verdicts), []
+        if any(name in self._read or name.startswith(_READ_EARLY) for name in changed):
+            return False
+        for name in changed:
+            if name in env:
+                os.environ[name] = self._first_env[name] = env[name]
+            else:
+                del os.environ[name], self._first_env[name]
+        return True
 
-    def child_ended(self, pid: int) -> None:
-        if self._trial is not None and pid == self._trial[0]:
-            with self._trial[1] as verdicts:
-                verdicts.seek(0)
-                self.approved = verdicts.read().split()
-            self._trial = None
-            self.vet([])
-
-    def load_approved(self) -> None:
-        modules, self.approved = self.approved, []
-        with contextlib.suppress(Exception):  # a rank that needs the module will report the error
-            self._load(modules)
-
-    def cancel(self) -> None:
-        if self._trial is not None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._trial[0], signal.SIGKILL)
-
-    def _load(self, modules: Iterable[str]) -> None:
-        with _noting_reads(self._read):
-            for name in modules:
-                importlib.import_module(name)
-        # Ranks then neither scan these objects nor, by scanning, copy their pages.
-        gc.freeze()
-
-
-def _try_imports(modules: list[str], verdicts: IO[str]) -> NoReturn:
-    """Write down the modules that import, library by library, up to the first library that does harm."""
-    try:
-        os.nice(10)
-        read: set[str] = set()
-        threads, harmless = _thread_count(), []
-        for library in dict.fromkeys(name.partition(".")[0] for name in modules):
-            for name in (name for name in modules if name.partition(".")[0] == library):
-                with _noting_reads(read), contextlib.suppress(Exception):
-                    importlib.import_module(name)
-                    harmless.append(name)
+    def load_wanted(self, announce: Callable[[str | None], None]) -> bool:
+        """Library by library. False means that the last one announced has made this process unfit to fork."""
+        libraries: dict[str, list[str]] = {}
+        for each in self.wanted:
+            libraries.setdefault(re.split("[.:]", each)[0], []).append(each)
+        self.wanted = []
+        for library, modules in libraries.items():
+            announce(library)
+            threads = _thread_count()
+            read = self._load(modules)
             if _thread_count() > threads or read & _PER_RANK or _driver_started():
-                break
-            print(*harmless, file=verdicts)
-            harmless.clear()
-    finally:
-        os._exit(0)
+                return False
+        announce(None)
+        return True
+
+    def _load(self, modules: Iterable[str]) -> set[str]:
+        """Gives the environment variables that the imports read."""
+        read: set[str] = set()
+        with _noting_reads(read), forking.importing_for_good():
+            for module, _, name in (each.partition(":") for each in modules):
+                with contextlib.suppress(ImportError):  # a rank that needs it will report the error
+                    __import__(module, fromlist=[name] if name else [])
+        self._read |= read
+        return read
+
+
+def _is_loaded(wanted: str) -> bool:
+    module, _, name = wanted.partition(":")
+    return module in sys.modules and (not name or name in vars(sys.modules[module]))
 
 
 def _thread_count() -> int:

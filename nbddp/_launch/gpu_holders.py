@@ -4,24 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 
 from nbddp._protocol.messages import GpuMemory
 
-# Set by `sessions`: the process ids of the idle %%ddp ranks on one of the kernel's GPUs, and the bytes of each.
-idle_ranks: Callable[[int], dict[int, int]] = lambda _: {}  # noqa: E731
-
 _KERNEL = "this notebook's kernel (move its models to the CPU or delete them, then torch.cuda.empty_cache())"
 _IDLE = "the %%ddp ranks (`%ddp stop` frees it)"
 
 
-def explain(memory: GpuMemory, rank: int, pids: Mapping[int, int], gpus: Sequence[int] | None, *, here: bool) -> str:
-    """`here` says that the GPU is in the notebook's machine."""
-    gpu = gpus[rank] if gpus else 0
-    idle = {pid: size for pid, size in idle_ranks(gpu).items() if here and pid not in pids.values()}
+def explain(
+    memory: GpuMemory, gpu: int, rank: int, pids: Mapping[int, int], idle: Mapping[int, int], *, here: bool
+) -> str:
+    """`idle` has the bytes of each idle %%ddp rank, by process id. `here` says that the GPU is in this machine."""
+    idle = idle if here else {}
     names = {
         os.getpid() * here: _KERNEL,
         **dict.fromkeys(idle, _IDLE),

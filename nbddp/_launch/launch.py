@@ -7,27 +7,28 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbddp._launch import places, sending, sessions, start, writeback
+from nbddp._launch import arguments, cells, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.background import Background
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.interrupts import Interrupts
-from nbddp._launch.keeper import Keeper, Wish
-from nbddp._launch.options import Options
-from nbddp._launch.remains import Remains
-from nbddp._launch.results import Results
+from nbddp._launch.options import FolderOptions, Options
+from nbddp._launch.post_mortem import PostMortem
+from nbddp._launch.recorder import Recorder
+from nbddp._launch.reply import Reply
+from nbddp._launch.results import Results, Sent
 from nbddp._launch.run import Lost, Run, RunState
 from nbddp._launch.stopping import Stopping
-from nbddp._launch.supervisor import Reply, Supervisor, Watcher
+from nbddp._launch.supervisor import Supervisor, Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import parcel
 from nbddp._transfer.mirror import Mirror
-from nbddp._transfer.payload import Payload
-from nbddp._transfer.segment import Segment
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
 _SALVAGE_WAIT = 1.0  # seconds for a stuck rank to answer
 _PACKING_WAIT = 120.0  # for one that has answered to write its weights
+
+_Ending = tuple[runs.Status, str]  # with the outcome in words
 
 _TOO_EARLY = "Stopped before the function had started."
 _UNTOUCHED = "The notebook's objects are as they were."
@@ -42,33 +43,33 @@ def launch(
     pass_rank: bool,
     in_place: bool,
     background: bool,
-    wish: Wish,
+    folder: FolderOptions,
     max_restarts: int,
     watch: Callable[[RunState], Watcher],
 ) -> Run:
-    roots = sending.check_call(fn, args, kwargs, pass_rank=pass_rank)
-    state = RunState(sending.name_of(fn), options.where, options.size, options.seed or 0, options.gpus)
+    roots = arguments.check_call(fn, args, kwargs, pass_rank=pass_rank)
+    state = RunState(arguments.name_of(fn), options.where, options.size, options.seed or 0, options.gpus)
     state.in_background = background
     mirror = Mirror(in_kernel=True, watch=background and in_place)
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
         outbox = cleanup.enter_context(parcel.Outbox(mirror))
         watcher = watch(state)
-        with sending.shown(state, outbox, watcher, interrupts):
+        with sending.showing_progress(state, outbox, watcher, interrupts):
             payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
             writeback.refuse_spread(payload.models)
-            keeper = Keeper(state, options, watcher.note)
-            cleanup.callback(keeper.close)
-            resumed = keeper.open(wish)
+            recorder = Recorder(state, options, watcher.note)
+            cleanup.callback(recorder.close)
+            resumed = recorder.open(folder)
             seed = start.draw_seed(resumed if options.seed is None else options.seed)
-            plan = start.Plan(options, seed, start.surroundings(options), max_restarts)
+            plan = start.Plan(options, seed, start.surroundings(options), outbox.imports, max_restarts)
         state.seed = plan.seed
         run = runs.begin(state)
-        for note in (*start.opening_notes(options), *sessions.notes_for_a_launch()):
+        for note in (*start.opening_notes(options), *cells.notes_for_a_launch()):
             watcher.note(note)
-        call = messages.Call(span, pass_rank, in_place)
+        sent = Sent(messages.Call(span, pass_rank, in_place), payload, mirror, outbox.segment)
         stops = Interrupts(in_background=True) if background else interrupts
-        job = Launch(plan, state, watcher, keeper, stops, call, mirror, payload, outbox.segment, cleanup.pop_all())
+        job = Launch(plan, state, watcher, recorder, stops, sent, cleanup.pop_all())
         if background:
             stops.count = interrupts.count
             Background(job, state, watcher, stops).start()
@@ -92,24 +93,19 @@ class Launch:
         plan: start.Plan,
         state: RunState,
         watcher: Watcher,
-        keeper: Keeper,
+        recorder: Recorder,
         interrupts: Interrupts,
-        call: messages.Call,
-        mirror: Mirror,
-        payload: Payload,
-        sent: Segment,
+        sent: Sent,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self._plan = plan
         self._state = state
         self._watcher = watcher
-        self._keeper = keeper
+        self._recorder = recorder
         self._interrupts = interrupts
-        self._call = call
-        self._mirror = mirror
         self._sent = sent
         self._cleanup = cleanup
-        self._results = Results(self._state, mirror, payload, sent, watcher.note)
+        self._results = Results(state, sent, watcher.note)
         self._supervisor: Supervisor | None = None
         self._returned: dict[int, Reply] = {}
         self._with_weights: Reply | None = None
@@ -129,13 +125,13 @@ class Launch:
             self._failure = error
             state.end("failed", f"{type(error).__name__}: {error}")
 
-    def _attempt(self) -> tuple[runs.Status, str] | None:
+    def _attempt(self) -> _Ending | None:
         """None asks for another."""
-        self._keeper.begin_attempt()
+        self._recorder.begin_attempt()
         ranks = start.start_ranks(self._plan, self._state, self._interrupts, self._watcher)
-        supervisor = self._supervisor = Supervisor(ranks, self._state, self._watcher, self._interrupts, self._keeper)
+        supervisor = self._supervisor = Supervisor(ranks, self._state, self._watcher, self._interrupts, self._recorder)
         for rank in range(ranks.size):
-            ranks.send(rank, self._call, self._sent.fd)
+            ranks.send(rank, self._sent.call, self._sent.segment.fd)
         self._state.phase = "running"
         if (ending := self._watch(supervisor)) is None:
             self._end_ranks()
@@ -143,42 +139,26 @@ class Launch:
             self._supervisor = None
         return ending
 
-    def _watch(self, supervisor: Supervisor) -> tuple[runs.Status, str] | None:
+    def _watch(self, supervisor: Supervisor) -> _Ending | None:
         stopping = None
         while len(returned := supervisor.replies(messages.Returned)) < supervisor.ranks.size:
             if self._interrupts.count > 1:
                 self._state.weights = Lost("the ranks were killed")
                 return "stopped", f"The ranks were killed at the second interrupt. {_UNTOUCHED}"
-            if (failure := supervisor.first_failure()) is not None:
-                supervisor.log_error(failure)
-                if self._plan.restarts < self._plan.max_restarts and not self._interrupts.count:
-                    saved = self._state.folder is not None and self._state.folder.shelf.last.exists()
-                    self._watcher.note(
-                        f"Restart {self._plan.restarts + 1} of {self._plan.max_restarts}, from the "
-                        f"{'last checkpoint' if saved else 'start'}, since {supervisor.summary_of(failure)}"
-                    )
-                    return None
-                self._salvage(supervisor, failure)
-                if stopping is not None and stopping.unblocked:
-                    return "stopped", f"Stopped, but then {supervisor.summary_of(failure)}. {_UNTOUCHED}"
-                self._failure = failure
-                return "failed", supervisor.summary_of(failure)
+            if (failure := supervisor.failures.first()) is not None:
+                return self._after_failure(supervisor, failure, stopping)
             if self._interrupts.count:
                 stopping = stopping or Stopping(supervisor)
                 stopping.advance()
                 if stopping.too_early:
                     return "stopped", f"{_TOO_EARLY} {_UNTOUCHED}"
-                if stuck := stopping.stuck:
-                    if self._state.ranks[0].is_running:
-                        self._salvage(supervisor, None)
-                        kept = " run.weights has the weights." * (self._with_weights is not None)
-                        return (
-                            "stopped",
-                            f"Could not stop {places.name_ranks(stuck)}, so all were killed. {_UNTOUCHED}{kept}",
-                        )
-                    if 0 in returned:
-                        self._returned, self._with_weights = returned, returned[0]
-                        return "stopped", f"Could not stop {places.name_ranks(stuck)}, so all were killed."
+                if (why := stopping.defeat()) is not None and 0 in returned:
+                    self._returned, self._with_weights = returned, returned[0]
+                    return "stopped", why
+                if why is not None and self._state.ranks[0].is_running:
+                    self._salvage(supervisor, None)
+                    kept = " run.weights has the weights." * (self._with_weights is not None)
+                    return "stopped", f"{why} {_UNTOUCHED}{kept}"
             supervisor.listen()
         self._returned, self._with_weights = returned, returned[0]
         supervisor.send(messages.Exit())
@@ -187,6 +167,22 @@ class Launch:
         all_finished = all(view.state == "finished" for view in self._state.ranks)
         return ("finished" if all_finished else "stopped"), stopping.report()
 
+    def _after_failure(self, supervisor: Supervisor, failure: Reply, stopping: Stopping | None) -> _Ending | None:
+        plan, summary = self._plan, supervisor.failures.summary_of(failure)
+        supervisor.log_error(failure)
+        if plan.restarts < plan.max_restarts and not self._interrupts.count:
+            saved = self._state.folder is not None and self._state.folder.shelf.last.exists()
+            origin = "last checkpoint" if saved else "start"
+            self._watcher.note(
+                f"Restart {plan.restarts + 1} of {plan.max_restarts}, from the {origin}, since {summary}"
+            )
+            return None
+        self._salvage(supervisor, failure)
+        if stopping is not None and stopping.unblocked:
+            return "stopped", f"Stopped, but then {summary}. {_UNTOUCHED}"
+        self._failure = failure
+        return "failed", summary
+
     def _salvage(self, supervisor: Supervisor, failure: Reply | None) -> None:
         """Keep the weights of a run that will not finish, if a rank still has them, and the frames that failed."""
         ranks, views = supervisor.ranks, self._state.ranks
@@ -194,7 +190,7 @@ class Launch:
         self._with_weights = supervisor.replies(messages.Returned).get(0)
         wanted: list[tuple[type, int]] = []
         if failure is not None and isinstance(failure.message, messages.Raised) and "IPython" in sys.modules:
-            ranks.send(failure.rank, messages.Autopsy())
+            ranks.send(failure.rank, messages.SendLocals())
             wanted.append((messages.Locals, failure.rank))
         if self._with_weights is None and (alive := ranks.alive & ranks.pids.keys()):
             # A rank that has ended is idle. The others may be in the middle of a step, or hold the GIL.
@@ -231,7 +227,7 @@ class Launch:
                 supervisor.ranks.preload(self._returned[0].message.imported)
         finally:
             self._end_ranks()
-            self._keeper.close()
+            self._recorder.close()
 
     def _end_ranks(self) -> None:
         if self._supervisor is not None:
@@ -248,7 +244,7 @@ class Launch:
 
     def conclude(self) -> BaseException | None:
         """Update the notebook. Gives the error of a run that failed."""
-        state, supervisor, failure = self._state, self._supervisor, self._failure
+        state, supervisor, failure, mirror = self._state, self._supervisor, self._failure, self._sent.mirror
         self.load(values=False)
         if self._returned:
             updated = self._results.bring_home(self._returned)
@@ -257,10 +253,10 @@ class Launch:
         if not isinstance(failure, Reply):
             return failure
         assert supervisor is not None
-        error = supervisor.error_for(failure, self._mirror)
+        error = supervisor.failures.error_for(failure, mirror, cells.idle_on)
         found = supervisor.replies(messages.Locals).get(failure.rank)
         if found is not None and found.segment is not None and found.message.frames:
-            runs.note_failure(Remains(failure.rank, failure.message.error, found.message, found.segment, self._mirror))
+            runs.note_failure(PostMortem(failure.rank, failure.message.error, found.message, found.segment, mirror))
             error.add_note("`%ddp debug` opens the debugger there.")
         return error
 
@@ -269,4 +265,4 @@ class Launch:
             if self._supervisor is not None:
                 self._supervisor.ranks.close()
                 self._supervisor.close()
-                self._sent.trim()
+                self._sent.segment.trim()

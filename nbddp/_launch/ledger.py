@@ -28,7 +28,7 @@ class Needs:
 
 
 @dataclass
-class Plan:
+class Shipment:
     survey: Survey
     bindings: dict[str, Any]
     updates: list[Entry]
@@ -69,7 +69,7 @@ class Ledger:
             lacking -= keys
         return messages.Forget(names, list(keys)) if names or keys else None
 
-    def plan(self, needs: Needs, *, push: bool = False) -> Plan:
+    def prepare(self, needs: Needs, *, push: bool = False) -> Shipment:
         """Raises if the cell cannot run. With `push`, the notebook's values go whether they changed or not."""
         mirror = self.mirror
         mirror.round += 1
@@ -96,7 +96,7 @@ class Ledger:
             if not _is_placeholder(name, value) and (name in rebind or self._variables.must_be_sent(name))
         }
         updates = [entry for entry in survey.entries if entry.dirty and entry.shared]
-        return Plan(survey, bindings, updates, patches, sorted(self.differing & bindings.keys()), {})
+        return Shipment(survey, bindings, updates, patches, sorted(self.differing & bindings.keys()), {})
 
     def _survey(self, needs: Needs, objects: list[Any]) -> Survey:
         mirror = self.mirror
@@ -141,9 +141,9 @@ class Ledger:
             f"`%ddp pull {name}` takes the ranks' value, and `%ddp push {name}` the notebook's."
         )
 
-    def pack(self, plan: Plan, outbox: parcel.Outbox, value: Any) -> list[Span]:
+    def pack(self, shipment: Shipment, outbox: parcel.Outbox, value: Any) -> list[Span]:
         """A parcel for each rank. They are one and the same unless a rank lacks something."""
-        reached = {entry.key for entry in plan.survey.entries}
+        reached = {entry.key for entry in shipment.survey.entries}
         packed: dict[frozenset[int], tuple[Span, list[Entry]]] = {}
         spans = []
         for rank, all_lacking in enumerate(self._lacking):
@@ -153,26 +153,28 @@ class Ledger:
                 def has(entry: Entry, lacking: frozenset[int] = lacking) -> bool:
                     return entry.shared and entry.key not in lacking
 
-                updates = list(filter(has, plan.updates))
-                new = outbox.new_entries([*plan.bindings.values(), *(each[2] for each in plan.patches)], updates, has)
-                span = sending.pack(outbox, value, bindings=plan.bindings, updates=updates, new=new, has=has)
+                updates = list(filter(has, shipment.updates))
+                new = outbox.new_entries(
+                    [*shipment.bindings.values(), *(each[2] for each in shipment.patches)], updates, has
+                )
+                span = sending.pack(outbox, value, bindings=shipment.bindings, updates=updates, new=new, has=has)
                 packed[lacking] = span, new
-            span, plan.sent[rank] = packed[lacking]
+            span, shipment.sent[rank] = packed[lacking]
             spans.append(span)
         return spans
 
-    def commit(self, plan: Plan) -> None:
+    def commit(self, shipment: Shipment) -> None:
         """The ranks have loaded their parcels."""
-        for rank, new in plan.sent.items():
+        for rank, new in shipment.sent.items():
             for entry in new:
                 entry.shared = True
                 self._lacking[rank].discard(entry.key)
-        for entry in plan.updates:
+        for entry in shipment.updates:
             self.behind.pop(entry.key, None)
-        self.mirror.agree(plan.survey.entries)
-        for name in plan.bindings:
+        self.mirror.agree(shipment.survey.entries)
+        for name in shipment.bindings:
             self._variables.agree(name)
-        self.differing.difference_update(plan.bindings)
+        self.differing.difference_update(shipment.bindings)
 
     def note_keys(self, rank: int, changes: messages.Changes) -> None:
         self._extra[rank] |= changes.added

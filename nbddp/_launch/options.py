@@ -55,6 +55,16 @@ class Options:
         )
 
 
+@dataclass(frozen=True)
+class FolderOptions:
+    """What the user asked of the folder."""
+
+    run_dir: str | None = None
+    resume: bool | str = False
+    overwrite: bool = False
+    goes_on: bool = False  # a later cell, in the folder of an earlier one
+
+
 def check_platform() -> None:
     if "NBDDP_RANK_OF" in os.environ:
         raise RuntimeError(
@@ -83,6 +93,23 @@ def check_restarts(count: Any) -> int:
     if not _is_whole(count) or count < 0:
         raise ValueError(f"max_restarts must be a whole number, 0 or more, not {count!r}.")
     return int(count)
+
+
+def check_folder(run_dir: Any, resume: Any, overwrite: Any) -> FolderOptions:
+    if run_dir is not None and (not isinstance(run_dir, (str, os.PathLike)) or not os.fspath(run_dir)):
+        raise TypeError(f'run_dir must be a path, such as "runs/first", not {run_dir!r}.')
+    if not isinstance(resume, (bool, str, os.PathLike)) or resume == "":
+        raise TypeError(f"resume must be True, False, or the path of a run or a checkpoint, not {resume!r}.")
+    check_flag("overwrite", overwrite)
+    if run_dir is None and (resume is True or overwrite):
+        raise ValueError(f"{'overwrite' if overwrite else 'resume'}=True needs a run_dir, to say which run is meant.")
+    if resume is True and overwrite:
+        raise ValueError("resume=True goes on with a run, and overwrite=True deletes it. Choose one.")
+    return FolderOptions(
+        None if run_dir is None else os.fspath(run_dir),
+        resume if isinstance(resume, bool) else os.fspath(resume),
+        overwrite,
+    )
 
 
 def check_display(display: object) -> str:

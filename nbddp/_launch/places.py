@@ -13,7 +13,6 @@ from nbddp._transfer import code
 
 BACKWARD = "backward()"
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DUMPED = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
@@ -57,8 +56,8 @@ def from_dump(text: str) -> list[Place]:
 
 def listing(stack: Sequence[Place]) -> str:
     """As in a traceback: the latest call last, without nbddp's frames or those that started the rank."""
-    ours = [at for at, each in enumerate(stack) if each.file.startswith(PACKAGE)]
-    shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(PACKAGE))
+    ours = [at for at, each in enumerate(stack) if each.file.startswith(code.PACKAGE)]
+    shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(code.PACKAGE))
     return "".join(
         f"  {file_name(each.file)}, line {each.line}, in {each.function}\n"
         + f"    {source(each)}\n" * bool(source(each))

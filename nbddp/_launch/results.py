@@ -6,28 +6,33 @@ Loading runs the user's code and looks at the notebook's variables, so it is for
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from nbddp._launch import writeback
+from nbddp._launch.reply import Reply
 from nbddp._launch.run import Lost, RunState
-from nbddp._launch.supervisor import Reply
 from nbddp._protocol import messages
-from nbddp._transfer import code, kinds, parcel, settings
+from nbddp._transfer import code, kinds, parcel, settings, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, held_by
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.segment import Segment, Span
 
 
+class Sent(NamedTuple):
+    """What a launch gave its ranks. Their results refer to it."""
+
+    call: messages.Call
+    payload: Payload
+    mirror: Mirror
+    segment: Segment
+
+
 class Results:
-    def __init__(
-        self, state: RunState, mirror: Mirror, payload: Payload, sent: Segment, note: Callable[[str], None]
-    ) -> None:
+    def __init__(self, state: RunState, sent: Sent, note: Callable[[str], None]) -> None:
         self._state = state
-        self._mirror = mirror
-        self._payload = payload
-        self._sent = sent
+        _, self._payload, self._mirror, self._sent = sent
         self._note = note
 
     def take_weights(self, reply: Reply) -> None:
@@ -101,8 +106,7 @@ class Results:
     def _leave_out_changed(self, delivery: parcel.Delivery) -> list[str]:
         """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
         mirror, stateful = self._mirror, self._payload.stateful
-        inner = {id(each) for obj in stateful if isinstance(obj, nn.Module) for each in obj._modules.values()}
-        tops = mirror.entries_of(obj for obj in stateful if id(obj) not in inner)
+        tops = mirror.entries_of(wrappers.not_submodules(stateful))
         held = {top: set(held_by([top])) for top in tops}  # as they were sent
         mirror.survey([top.obj for top in tops])
         changed = {top for top in tops if any(entry.dirty for entry in held[top])}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from nbddp._launch import errors, places
+from nbddp._launch import places, tracebacks
 from nbddp._launch.activity import RankView
 from nbddp._launch.metrics import Metrics, Record
 from nbddp._protocol import messages
@@ -17,7 +17,7 @@ from nbddp._storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from nbddp._launch.background import Background
-    from nbddp._launch.remains import Remains
+    from nbddp._launch.post_mortem import PostMortem
 
 Status = Literal["running", "finished", "stopped", "failed"]
 
@@ -205,7 +205,7 @@ class Run:
             if self._state.control is not None:
                 self._state.control.wait(timeout)
         except BaseException as error:
-            errors.hide_own_frames(error)
+            tracebacks.hide_own_frames(error)
             raise
         return self
 
@@ -230,23 +230,23 @@ class Run:
 
 
 _last: Run | None = None
-_remains: Remains | None = None
+_post_mortem: PostMortem | None = None
 
 
 def begin(state: RunState) -> Run:
-    global _last, _remains
-    _last, _remains = Run(state), None
+    global _last, _post_mortem
+    _last, _post_mortem = Run(state), None
     return _last
 
 
-def note_failure(remains: Remains) -> None:
-    global _remains
-    _remains = remains
+def note_failure(post_mortem: PostMortem) -> None:
+    global _post_mortem
+    _post_mortem = post_mortem
 
 
-def last_failure() -> Remains | None:
+def last_failure() -> PostMortem | None:
     """Of a launch, if no other run has begun since."""
-    return _remains
+    return _post_mortem
 
 
 def last_run() -> Run | None:

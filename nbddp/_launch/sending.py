@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import pickle
 import re
 import types
@@ -28,44 +27,6 @@ _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
 _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
 
 
-def name_of(fn: Any) -> str:
-    name = getattr(getattr(fn, "func", fn), "__name__", None)
-    return name if isinstance(name, str) else type(fn).__name__
-
-
-def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str, Any]:
-    """Raise unless `fn` can be called with these. Returns the function and its arguments by name."""
-    launcher = "spawn" if pass_rank else "notebook_launch"
-    if not callable(fn) or isinstance(fn, nn.Module):
-        raise TypeError(
-            f"{launcher} needs a function, but got {'None' if fn is None else 'a ' + type(fn).__name__}. Pass the "
-            f"function itself, not its result: {launcher}(train, args=(5,)), not {launcher}(train(5))."
-        )
-    name = name_of(fn)
-    if not isinstance(args, (tuple, list)):
-        shown = repr(args) if isinstance(args, (int, float, str)) else "value"
-        raise TypeError(f"args must be a tuple, not {type(args).__name__}. For one argument, write args=({shown},).")
-    if not isinstance(kwargs, Mapping) or not all(isinstance(key, str) for key in kwargs):
-        raise TypeError(f"kwargs must be a dict from argument names to values, not {type(kwargs).__name__}.")
-    if inspect.isgeneratorfunction(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
-        raise TypeError(f"{name} uses `yield` or `async`, so calling it would run nothing. Pass a plain function.")
-    try:
-        # A decorator may supply arguments of its own, so the outermost signature is the one that counts.
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return {name: fn, f"{name} -> args": args, f"{name} -> kwargs": kwargs}
-    try:
-        bound = signature.bind(*[0] * pass_rank, *args, **kwargs)
-    except TypeError as error:
-        hint = "spawn passes the rank first, then args." if pass_rank else "Check args= and kwargs=."
-        if not pass_rank and next(iter(signature.parameters), "").endswith("rank"):
-            hint = "For a function that takes the rank first, use nbddp.spawn."
-        raise TypeError(
-            f"The arguments do not fit {name}({', '.join(signature.parameters)}): {error}. {hint}"
-        ) from None
-    return {name: fn, **{f"{name} -> {parameter}": value for parameter, value in bound.arguments.items()}}
-
-
 def pack_call(
     outbox: Outbox,
     mirror: Mirror,
@@ -83,9 +44,9 @@ def pack_call(
 
     stateful = [entry for entry in survey.entries if _is_stateful(entry)]
     patches += user_modules.sharing(lambda value: is_sent_model(mirror, value))
-    modules = [entry for entry in stateful if isinstance(entry.obj, nn.Module)]
-    inside = {id(inner) for entry in modules for inner in entry.obj._modules.values()}
-    tops = [entry for entry in modules if id(entry.obj) not in inside]
+    tops = mirror.entries_of(
+        wrappers.not_submodules([each.obj for each in stateful if isinstance(each.obj, nn.Module)])
+    )
     models: dict[str, nn.Module] = {}
     for entry, path in paths.paths_to(mirror, {**roots, **survey.names}, tops).items():
         name = paths.variable_in(path)
@@ -182,7 +143,7 @@ def add_names_looked_up(
 
 
 @contextlib.contextmanager
-def shown(state: RunState, outbox: Outbox, watcher: Watcher, interrupts: Interrupts) -> Iterator[None]:
+def showing_progress(state: RunState, outbox: Outbox, watcher: Watcher, interrupts: Interrupts) -> Iterator[None]:
     """Around packing, which shows its progress. A job that is refused here is no run, and `last_run` stays."""
 
     def progress(done: int, total: int) -> None:

@@ -7,13 +7,14 @@ import os
 import sys
 import uuid
 import warnings
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
 
 from nbddp._cluster import host
 from nbddp._cluster.base import Ranks, Request, Seat
-from nbddp._launch import shipping, user_modules
+from nbddp._launch import module_sources, user_modules
 from nbddp._launch.errors import WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
@@ -31,6 +32,7 @@ class Plan(NamedTuple):
     options: Options
     seed: int
     surroundings: messages.Surroundings
+    imports: Collection[str]  # that the job will make, as far as the kernel can tell
     max_restarts: int = 0
     restarts: int = 0  # so far
 
@@ -66,7 +68,7 @@ def surroundings(options: Options) -> messages.Surroundings:
         env=dict(os.environ),
         torch_settings=settings.read(),
         warning_filters=filters,
-        modules=user_modules.describe() if options.cluster._is_this_machine else shipping.with_sources(),
+        modules=user_modules.describe() if options.cluster._is_this_machine else module_sources.with_sources(),
         library_settings=user_modules.library_settings(),
         log_levels=_log_levels(),
     )
@@ -92,7 +94,9 @@ def start_ranks(plan: Plan, state: RunState, interrupts: Interrupts, watcher: Wa
     options = plan.options
     gpus = len(set(options.local_gpus or ()))
     try:
-        request = Request(options.nprocs, gpus, options.env, plan.surroundings.env, plan.restarts > 0)
+        request = Request(
+            options.nprocs, gpus, options.env, plan.surroundings.env, list(plan.imports), plan.restarts > 0
+        )
         ranks = options.cluster._start(request, waiting)
     except host.HostError as error:
         raise WorkerError(str(error)) from None

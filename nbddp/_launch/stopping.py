@@ -16,12 +16,12 @@ _GIVE_UP_AFTER = 5.0
 
 
 class Stopping:
-    def __init__(self, supervisor: Supervisor, *, after_error: bool = False) -> None:
+    def __init__(self, supervisor: Supervisor, *, hold: bool = True) -> None:
         self.unblocked = False
         self.too_early = False  # no rank had begun the user's code
         self._supervisor = supervisor
         self._views = supervisor.state.ranks
-        self._holding = not after_error
+        self._holding = hold
         self._force_at = time.monotonic() + _PATIENCE
         self._forced_at = math.inf
         self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
@@ -30,15 +30,19 @@ class Stopping:
         if self._holding:
             supervisor.send(messages.Hold())
 
-    @property
-    def stuck(self) -> list[int]:
-        """The ranks that not even force has stopped."""
-        overdue = time.monotonic() > self._forced_at + _GIVE_UP_AFTER
-        return [rank for rank, view in enumerate(self._views) if view.is_running] if overdue else []
-
-    def hurry(self) -> None:
+    @classmethod
+    def after_failure(cls, supervisor: Supervisor, begun: Stopping | None) -> Stopping:
         """A rank has failed, so the others will reach no place between iterations."""
-        self._force_at = min(self._force_at, time.monotonic() + _SAME_ERROR_WAIT)
+        stopping = begun or cls(supervisor, hold=False)
+        stopping._force_at = min(stopping._force_at, time.monotonic() + _SAME_ERROR_WAIT)
+        return stopping
+
+    def defeat(self) -> str | None:
+        """What to tell the user, once not even force has stopped some rank."""
+        stuck = [rank for rank, view in enumerate(self._views) if view.is_running]
+        if stuck and time.monotonic() > self._forced_at + _GIVE_UP_AFTER:
+            return f"Could not stop {places.name_ranks(stuck)}, so all were killed."
+        return None
 
     def advance(self) -> None:
         supervisor, now = self._supervisor, time.monotonic()

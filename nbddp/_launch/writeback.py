@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from nbddp._transfer import kinds, optimizers
+from nbddp._transfer import kinds, optimizers, wrappers
 from nbddp._transfer.memory import CPU
 from nbddp._transfer.mirror import Mirror, held_by
 from nbddp._transfer.parcel import Delivery
@@ -41,14 +41,11 @@ def uses_gpus() -> bool:
 def _gpu_homes(mirror: Mirror, stateful: Sequence[Any]) -> list[tuple[Any, torch.device]]:
     if not uses_gpus():
         return []
-    inside = {id(inner) for obj in stateful if isinstance(obj, nn.Module) for inner in obj._modules.values()}
     homes = []
-    for obj in stateful:
-        if id(obj) not in inside:
-            held = held_by(mirror.entries_of([obj]))
-            devices = (entry.obj.device for entry in held if entry.kind is kinds.BYTES)
-            if (home := next((device for device in devices if device != CPU), None)) is not None:
-                homes.append((obj, home))
+    for obj in wrappers.not_submodules(stateful):
+        devices = (entry.obj.device for entry in held_by(mirror.entries_of([obj])) if entry.kind is kinds.BYTES)
+        if (home := next((device for device in devices if device != CPU), None)) is not None:
+            homes.append((obj, home))
     return homes
 
 

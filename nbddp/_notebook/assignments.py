@@ -9,15 +9,15 @@ from __future__ import annotations
 import ast
 import types
 
-from nbddp._launch import sessions
+from nbddp._launch import cells
 from nbddp._notebook.cell_source import bound_by, bound_on_entry
 from nbddp._transfer import code
 
 
 class MarkAssignments(ast.NodeTransformer):
     def visit_Module(self, node: ast.Module) -> ast.Module:
-        if watched := sessions.watched_names():
-            sessions.note_assigned(*watched & _assigned_by_functions(node))
+        if watched := cells.watched_names():
+            cells.note_assigned(*watched & _assigned_by_functions(node))
             _mark(node, watched)
         return node
 
@@ -39,7 +39,7 @@ def _mark(node: ast.AST, watched: set[str]) -> None:
 def _note(after: ast.AST, names: set[str]) -> list[ast.stmt]:
     if not names:
         return []
-    call = ast.parse(f"__import__('sys').modules[{sessions.__name__!r}].note_assigned(*{sorted(names)!r})").body[0]
+    call = ast.parse(f"__import__('sys').modules[{cells.__name__!r}].note_assigned(*{sorted(names)!r})").body[0]
     for node in ast.walk(call):
         ast.copy_location(node, after)
     return [call]

@@ -16,8 +16,8 @@ def _after_cell(_: object) -> None:
         for name in ("nbddp._api", "nbddp._notebook.magics", "nbddp._training"):  # now, and not in the first launch
             importlib.import_module(name)
     user_modules.look()
-    if (sessions := sys.modules.get("nbddp._launch.sessions")) is not None:
-        sessions.sweep()
+    if (cells := sys.modules.get("nbddp._launch.cells")) is not None:
+        cells.sweep()
 
 
 def ddp(line: str, cell: str | None = None) -> Any:
@@ -46,7 +46,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %ddp debug [RANK]          open the debugger where the last cell or launch failed
     %ddp stop                  end the ranks, and free their GPUs
     """
-    from nbddp._launch import errors
+    from nbddp._launch import tracebacks
     from nbddp._notebook import magics
 
     try:
@@ -54,7 +54,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
             return magics.run_cell(line, cell)
         magics.run_line(line)
     except BaseException as error:
-        errors.hide_own_frames(error)
+        tracebacks.hide_own_frames(error)
         raise
     return None
 

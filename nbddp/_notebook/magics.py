@@ -1,4 +1,4 @@
-"""`%%ddp` and `%ddp`: their arguments and their output. `_launch.sessions` does the work."""
+"""`%%ddp` and `%ddp`: their arguments and their output. `_launch.cells` does the work."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._launch import keeper, options, run, sessions
+from nbddp._launch import cells, options, run
 from nbddp._notebook import cell_source, display, render, shell
 from nbddp._notebook.assignments import MarkAssignments
 from nbddp._protocol import messages
@@ -85,19 +85,19 @@ def run_cell(line: str, text: str) -> _Result | None:
             if arguments.cluster not in ipython.user_ns:
                 raise ValueError(f"--cluster takes the name of a variable, and there is no {arguments.cluster!r}.")
             given["cluster"] = ipython.user_ns[arguments.cluster]
-        given, wanted = sessions.resolve({name: value for name, value in given.items() if value is not None})
+        given, wanted = cells.resolve({name: value for name, value in given.items() if value is not None})
         shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
         if max(shown) >= wanted.size:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
         options.check_seed(arguments.seed)
-        wish = keeper.check_wish(arguments.run_dir, arguments.resume, arguments.overwrite)
+        folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
-    session = sessions.session_for(given, wanted, fresh=arguments.fresh)
-    watcher: Any = sessions.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, wish=wish, watch=watch)
+    session = cells.session_for(given, wanted, fresh=arguments.fresh)
+    watcher: Any = cells.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, folder=folder, watch=watch)
     return watcher.result and _Result(watcher.result)
 
 
@@ -111,39 +111,39 @@ def run_line(line: str) -> None:
     if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
         _LINE.error(f"these are not the arguments of {command}")
     if command == "stop":
-        print(sessions.stop())
+        print(cells.stop())
     elif command == "status":
         _status()
     for name in names:
         if command == "pull":
-            sessions.pull(name, arguments.rank or 0, display.Quiet)
+            cells.pull(name, arguments.rank or 0, display.Quiet)
         else:
-            sessions.push(name, display.Quiet)
+            cells.push(name, display.Quiet)
 
 
 def _debug(rank: int | None) -> None:
     if not getattr(getattr(shell.current(), "kernel", None), "_allow_stdin", True):
         raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
-    remains = run.last_failure()
-    if remains is None:
-        return sessions.debug(rank, display.Quiet)
-    if rank not in (None, remains.rank):
+    post_mortem = run.last_failure()
+    if post_mortem is None:
+        return cells.debug(rank, display.Quiet)
+    if rank not in (None, post_mortem.rank):
         raise ValueError(
-            f"Only the frames of rank {remains.rank}, which failed first, were kept. To look at rank {rank}, put "
+            f"Only the frames of rank {post_mortem.rank}, which failed first, were kept. To look at rank {rank}, put "
             "breakpoint() into the function."
         )
-    print(f"These are rank {remains.rank}'s frames, with copies of their variables on the CPU.")
+    print(f"These are rank {post_mortem.rank}'s frames, with copies of their variables on the CPU.")
     debugger = shell.current().debugger_cls()
     debugger.reset()
-    debugger.interaction(None, remains.traceback())
+    debugger.interaction(None, post_mortem.traceback())
 
 
 def _status() -> None:
-    session = sessions.current()
+    session = cells.current()
     if session is None or session.ranks is None:
         print("No ranks are up.")
         return
-    ranks, ledger = sessions.describe(display.Quiet), session.ledger
+    ranks, ledger = cells.describe(display.Quiet), session.ledger
     lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
     for rank, each in enumerate(ranks):
         on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""

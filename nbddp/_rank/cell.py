@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from nbddp._protocol import messages
 from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, unshard, usage
-from nbddp._rank.changes import Reporter
+from nbddp._rank.changes import ChangeReporter
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
@@ -39,7 +39,7 @@ class Cells:
         self._loop = loop
         self._failure: BaseException | None = None  # of the last cell, for the debugger
         self._variables = Variables(mirror)
-        self._reporter = Reporter(mirror, self._variables, link)
+        self._reporter = ChangeReporter(mirror, self._variables, link)
         self._in_reach: list[Entry] = []
         self._reached: list[str] = []
 

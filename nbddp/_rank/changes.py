@@ -27,7 +27,7 @@ def _is_pending(entry: Entry) -> bool:
     return entry.dirty or not entry.shared
 
 
-class Reporter:
+class ChangeReporter:
     def __init__(self, mirror: Mirror, variables: Variables, link: Link) -> None:
         assert context.current is not None
         self._is_main = context.current.rank == 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import time
 import traceback
@@ -12,11 +11,10 @@ import types
 from nbddp._protocol import messages
 from nbddp._rank import usage
 from nbddp._rank.link import Link
-from nbddp._transfer import parcel
+from nbddp._transfer import code, parcel
 from nbddp._transfer.exceptions import Rebuilt, text_of
 from nbddp._transfer.mirror import Mirror
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MOST_FRAMES = 100  # of a runaway recursion
 _MOST_CAUSES = 8
 _PLAIN = (str, int, float, bool, type(None))
@@ -64,14 +62,13 @@ def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> mes
             forms.append(outbox.pack(form, has=parcel.is_shared_code))
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     remote_cause = describe(cause, outbox, depth + 1) if cause is not None and depth < _MOST_CAUSES else None
-    frames = [
-        messages.Frame(
-            code.co_filename, line or 0, code.co_qualname, code.co_firstlineno, frame.f_globals.get("__name__", "")
-        )
-        for frame, line in user_frames(error)
-        for code in [frame.f_code]
-    ]
+    frames = [_describe_frame(frame, line) for frame, line in user_frames(error)]
     return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, error.__cause__ is not None)
+
+
+def _describe_frame(frame: types.FrameType, line: int | None) -> messages.Frame:
+    body, module = frame.f_code, frame.f_globals.get("__name__", "")
+    return messages.Frame(body.co_filename, line or 0, body.co_qualname, body.co_firstlineno, module)
 
 
 def user_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
@@ -83,4 +80,4 @@ def user_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
 
 
 def is_ours(frame: types.FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
+    return frame.f_code.co_filename.startswith(code.PACKAGE)

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import pickle
-import re
-import socket
-import stat
-from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from nbddp._protocol import messages
-from nbddp._rank import context
+from nbddp._rank import context, sockets
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
@@ -38,7 +32,7 @@ class World:
         self._generation = 0
         self._counts: dict[str, int] = {}
         self._patient = False
-        self._sockets: set[tuple[int, int]] = set()  # gloo's, by descriptor and inode
+        self.connections = sockets.Connections()
         # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
         self._store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
@@ -47,6 +41,7 @@ class World:
             timeout=_STORE_TIMEOUT,
             wait_for_workers=False,
             master_listen_fd=listener_fd,
+            use_libuv=torch.__version__ >= "2.8",  # before that, libuv's server cannot take a socket
         )
 
     def start(self, backend: str | None = None, **options: Any) -> None:
@@ -60,17 +55,8 @@ class World:
         if backend == "nccl" and options.get("device_id") is None and context.current.device.type == "cuda":
             options["device_id"] = context.current.device
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
-        with self.noting_sockets():
+        with self.connections.noting():
             _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
-
-    @contextlib.contextmanager
-    def noting_sockets(self) -> Iterator[None]:
-        before = _sockets()
-        try:
-            yield
-        finally:
-            now = _sockets()
-            self._sockets = (self._sockets & now) | (now - before)
 
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun, in each group. Any thread may ask."""
@@ -109,12 +95,7 @@ class World:
                 with contextlib.suppress(AttributeError, RuntimeError):
                     group.abort()
             return
-        for fd, _ in self._sockets & _sockets():
-            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
-                # This fails for gloo's listening socket, whose shutdown would abort the process.
-                ends = sock.getpeername(), sock.getsockname()
-                if sock.family != socket.AF_UNIX and self._store.port not in (end[1] for end in ends):
-                    sock.shutdown(socket.SHUT_RDWR)
+        self.connections.shut_down(except_port=self._store.port)
 
     def replace(self) -> None:
         """A new default group, in place of all groups. All ranks must call this."""
@@ -124,31 +105,3 @@ class World:
         elif dist.is_initialized():
             distributed_c10d._abort_process_group()
         self.start()
-
-
-def _sockets() -> set[tuple[int, int]]:
-    found = set()
-    for name in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            status = os.fstat(int(name))
-            if stat.S_ISSOCK(status.st_mode):
-                found.add((int(name), status.st_ino))
-    return found
-
-
-@contextlib.contextmanager
-def without_dns(address: str) -> Iterator[None]:
-    """The store asks DNS for the name of ::ffff:127.0.0.1, for a log line. Offline, that stalls and warns."""
-    configure = getattr(ctypes.CDLL(None), "__nss_configure_lookup", None)  # glibc's
-    try:
-        sources = re.search(rb"^hosts:([^#\n]+)", Path("/etc/nsswitch.conf").read_bytes(), re.MULTILINE)
-    except OSError:
-        sources = None
-    if configure is None or address != "127.0.0.1":
-        yield
-        return
-    configure(b"hosts", b"files")
-    try:
-        yield
-    finally:
-        configure(b"hosts", sources[1].strip() if sources else b"files dns")

@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import autopsy, failure, setup, usage
+from nbddp._rank import failure, post_mortem, setup, usage
 from nbddp._rank.call import CallJob
 from nbddp._rank.cell import Cells
 from nbddp._rank.group import World
@@ -85,8 +85,8 @@ class _Rank:
             with self._link.reporting():
                 self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
             self._cells = Cells(message, self._mirror, self._link, self._loop, self._world)
-        elif isinstance(message, messages.Autopsy) and self._failure is not None:
-            autopsy.send(self._failure, self._mirror, self._link)
+        elif isinstance(message, messages.SendLocals) and self._failure is not None:
+            post_mortem.send(self._failure, self._mirror, self._link)
         elif self._cells is None or self._world is None:
             return  # the set-up failed, and the kernel has been told
         elif isinstance(message, messages.Call):

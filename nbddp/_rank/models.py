@@ -83,8 +83,7 @@ def outermost(models: list[nn.Module]) -> list[nn.Module]:
 def _outermost_owners(parameters: set[int]) -> list[nn.Module]:
     # Nothing leads from a parameter to its module. The search is short, since the host froze its own objects.
     modules = [obj for obj in gc.get_objects() if issubclass(type(obj), nn.Module) and "_modules" in vars(obj)]
-    inside = {id(inner) for module in modules for inner in module._modules.values()}
-    tops = [wrappers.unwrap(module) for module in modules if id(module) not in inside]
+    tops = map(wrappers.unwrap, wrappers.not_submodules(modules))
     return outermost([top for top in tops if not parameters.isdisjoint(map(id, top.parameters()))])
 
 

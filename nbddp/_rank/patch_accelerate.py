@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from nbddp._rank import imports, patching
+from nbddp._rank import frameworks, imports, patching
 from nbddp._rank.link import Link
 
 _ADVICE = "On the CPU, leave ACCELERATE_USE_CPU at nbddp's 'true', and do not set LOCAL_RANK or WORLD_SIZE."
@@ -13,10 +13,10 @@ _ADVICE = "On the CPU, leave ACCELERATE_USE_CPU at nbddp's 'true', and do not se
 
 def install(link: Link) -> None:
     def made(accelerator: Any, *_: Any, **__: Any) -> None:
-        patching.warn_if_alone(link, "accelerate", accelerator.num_processes, _ADVICE)
+        frameworks.warn_if_alone(link, "accelerate", accelerator.num_processes, _ADVICE)
 
     def logs(_: Any, values: Any, step: Any = None, *__: Any, **___: Any) -> None:
-        patching.record(values, step)
+        frameworks.record(values, step)
 
     def patch(module: types.ModuleType) -> None:
         patching.after(module.Accelerator, "__init__", made)

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbddp._rank import context, imports, patching
+from nbddp._rank import context, frameworks, imports, patching
 from nbddp._rank.link import Link
 
 _ADVICE = "Leave out `devices` and `strategy`, or set devices to the number of ranks and strategy='ddp'."
@@ -16,7 +16,7 @@ _ADVICE = "Leave out `devices` and `strategy`, or set devices to the number of r
 
 def install(link: Link) -> None:
     def warn(owner: Any, *_: Any, **__: Any) -> None:
-        patching.warn_if_alone(link, f"Lightning's {type(owner).__name__}", owner.world_size, _ADVICE)
+        frameworks.warn_if_alone(link, f"Lightning's {type(owner).__name__}", owner.world_size, _ADVICE)
 
     def patch_trainer(module: types.ModuleType) -> None:
         _use_the_ranks(module.Trainer)
@@ -25,7 +25,7 @@ def install(link: Link) -> None:
     def patch_fabric(module: types.ModuleType) -> None:
         _use_the_ranks(module.Fabric)
         patching.after(module.Fabric, "__init__", warn)
-        patching.before(module.Fabric, "log_dict", lambda _, metrics, step=None: patching.record(metrics, step))
+        patching.before(module.Fabric, "log_dict", lambda _, metrics, step=None: frameworks.record(metrics, step))
 
     patches: dict[str, Callable[[types.ModuleType], None]] = {
         "trainer.trainer": patch_trainer,
@@ -74,6 +74,6 @@ def _draw_with_tqdm(module: types.ModuleType) -> None:
 def _record_metrics(module: types.ModuleType) -> None:
     def logs(connector: Any, metrics: Any, step: int | None = None) -> None:
         if not connector.trainer.sanity_checking:
-            patching.record(metrics, connector.trainer.global_step if step is None else step)
+            frameworks.record(metrics, connector.trainer.global_step if step is None else step)
 
     patching.before(getattr(module, "_LoggerConnector", None), "log_metrics", logs)

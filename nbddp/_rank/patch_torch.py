@@ -93,7 +93,7 @@ def _patch_new_group(world: World) -> None:
 
     @functools.wraps(new_group)
     def noting_new_group(*args: Any, **kwargs: Any) -> Any:
-        with world.noting_sockets():
+        with world.connections.noting():
             return new_group(*args, **kwargs)
 
     for module in (dist, distributed_c10d):

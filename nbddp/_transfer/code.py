@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-_OURS = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + os.sep
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Uses(NamedTuple):
@@ -36,6 +37,7 @@ class Uses(NamedTuple):
     writes: tuple[str, ...]
     words: frozenset[str]  # every name and attribute
     strings: frozenset[str]  # the text constants that could be names
+    imports: tuple[str, ...]  # `module`, or `module:name` for `from module import name`
 
 
 _uses: weakref.WeakKeyDictionary[types.CodeType, Uses] = weakref.WeakKeyDictionary()
@@ -46,6 +48,7 @@ def uses(code: types.CodeType) -> Uses:
         instructions = list(dis.get_instructions(code))
         reads = [each.argval for each in instructions if each.opname in _READS]
         writes = [each.argval for each in instructions if each.opname in _WRITES]
+        imports = list(_imports_in(instructions))
         words, strings = set(code.co_names), set[str]()
         if "__main__" in code.co_names:
             reads += code.co_names  # from __main__ import Net
@@ -54,6 +57,7 @@ def uses(code: types.CodeType) -> Uses:
                 inner = uses(constant)
                 reads += inner.reads
                 writes += inner.writes
+                imports += inner.imports
                 words |= inner.words
                 strings |= inner.strings
             elif isinstance(constant, str) and constant.isidentifier():
@@ -61,8 +65,17 @@ def uses(code: types.CodeType) -> Uses:
             elif isinstance(constant, str) and words & {"query", "eval"}:
                 reads += re.findall(r"@([^\W\d]\w*)", constant)  # pandas: frame.query("a > @limit")
         once = tuple(dict.fromkeys(reads)), tuple(dict.fromkeys(writes))
-        _uses[code] = Uses(*once, frozenset(words), frozenset(strings))
+        _uses[code] = Uses(*once, frozenset(words), frozenset(strings), tuple(imports))
     return _uses[code]
+
+
+def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
+    module = None
+    for each in instructions:
+        if each.opname == "IMPORT_NAME":
+            yield (module := each.argval)
+        elif each.opname == "IMPORT_FROM":
+            yield f"{module}:{each.argval}"
 
 
 def namespace() -> dict[str, Any]:
@@ -80,11 +93,11 @@ def library_folders() -> tuple[str, ...]:
 @functools.cache
 def is_library_file(path: str) -> bool:
     """Installed code, as opposed to the user's own."""
-    if path.startswith((*library_folders(), _OURS)):
+    if path.startswith((*library_folders(), PACKAGE)):
         return True
     real = os.path.realpath(path)
     installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real
-    return installed or real.startswith((*library_folders(), _OURS))
+    return installed or real.startswith(library_folders())
 
 
 def importable(obj: Any) -> bool:
@@ -108,7 +121,7 @@ def library_of(function: types.FunctionType) -> types.ModuleType | None:
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     if module is None or vars(module) is not function.__globals__ or module.__name__ == "__main__":
         return None
-    return module if is_library_file(function.__globals__.get("__file__") or _OURS) else None
+    return module if is_library_file(function.__globals__.get("__file__") or PACKAGE) else None
 
 
 def globals_read(function: types.FunctionType) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class Outbox:
         self._as_sent = as_sent or {}
         self._written: dict[Memory, Span] = {}
         self._done = self._total = 0
+        self.imports: dict[str, None] = {}  # as in `Pickler`
         self.progress: Callable[[int, int], None] | None = None  # told the bytes written and those to write
 
     def __enter__(self) -> Outbox:
@@ -85,7 +86,9 @@ class Outbox:
                 for entry in updates
             ]
             content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
-            _ParcelPickler(file, self, bindings, has).dump(content)
+            pickler = _ParcelPickler(file, self, bindings, has)
+            pickler.dump(content)
+        self.imports.update(pickler.imports)
         return self.segment.write(file.tell(), [file.getbuffer()])
 
     def pack_small(self, value: Any, most_objects: int, most_bytes: int) -> Span:

@@ -36,6 +36,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.to_ranks = to_ranks
         self.latest: Any = None  # after an error, the object that caused it
+        self.imports: dict[str, None] = {}  # that loading and running this will make, in order
         self._bindings = bindings or {}
         self._reducers: dict[type, reducers.Reducer | None] = {}
         self._scopes: dict[int, dict[str, Any]] = {}
@@ -52,6 +53,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(cls, type):
             return self._class(obj)
         self.latest = obj
+        if cls is types.CodeType:
+            self.imports.update(dict.fromkeys(code.uses(obj).imports))
+        elif issubclass(cls, types.ModuleType):
+            self.imports[obj.__name__] = None
         if cls not in self._reducers:
             self._reducers[cls] = self._reducer_for(cls)
         reducer = self._reducers[cls]
@@ -98,6 +103,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _function(self, function: types.FunctionType) -> Any:
         if code.importable(function):
+            self.imports[function.__module__] = None
             return optimizers.reduce_hooked_step(function) or NotImplemented
         if wrappers.compiled_from(function) is not None:
             return self._wrapper(function)
@@ -117,6 +123,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _class(self, cls: type) -> Any:
         reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) == 2:
+            self.imports[str(cls.__module__)] = None
             return reduced
         if "__slots__" in vars(cls) and not issubclass(cls, tuple):
             # cloudpickle makes the class without its slots, and instances would not fit the original.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import types
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,6 +81,12 @@ def unwrap(obj: Any) -> Any:
     while (inner := inner_of(obj)) is not None:
         obj = inner
     return obj
+
+
+def not_submodules(objects: Sequence[Any]) -> list[Any]:
+    """Those that are no child of a module among them."""
+    children = {id(child) for obj in objects if isinstance(obj, nn.Module) for child in obj._modules.values()}
+    return [obj for obj in objects if id(obj) not in children]
 
 
 def keep_wrapper(old: Any, new: Any) -> Any:

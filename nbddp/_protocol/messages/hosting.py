@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 @dataclass
 class OpenGroup:
-    """Serve a group of ranks on the attached channel, if the host's imports still fit `env`."""
+    """Serve a group of ranks on the attached channel, if the host's imports still fit `env`. Preload first."""
 
     env: dict[str, str]
+    modules: list[str]
 
 
 @dataclass
@@ -23,7 +24,7 @@ class StartRank:
 
 @dataclass
 class Preload:
-    """A job imported these modules; the next one probably will too."""
+    """Import these once no group is open. Each is a module's name, or `module:name` for `from module import name`."""
 
     modules: list[str]
 
@@ -41,6 +42,13 @@ class KeepSpares:
 @dataclass
 class GroupOpened:
     scratch: str  # a folder that is removed with the group
+
+
+@dataclass
+class Importing:
+    """If the host ends before its next such message, this library is unfit to preload. None is for "done"."""
+
+    library: str | None
 
 
 @dataclass

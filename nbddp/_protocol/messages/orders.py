@@ -138,7 +138,7 @@ class Answer:
 
 
 @dataclass
-class Autopsy:
+class SendLocals:
     """Send the variables of the frames in which the job failed."""
 
 

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import types
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 from torch import nn
 
-from nbddp._launch import gpu_holders, options, places, sending, start, writeback
+from nbddp._launch import options, places, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.errors import Interrupted
+from nbddp._launch.exchange import Exchange, RanksLost
 from nbddp._launch.interrupts import Interrupts
-from nbddp._launch.keeper import Keeper, Wish
-from nbddp._launch.ledger import Needs, Plan
+from nbddp._launch.ledger import Needs, Shipment
+from nbddp._launch.options import FolderOptions
+from nbddp._launch.recorder import Recorder
 from nbddp._launch.run import RunState
-from nbddp._launch.session import Exchange, RanksLost, Session, with_imports
-from nbddp._launch.supervisor import Watcher
+from nbddp._launch.session import Session
+from nbddp._launch.supervisor import Supervisor, Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import code, parcel
 from nbddp._transfer.payload import CellCode
@@ -131,33 +135,36 @@ def run_cell(
     *,
     seed: int | None,
     shown: Collection[int],
-    wish: Wish,
+    folder: FolderOptions,
     watch: Watch,
 ) -> Watcher:
     is_new, where = session.ranks is None, session.options
     state = RunState("%%ddp", where.where, where.size, session.seed, where.gpus, shown, is_cell=True)
     watcher = watch(state)
-    keeper = Keeper(state, where, watcher.note)
-    with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(keeper):
-        with sending.shown(state, outbox, watcher, interrupts):
-            plan = session.ledger.plan(needs)
-            notes = _check_orphans(plan, needs)
-            writeback.refuse_spread({name: each for name, each in plan.bindings.items() if isinstance(each, nn.Module)})
-            cell = with_imports(dataclasses.replace(cell, patches=plan.patches), plan.survey.names)
-            spans = session.ledger.pack(plan, outbox, cell)
-            resumed = keeper.open(Wish(_folder[0], goes_on=True) if wish == Wish() and _folder else wish)
+    recorder = Recorder(state, where, watcher.note)
+    with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(recorder):
+        with sending.showing_progress(state, outbox, watcher, interrupts):
+            shipment = session.ledger.prepare(needs)
+            notes = _check_orphans(shipment, needs)
+            writeback.refuse_spread(
+                {name: each for name, each in shipment.bindings.items() if isinstance(each, nn.Module)}
+            )
+            cell = dataclasses.replace(cell, patches=shipment.patches, imports=_submodules(cell, shipment))
+            spans = session.ledger.pack(shipment, outbox, cell)
+            resumed = recorder.open(
+                FolderOptions(_folder[0], goes_on=True) if folder == FolderOptions() and _folder else folder
+            )
             if is_new or seed is not None or resumed is not None:
                 seed = state.seed = session.seed = start.draw_seed(resumed if seed is None else seed)
-            keeper.begin_attempt()
+            recorder.begin_attempt()
         run = runs.begin(state)
         with contextlib.closing(watcher):
             for note in (*_news, *notes, *(start.opening_notes(where) if is_new else ())):
                 watcher.note(note)
             _news.clear()
             try:
-                error = _exchange(
-                    session, state, watcher, interrupts, keeper, lambda it: it.run(plan, outbox, spans, seed)
-                )
+                action = functools.partial(Exchange.run, shipment=shipment, outbox=outbox, spans=spans, seed=seed)
+                error = _exchange(session, state, watcher, interrupts, recorder, action, outbox.imports)
             except BaseException as lost:
                 error = lost
             if type(error) is Interrupted or (isinstance(error, KeyboardInterrupt) and not state.outcome):
@@ -170,15 +177,21 @@ def run_cell(
     return watcher
 
 
+def _submodules(cell: CellCode, shipment: Shipment) -> list[str]:
+    words = frozenset().union(*(code.uses(part).words for part in (cell.body, cell.last) if part is not None))
+    modules = [value for value in shipment.survey.names.values() if issubclass(type(value), types.ModuleType)]
+    return sorted({name for each in modules for name in code.submodules(each, words)})
+
+
 def _status_after(error: BaseException | None) -> runs.Status:
     return "finished" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
-def _check_orphans(plan: Plan, needs: Needs) -> list[str]:
+def _check_orphans(shipment: Shipment, needs: Needs) -> list[str]:
     notes = []
-    if plan.overwritten:
-        notes.append(f"All ranks now have the notebook's {', '.join(plan.overwritten)}, since it was changed here.")
-    orphans = [name for name in plan.bindings if name in _orphans and name not in needs.stores]
+    if shipment.overwritten:
+        notes.append(f"All ranks now have the notebook's {', '.join(shipment.overwritten)}, since it was changed here.")
+    orphans = [name for name in shipment.bindings if name in _orphans and name not in needs.stores]
     if refused := [name for name in orphans if _orphans[name][1]]:
         raise RuntimeError(
             f"Each rank had its own {', '.join(refused)}, and that was lost when a rank died. Run the cell that "
@@ -196,13 +209,18 @@ def _exchange(
     state: RunState,
     watcher: Watcher,
     interrupts: Interrupts,
-    keeper: Keeper,
+    recorder: Recorder,
     action: Callable[[Exchange], _T],
+    imports: Collection[str] = (),
 ) -> _T:
-    """Ends the session if the exchange does not run its course."""
+    """Starts the ranks if need be, and ends the session if the exchange does not run its course."""
     try:
-        with session.exchange(state, watcher, interrupts, keeper) as exchange:
-            return action(exchange)
+        ranks = session.started(state, watcher, interrupts, imports)
+        with contextlib.closing(Supervisor(ranks, state, watcher, interrupts, recorder)) as supervisor:
+            try:
+                return action(Exchange(session, supervisor, interrupts))
+            finally:
+                supervisor.say_alerts(last=True)
     except BaseException as raised:
         error = raised.error if isinstance(raised, RanksLost) else raised
     if session.ranks is not None:
@@ -221,9 +239,9 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     where = session.options
     state = RunState("%ddp", where.where, where.size, session.seed, where.gpus, is_cell=True)
     watcher = watch(state)
-    keeper = Keeper(state, where, watcher.note)
+    recorder = Recorder(state, where, watcher.note)
     with Interrupts() as interrupts:
-        return _exchange(session, state, watcher, interrupts, keeper, action)
+        return _exchange(session, state, watcher, interrupts, recorder, action)
 
 
 def pull(name: str, rank: int, watch: Watch) -> None:
@@ -244,10 +262,10 @@ def push(name: str, watch: Watch) -> None:
         return  # the next cell that uses it sends it
     if name in session.ledger.placeholders() and not session.ledger.restore_older(name):
         raise RuntimeError(f"The notebook has no value of {name} to push: it is only on the ranks.")
-    plan = session.ledger.plan(Needs([name]), push=True)
+    shipment = session.ledger.prepare(Needs([name]), push=True)
     with parcel.Outbox(session.ledger.mirror) as outbox:
-        spans = session.ledger.pack(plan, outbox, None)
-        error = _ask(watch, lambda exchange: exchange.run(plan, outbox, spans, None))
+        spans = session.ledger.pack(shipment, outbox, None)
+        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None))
     if error is not None:
         raise error
 
@@ -268,11 +286,9 @@ def debug(rank: int | None, watch: Watch) -> None:
     _ask(watch, lambda exchange: exchange.debug(failed[0] if rank is None else rank))
 
 
-def _idle_on(gpu: int) -> dict[int, int]:
+def idle_on(gpu: int) -> dict[int, int]:
+    """The bytes that each live rank holds on one of the kernel's GPUs, by process id."""
     if _session is None or _session.ranks is None or not _session.options.cluster._is_this_machine:
         return {}
     gpus, pids = _session.options.gpus or (), _session.ranks.pids
     return {pids[rank]: _session.memory[rank][1] for rank, own in enumerate(gpus) if own == gpu and rank in pids}
-
-
-gpu_holders.idle_ranks = _idle_on

@@ -1,4 +1,4 @@
-"""Keeps a run's folder while the run goes on. The kernel does all the writing, so the ranks need not see its disk."""
+"""Writes a run's folder while the run goes on. The kernel does all the writing, so the ranks need not see its disk."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -18,41 +17,13 @@ from nbddp._storage.folder import RunFolder
 from nbddp._transfer.segment import Segment
 
 if TYPE_CHECKING:
-    from nbddp._launch.options import Options
+    from nbddp._launch.options import FolderOptions, Options
     from nbddp._launch.run import RunState
 
 _IN_A_CELL = " In a cell these are --resume and --overwrite. With no --run-dir it goes on in the last cell's folder."
 
 
-@dataclass(frozen=True)
-class Wish:
-    """What the user asked of the folder."""
-
-    run_dir: str | None = None
-    resume: bool | str = False
-    overwrite: bool = False
-    goes_on: bool = False  # a later cell, in the folder of an earlier one
-
-
-def check_wish(run_dir: Any, resume: Any, overwrite: Any) -> Wish:
-    if run_dir is not None and (not isinstance(run_dir, (str, os.PathLike)) or not os.fspath(run_dir)):
-        raise TypeError(f'run_dir must be a path, such as "runs/first", not {run_dir!r}.')
-    if not isinstance(resume, (bool, str, os.PathLike)) or resume == "":
-        raise TypeError(f"resume must be True, False, or the path of a run or a checkpoint, not {resume!r}.")
-    if not isinstance(overwrite, bool):
-        raise TypeError(f"overwrite must be True or False, not {overwrite!r}.")
-    if run_dir is None and (resume is True or overwrite):
-        raise ValueError(f"{'overwrite' if overwrite else 'resume'}=True needs a run_dir, to say which run is meant.")
-    if resume is True and overwrite:
-        raise ValueError("resume=True goes on with a run, and overwrite=True deletes it. Choose one.")
-    return Wish(
-        None if run_dir is None else os.fspath(run_dir),
-        resume if isinstance(resume, bool) else os.fspath(resume),
-        overwrite,
-    )
-
-
-class Keeper:
+class Recorder:
     def __init__(self, state: RunState, options: Options, note: Callable[[str], None]) -> None:
         self._state = state
         self._options = options
@@ -62,12 +33,12 @@ class Keeper:
         self._awaits_restore = False
         self._complained = False
 
-    def open(self, wish: Wish) -> int | None:
+    def open(self, asked: FolderOptions) -> int | None:
         """Take the folder, or raise having changed nothing. Gives the seed of the run that is resumed."""
-        source = _source(wish)
-        if wish.run_dir is None and source is None:
+        source = _source(asked)
+        if asked.run_dir is None and source is None:
             return None
-        folder = RunFolder(wish.run_dir) if wish.run_dir is not None else self._new_folder()
+        folder = RunFolder(asked.run_dir) if asked.run_dir is not None else self._new_folder()
         with contextlib.ExitStack() as on_error:
             on_error.callback(folder.close)
             folder.acquire()
@@ -76,25 +47,25 @@ class Keeper:
                 raise ValueError(
                     f"{source} is in run_dir itself. Use resume=True, or go on from it in another run_dir."
                 )
-            if earlier is not None and not (wish.resume is True or wish.overwrite or wish.goes_on):
+            if earlier is not None and not (asked.resume is True or asked.overwrite or asked.goes_on):
                 raise FileExistsError(
                     f"{folder.path} already holds a run. Go on with it by resume=True, replace it by overwrite=True, "
                     "or choose another run_dir." + _IN_A_CELL * self._state.is_cell
                 )
-            if wish.overwrite:
+            if asked.overwrite:
                 folder.clear()
-            if earlier is None or wish.overwrite:
+            if earlier is None or asked.overwrite:
                 folder.write_info({"title": self._state.title, "status": "failed", "seed": None, "ranks": 0})
-            self._info = {} if wish.overwrite else {**(earlier or {}), "status": None}
+            self._info = {} if asked.overwrite else {**(earlier or {}), "status": None}
             if source is not None:
                 self._take_over(folder, source)
-            if wish.resume:
+            if asked.resume:
                 folder.shelf.check()
                 self._state.metrics._read(records.read(folder.metrics))
                 self._awaits_restore = folder.shelf.last.exists()
             on_error.pop_all()
         self._state.folder = folder
-        return self._info.get("seed") if wish.resume else None
+        return self._info.get("seed") if asked.resume else None
 
     def _new_folder(self) -> RunFolder:
         folder = RunFolder.new(self._cwd, self._state.title)
@@ -118,9 +89,9 @@ class Keeper:
 
     def _describe(self, folder: RunFolder) -> None:
         state, options = self._state, self._options
-        asked = {name: getattr(options, name) for name in ("nprocs", "gpus", "backend", "timeout", "deterministic")}
+        given = {name: getattr(options, name) for name in ("nprocs", "gpus", "backend", "timeout", "deterministic")}
         self._info.update(title=state.title, status="running", seed=state.seed, ranks=state.size, where=state.where)
-        self._info["options"] = {**asked, "env": sorted(options.env)}  # not their values, which may be secrets
+        self._info["options"] = {**given, "env": sorted(options.env)}  # not their values, which may be secrets
         folder.write_info(self._info)
         self._append(folder.metrics, records.start(sorted(state.metrics._attempts)))
         for rank in range(state.size):
@@ -214,11 +185,11 @@ class Keeper:
                     folder.write_info({**self._info, "seconds": self._state.elapsed})
 
 
-def _source(wish: Wish) -> Path | None:
+def _source(asked: FolderOptions) -> Path | None:
     """The checkpoint that `resume=path` names."""
-    if isinstance(wish.resume, bool):
+    if isinstance(asked.resume, bool):
         return None
-    path = Path(wish.resume).expanduser().resolve()
+    path = Path(asked.resume).expanduser().resolve()
     if path.is_dir():
         RunFolder(path).info()
         path = RunFolder(path).shelf.last

@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from typing import Any
 
-from nbddp._launch import errors
+from nbddp._launch import tracebacks
 from nbddp._protocol import messages
 from nbddp._transfer import parcel
 from nbddp._transfer.mirror import Mirror
@@ -20,7 +20,7 @@ class _NotCopied:
         return f"<not copied from the rank: {self._text}>"
 
 
-class Remains:
+class PostMortem:
     """The variables load only if someone debugs, since loading may import libraries."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Remains:
             spans = {each for frame in self._found for each in frame.values()}
             loaded = {span: self._load(segment, span) for span in spans}
         variables = [{name: loaded[span] for name, span in frame.items()} for frame in self._found]
-        return errors.traceback_of(self._frames, variables)
+        return tracebacks.from_frames(self._frames, variables)
 
     def _load(self, segment: Segment, span: messages.Span | str) -> Any:
         if isinstance(span, str):

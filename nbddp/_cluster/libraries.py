@@ -1,0 +1,36 @@
+"""Which of a job's imports the host should make, so that no rank has to."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import re
+from collections.abc import Iterable
+
+from nbddp._transfer import code
+
+# They keep no state of the importing process. The host still checks, as what they import depends on what is installed.
+_KNOWN = frozenset(
+    [
+        *("IPython", "PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "ipywidgets", "matplotlib"),
+        *("numpy", "pandas", "peft", "safetensors", "scipy", "seaborn", "sklearn", "sympy", "timm", "tokenizers"),
+        *("torch", "torchaudio", "torchmetrics", "torchvision", "tqdm", "transformers"),
+    ]
+)
+
+unfit: set[str] = set()  # a host did not survive importing these
+
+
+def to_preload(modules: Iterable[str]) -> list[str]:
+    """`modules` are as in `messages.Preload`."""
+    libraries = {module: re.split("[.:]", module)[0] for module in modules}
+    fit = set(filter(_is_installed, _KNOWN.intersection(libraries.values()) - unfit))
+    return [module for module, library in libraries.items() if library in fit]
+
+
+def _is_installed(library: str) -> bool:
+    """As opposed to a module of the user's with the same name, or a checkout that is being edited."""
+    with contextlib.suppress(ValueError):  # it has no spec
+        spec = importlib.util.find_spec(library)
+        return spec is not None and spec.origin is not None and code.is_library_file(spec.origin)
+    return False

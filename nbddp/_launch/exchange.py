@@ -1,0 +1,221 @@
+"""One exchange with the live ranks: a cell, a pull, a question or a debugger."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from nbddp._launch.errors import Interrupted, WorkerError
+from nbddp._launch.interrupts import Interrupts
+from nbddp._launch.ledger import Shipment
+from nbddp._launch.reply import Reply
+from nbddp._launch.run import Lost
+from nbddp._launch.session import Session
+from nbddp._launch.stopping import Stopping
+from nbddp._launch.supervisor import Supervisor
+from nbddp._protocol import messages
+from nbddp._transfer import parcel
+
+_RECOVERY_WAIT = 120.0
+
+
+class RanksLost(Exception):
+    """The ranks cannot go on. `error` is what the cell raises."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+class Exchange:
+    """Any method may raise `RanksLost`."""
+
+    def __init__(self, session: Session, supervisor: Supervisor, interrupts: Interrupts) -> None:
+        self._session = session
+        self._ledger = session.ledger
+        self._supervisor = supervisor
+        self._interrupts = interrupts
+        self._everyone = range(supervisor.ranks.size)
+        self._blamed = 0
+
+    def run(
+        self, shipment: Shipment, outbox: parcel.Outbox, spans: list[tuple[int, int]], seed: int | None
+    ) -> BaseException | None:
+        """Run a cell and take its changes. Gives the error that the cell must raise."""
+        supervisor, state = self._supervisor, self._supervisor.state
+        message = messages.RunCell(
+            spans[0],
+            self._ledger.mirror.round,
+            list(shipment.survey.names),
+            self._session.new_surroundings(),
+            seed,
+            False,
+        )
+        for rank in self._everyone:
+            around = message.surroundings and supervisor.ranks.seats[rank].adapt(message.surroundings)
+            own = dataclasses.replace(message, parcel=spans[rank], shows=rank in state.shown, surroundings=around)
+            supervisor.ranks.send(rank, own, outbox.segment.fd)
+        state.phase = "running"
+        self._session.with_frames = []
+        error, unblocked = self._until_ended()
+
+        replies = supervisor.take(messages.Ended)
+        ended = [reply.message for reply in replies.values()]
+        self._offer_the_debugger(error, [rank for rank in self._everyone if replies[rank].message.keeps_frames])
+        if all(each.loaded for each in ended):
+            self._ledger.commit(shipment)
+        elif any(each.loaded for each in ended):
+            assert error is not None
+            raise RanksLost(error)
+        unmatched = any(
+            each.collectives.get(group, count) != count
+            for one in ended
+            for group, count in one.collectives.items()
+            for each in ended
+        )
+        regroup = error is not None and (unblocked or unmatched or supervisor.failures.lost_a_connection())
+        supervisor.failures.clear()
+        supervisor.send(
+            messages.Collect(recover=error is not None, regroup=regroup, stopped=isinstance(error, Interrupted))
+        )
+        replies = self._await(messages.Changes, self._everyone, error)
+        self._take(replies)
+        if error is None and self._interrupts.count:
+            return Interrupted("The cell had just finished.")
+        return error
+
+    def _until_ended(self) -> tuple[BaseException | None, bool]:
+        """The error to raise, and whether collectives were broken to get there."""
+        supervisor = self._supervisor
+        error: BaseException | None = None
+        stopping: Stopping | None = None
+        while True:
+            ended = supervisor.replies(messages.Ended)
+            for rank in ended:
+                view = supervisor.state.ranks[rank]
+                view.state = "finished" if view.is_running else view.state  # a push runs no code
+            over = len(ended) == len(self._everyone)
+            if error is None and (failure := supervisor.failures.first(settled=over)) is not None:
+                error, self._blamed = supervisor.failures.error_for(failure, self._ledger.mirror), failure.rank
+                supervisor.log_error(failure)
+                supervisor.state.outcome = supervisor.failures.summary_of(failure)
+                stopping = Stopping.after_failure(supervisor, stopping)
+            if self._interrupts.count > 1:
+                raise RanksLost(error or Interrupted("The ranks were killed at the second interrupt."))
+            if error is not None and supervisor.failures.any_fatal():
+                raise RanksLost(error)
+            if over and stopping is None:
+                return None, False
+            if over and stopping is not None:
+                return error or Interrupted(stopping.report()), stopping.unblocked
+            if self._interrupts.count:
+                stopping = stopping or Stopping(supervisor)
+            if stopping is not None:
+                stopping.advance()
+                if (why := stopping.defeat()) is not None:
+                    if error is not None:
+                        supervisor.watcher.note(why)
+                    raise RanksLost(error or Interrupted(why))
+            supervisor.listen()
+
+    def _offer_the_debugger(self, error: BaseException | None, ranks: list[int]) -> None:
+        self._session.with_frames = sorted(ranks, key=lambda rank: rank != self._blamed)
+        if error is not None and ranks:
+            held = " Until the next %%ddp cell, the failed frames keep their GPU memory." * bool(
+                self._session.options.gpus
+            )
+            error.add_note(f"`%ddp debug` opens the debugger there.{held}")
+
+    def debug(self, rank: int) -> None:
+        self._supervisor.send(messages.Debug(), [rank])
+        for view in self._supervisor.state.ranks:
+            view.state = "finished"  # so none is taken to hang
+        self._await(messages.Ended, [rank])
+
+    def _await(self, kind: type, ranks: range | list[int], error: BaseException | None = None) -> dict[int, Reply]:
+        supervisor, interrupts = self._supervisor, self._interrupts.count
+        for _ in supervisor.ticks(_RECOVERY_WAIT if error is not None else float("inf")):
+            if supervisor.replies(kind).keys() >= set(ranks):
+                return supervisor.take(kind)
+            if (failure := supervisor.failures.first()) is not None:
+                cause = supervisor.failures.error_for(failure, self._ledger.mirror)
+                if error is not None:
+                    supervisor.watcher.note(f"The ranks could not recover: {cause}")
+                raise RanksLost(error or cause)
+            if self._interrupts.count > max(1, interrupts):
+                raise RanksLost(KeyboardInterrupt())
+        raise RanksLost(error or WorkerError("the ranks did not answer"))
+
+    def _take(self, replies: dict[int, Reply]) -> None:
+        ledger, watcher = self._ledger, self._supervisor.watcher
+        reports: list[messages.Changes] = [replies[rank].message for rank in self._everyone]
+        for rank, report in enumerate(reports):
+            ledger.note_keys(rank, report)
+        self._session.memory = [report.memory for report in reports]
+        first, stays = reports[0], dict(reports[0].stays)
+        known_behind = set(ledger.behind.values())
+        if self._try_to_take(replies[0]) is not None:
+            # One value that does not load here must not cost the others.
+            for name in (name for name, digest in first.digests.items() if digest is not None and name not in stays):
+                if (why := self.pull(name, 0)) is not None:
+                    stays[name] = messages.Stays("value", why, False, [], [])
+        else:
+            self._take_weights(replies[0])
+        ledger.delete(name for name, digest in first.digests.items() if digest is None)
+
+        remarks = []
+        differing = [name for name in ledger.compare(reports) if name not in stays and not name.startswith("_")]
+        if differing:
+            remarks.append(f"Differ between ranks (the notebook has rank 0's): {', '.join(differing)}.")
+        if staying := [name for name in stays if ledger.leave_on_ranks(name, stays[name])]:
+            remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
+        if remarks:
+            watcher.remark(" ".join(remarks))
+        for note in dict.fromkeys(first.notes):
+            if not any(note.startswith(f"Part of {name} ") for name in known_behind):
+                watcher.note(note)
+
+    def _try_to_take(self, reply: Reply) -> str | None:
+        """Gives the reason if the changes could not be taken."""
+        assert reply.segment is not None
+        try:
+            self._ledger.take(reply.message, reply.segment, ranks_on_gpus=self._session.options.gpus is not None)
+        except Exception as error:
+            self._supervisor.send(messages.Retract(), [0])
+            return reply.message.parcel if isinstance(reply.message.parcel, str) else f"{type(error).__name__}: {error}"
+        return None
+
+    def _take_weights(self, reply: Reply) -> None:
+        state, weights = self._supervisor.state, reply.message.weights
+        if not isinstance(weights, messages.Weights):
+            state.weights = {} if weights is None else Lost(weights)
+            return
+        assert reply.segment is not None
+        state.weights = parcel.unpack(self._ledger.mirror, reply.segment, weights.parcel).value
+        state.trained = weights.trained
+        for name in weights.sharded:
+            if (why := self._ledger.take_weights(name, state.weights[name])) is not None:
+                self._supervisor.watcher.note(
+                    f"{name} is sharded on the ranks, and {why}. Its whole weights are in nbddp.last_run().weights."
+                )
+        reply.segment.trim()
+
+    def pull(self, name: str, rank: int) -> str | None:
+        """Gives the reason if the variable could not be brought."""
+        self._supervisor.send(messages.Pull(name), [rank])
+        reply = self._await(messages.Changes, [rank])[rank]
+        assert reply.segment is not None
+        self._ledger.note_keys(rank, reply.message)
+        if rank == 0:
+            why = self._try_to_take(reply)
+            if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
+                return str(reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0])
+            return why
+        try:
+            self._ledger.take_copy(name, reply.message, reply.segment)
+        except Exception as error:
+            return str(error)
+        return None
+
+    def describe(self) -> list[messages.Description]:
+        self._supervisor.send(messages.Describe())
+        replies = self._await(messages.Description, self._everyone)
+        return [replies[rank].message for rank in self._everyone]

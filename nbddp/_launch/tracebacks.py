@@ -1,0 +1,59 @@
+"""Tracebacks that show the user's code, on a rank or in the kernel, and none of nbddp's."""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from nbddp._protocol import messages
+from nbddp._transfer.code import PACKAGE
+
+_STUB = compile("raise LookupError", "", "exec")
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """Start the traceback at the user's code. A bare `raise` after this adds no frame of ours back."""
+    if os.environ.get("NBDDP_TRACEBACK") == "full":
+        return
+    link = error.__traceback__
+    while link is not None and link.tb_frame.f_code.co_filename.startswith(PACKAGE):
+        link = link.tb_next
+    error.__traceback__ = link
+
+
+def from_frames(frames: list[messages.Frame], variables: Sequence[dict[str, Any]] = ()) -> types.TracebackType | None:
+    """A real traceback, which IPython shows with the cells' own lines.
+
+    Each frame runs a stub. tblib's stubs have columns and lack their function's first line, so Python
+    underlines the wrong part of a line, and IPython shows the wrong lines.
+    """
+    chain = None
+    for at, frame in reversed(list(enumerate(frames))):
+        code = _STUB.replace(
+            co_filename=frame.file,
+            co_name=frame.function.rpartition(".")[2],
+            co_qualname=frame.function,
+            co_firstlineno=frame.first_line,
+            co_linetable=_line_table(frame.line - frame.first_line),
+        )
+        try:
+            if variables and frame.module in sys.modules:
+                exec(code, vars(sys.modules[frame.module]), variables[at])
+            exec(code, {"__name__": frame.module}, variables[at] if variables else None)
+        except LookupError as marker:
+            stub = marker.__traceback__.tb_next  # type: ignore[union-attr]
+            assert stub is not None
+            chain = types.TracebackType(chain, stub.tb_frame, stub.tb_lasti, frame.line)
+    return chain
+
+
+def _line_table(lines_down: int) -> bytes:
+    """In CPython's format: every instruction of the stub is this far below the first line."""
+    no_columns, number, digits = b"\xe8", 2 * abs(lines_down) + (lines_down < 0), bytearray()
+    while number >= 64:
+        number, digit = divmod(number, 64)
+        digits.append(64 | digit)
+    return no_columns + digits + bytes([number]) + (no_columns + b"\0") * (len(_STUB.co_code) // 2 - 1)

@@ -1,0 +1,65 @@
+"""What torch's transports do not offer: to close their connections, and to leave DNS alone."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import re
+import socket
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+
+class Connections:
+    """The sockets that process groups opened. Only closing them frees a rank from a gloo collective."""
+
+    def __init__(self) -> None:
+        self._sockets: set[tuple[int, int]] = set()  # by descriptor and inode
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Around the making of a group, since gloo does not say which sockets are its own."""
+        before = _sockets()
+        try:
+            yield
+        finally:
+            now = _sockets()
+            self._sockets = (self._sockets & now) | (now - before)
+
+    def shut_down(self, *, except_port: int) -> None:
+        for fd, _ in self._sockets & _sockets():
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
+                # This fails for gloo's listening socket, whose shutdown would abort the process.
+                ends = sock.getpeername(), sock.getsockname()
+                if sock.family != socket.AF_UNIX and except_port not in (end[1] for end in ends):
+                    sock.shutdown(socket.SHUT_RDWR)
+
+
+def _sockets() -> set[tuple[int, int]]:
+    found = set()
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            status = os.fstat(int(name))
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((int(name), status.st_ino))
+    return found
+
+
+@contextlib.contextmanager
+def without_dns(address: str) -> Iterator[None]:
+    """The store asks DNS for the name of ::ffff:127.0.0.1, for a log line. Offline, that stalls and warns."""
+    configure = getattr(ctypes.CDLL(None), "__nss_configure_lookup", None)  # glibc's
+    try:
+        sources = re.search(rb"^hosts:([^#\n]+)", Path("/etc/nsswitch.conf").read_bytes(), re.MULTILINE)
+    except OSError:
+        sources = None
+    if configure is None or address != "127.0.0.1":
+        yield
+        return
+    configure(b"hosts", b"files")
+    try:
+        yield
+    finally:
+        configure(b"hosts", sources[1].strip() if sources else b"files dns")
