@@ -256,7 +256,7 @@ def test_who_holds_the_gpus_memory(nb):
 
         def lines(processes):
             memory = GpuMemory(16 << 30, 1 << 30, 4 << 30, {pid: size << 30 for pid, size in processes.items()})
-            text = explain(memory, 1, {0: -10, 1: -11}, (2, 3), here=True)
+            text = explain(memory, 3, 1, {0: -10, 1: -11}, {-13: 0}, here=True)
             return [" ".join(line.split()[:5]) for line in text.splitlines()]
 
         assert lines({-11: 5, os.getpid(): 7, -12: 3}) == [

@@ -162,3 +162,34 @@ def test_a_resume_on_a_gpu_is_exact_and_its_checkpoint_is_on_the_cpu(trainer):
         assert not any(each.is_cuda for each in torch.load(run.checkpoints.last)["model"].values())
         assert launch(lambda: nbddp.loader(X, 2, num_workers=1).pin_memory, nprocs=1, devices=[0]).value
     """)
+
+
+def test_a_model_on_the_cpu_arrives_whole_on_the_cpu_in_a_second_launch(gpus):
+    gpus.run("""
+        model = nn.Sequential(nn.BatchNorm1d(6), model)
+        job = lambda: (model(X).is_cpu, train())[0]
+        assert on_gpus(job).value and on_gpus(job).value
+    """)
+
+
+@pytest.mark.gpu(count=2)
+def test_groups_that_only_some_ranks_split_off(nb):
+    nb.run("""
+        def job():
+            over_gloo, own = dist.new_group([0], backend="gloo"), [nbddp.rank()]
+            dist.barrier(dist.new_group(own, use_local_synchronization=True) if nbddp.rank() else over_gloo)
+
+        launch(job, devices=[0, 1])
+    """)
+
+
+@pytest.mark.gpu(count=2)
+def test_a_cell_keeps_no_step_that_was_queued_behind_an_aborted_collective(trainer):
+    trainer.run("""
+        opt = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+        alone, alone_opt = copy.deepcopy((model, opt))
+        fit(alone, alone_opt, 3)
+    """)
+    trainer.run("%%ddp --devices 0,1\nnet = nbddp.prepare(model)\nfit(net, opt, 3)")
+    trainer.fail("%%ddp\nassert nbddp.is_main()\nfit(net, opt, 1, 3)", "AssertionError")
+    trainer.run("assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)")

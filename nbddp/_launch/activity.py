@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbddp._launch import places
@@ -95,9 +95,9 @@ class RankView:
             return False
         if self.inspection.pending is not None:
             return not self.inspection.pending.keys().isdisjoint(groups)
-        # gloo counts sends too, so a higher count alone is proof only on GPUs.
-        on_gpu = self.pulse.usage.gpu_memory is not None
-        return on_gpu or places.collective(self.stack) not in (None, places.BACKWARD, *_NEEDS_A_PEER)
+        if not self.inspection.counts_sends:
+            return True
+        return places.collective(self.stack) not in (None, places.BACKWARD, *_NEEDS_A_PEER)
 
     def is_ahead_of(self, other: RankView) -> list[str]:
         """The groups in which it has begun a collective that the other has not."""
@@ -149,6 +149,15 @@ def alone_at_checkpoint(views: Sequence[RankView]) -> tuple[int, int] | None:
             if view.heard > absent.moved + _SUSPECT_AFTER and (absent.state == "finished" or absent.waits_for(view)):
                 return rank, other
     return None
+
+
+def least_ahead(counts: Sequence[Mapping[str, int]]) -> int:
+    """The first rank that has begun no collective which another has not, in the groups that span them all.
+
+    Over NCCL the others have queued optimizer steps behind such collectives, and an abort lets those run.
+    """
+    common = [group for group in counts[0] if all(group in each for each in counts)]
+    return min(range(len(counts)), key=lambda rank: sum(counts[rank][group] for group in common))
 
 
 def whereabouts(views: Sequence[RankView]) -> str:

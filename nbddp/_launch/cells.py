@@ -140,6 +140,7 @@ def run_cell(
 ) -> Watcher:
     is_new, where = session.ranks is None, session.options
     state = RunState("%%ddp", where.where, where.size, session.seed, where.gpus, shown, is_cell=True)
+    state.queues_collectives = "nccl" in where.backend
     watcher = watch(state)
     recorder = Recorder(state, where, watcher.note)
     with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(recorder):

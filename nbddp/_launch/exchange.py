@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
+from nbddp._launch import activity
 from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Shipment
@@ -73,9 +74,9 @@ class Exchange:
         )
         regroup = error is not None and (unblocked or unmatched or supervisor.failures.lost_a_connection())
         supervisor.failures.clear()
-        supervisor.send(
-            messages.Collect(recover=error is not None, regroup=regroup, stopped=isinstance(error, Interrupted))
-        )
+        counts = [replies[rank].message.collectives for rank in self._everyone]
+        source = activity.least_ahead(counts) if regroup and state.queues_collectives else 0
+        supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source))
         replies = self._await(messages.Changes, self._everyone, error)
         self._take(replies)
         if error is None and self._interrupts.count:

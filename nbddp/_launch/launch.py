@@ -31,6 +31,10 @@ _PACKING_WAIT = 120.0  # for one that has answered to write its weights
 _Ending = tuple[runs.Status, str]  # with the outcome in words
 
 _TOO_EARLY = "Stopped before the function had started."
+_UNREDUCED = (
+    "Rank 0 was ahead of another rank when NCCL was aborted, so its last optimizer steps may have used gradients "
+    "that were not averaged. For an exact state, go on from a checkpoint."
+)
 _UNTOUCHED = "The notebook's objects are as they were."
 
 
@@ -49,7 +53,7 @@ def launch(
 ) -> Run:
     roots = arguments.check_call(fn, args, kwargs, pass_rank=pass_rank)
     state = RunState(arguments.name_of(fn), options.where, options.size, options.seed or 0, options.gpus)
-    state.in_background = background
+    state.in_background, state.queues_collectives = background, "nccl" in options.backend
     mirror = Mirror(in_kernel=True, watch=background and in_place)
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
@@ -164,6 +168,9 @@ class Launch:
         supervisor.send(messages.Exit())
         if stopping is None:
             return "finished", ""
+        views = self._state.ranks
+        if stopping.unblocked and self._state.queues_collectives and any(map(views[0].is_ahead_of, views)):
+            self._watcher.note(_UNREDUCED)
         all_finished = all(view.state == "finished" for view in self._state.ranks)
         return ("finished" if all_finished else "stopped"), stopping.report()
 

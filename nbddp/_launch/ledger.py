@@ -198,11 +198,8 @@ class Ledger:
             raise ValueError(changes.parcel)
         mirror = self.mirror
         delivery = parcel.unpack(mirror, segment, changes.parcel, copy=True)
-        owners = (
-            [entry.obj for entry in mirror.entries() if kinds.is_stateful(type(entry.obj))]
-            if writeback.uses_gpus()
-            else []
-        )
+        may_move = delivery.loader.new_memory and (ranks_on_gpus or writeback.uses_gpus())
+        owners = [entry.obj for entry in mirror.entries() if kinds.is_stateful(type(entry.obj))] if may_move else []
         writeback.apply(delivery, owners, ranks_on_gpus=ranks_on_gpus)
         delivery.enter()
         settings.write(delivery.value or {})

@@ -43,6 +43,7 @@ class RunState:
     gpus: Sequence[int] | None
     shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     is_cell: bool = False
+    queues_collectives: bool = False  # as NCCL does: the code goes on while they wait
     status: Status = "running"
     phase: str = "starting"  # while it is running: "sending", "starting", "running" or "stopping"
     sent: tuple[int, int] = (0, 0)  # bytes written, of those to write

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from nbddp._cluster import host
+from nbddp._cluster import host, machine
 from nbddp._cluster.base import Ranks, Request, Seat
 from nbddp._launch import module_sources, user_modules
 from nbddp._launch.errors import WorkerError
@@ -128,7 +128,7 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
         seed=plan.seed,
         deterministic=options.deterministic,
         threads=threads,
-        env={**env, "CUDA_VISIBLE_DEVICES": ",".join(names)},
+        env={**env, **dict.fromkeys(machine.visibility_variables(given), ",".join(names))},
         surroundings=around,
     )
 
@@ -140,6 +140,10 @@ def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> d
         env["OMP_NUM_THREADS"] = str(threads)
     if options.gpus is None:
         env["ACCELERATE_USE_CPU"] = "true"  # or accelerate trains each rank alone, without a word
+    if "nccl" in options.backend:
+        env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"  # torch's default from 2.7.1; before, `device_id` could hang
+        if torch.__version__ < "2.7":  # later, the flight recorder is on, and the variable has another name
+            env["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
     if options.deterministic:
         env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return {name: value for name, value in env.items() if name not in given}

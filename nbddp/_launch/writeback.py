@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from nbddp._transfer import kinds, optimizers, wrappers
-from nbddp._transfer.memory import CPU
+from nbddp._transfer import kinds, optimizers, tensors, wrappers
+from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.mirror import Mirror, held_by
 from nbddp._transfer.parcel import Delivery
 
@@ -17,6 +17,8 @@ from nbddp._transfer.parcel import Delivery
 def apply(delivery: Delivery, stateful: Sequence[Any], *, ranks_on_gpus: bool) -> None:
     """Whole or not at all. A tensor that is new to a model or an optimizer joins its owner's device."""
     homes = _gpu_homes(delivery.mirror, stateful)
+    models = [obj for obj in wrappers.not_submodules(stateful) if ranks_on_gpus and isinstance(obj, nn.Module)]
+    on_cpu = [model for model in models if not any(each.belongs_on_gpu for each in _memories(model))]
 
     def place() -> None:
         for owner, home in homes:
@@ -32,6 +34,16 @@ def apply(delivery: Delivery, stateful: Sequence[Any], *, ranks_on_gpus: bool) -
                 optimizers.follow_parameters(owner)
 
     delivery.apply(then=place)
+    # `Module.to` makes buffers anew. Were those alone to go back to a GPU, the next job would get a split model.
+    for memory in (each for model in on_cpu for each in _memories(model)):
+        if memory.belongs_on_gpu:
+            memory.note_from_gpu(False)
+
+
+def _memories(model: nn.Module) -> list[Memory]:
+    dense = filter(tensors.is_dense, (*model.parameters(), *model.buffers()))
+    storages = (each.untyped_storage() for each in dense if not nn.parameter.is_lazy(each) and not each.is_meta)
+    return [Memory.of(storage) for storage in storages if storage.nbytes()]
 
 
 def uses_gpus() -> bool:
@@ -67,11 +79,11 @@ class Outline(NamedTuple):
 
     @classmethod
     def of(cls, model: nn.Module) -> Outline:
-        tensors = {
+        parameters = {
             name: (tensor.dtype, None if nn.parameter.is_lazy(tensor) else tuple(tensor.shape))
             for name, tensor in model.named_parameters()
         }
-        return cls({name: type(module) for name, module in model.named_modules()}, tensors)
+        return cls({name: type(module) for name, module in model.named_modules()}, parameters)
 
     def changes(self, new: Outline) -> str | None:
         both = [(old, new.tensors[name]) for name, old in self.tensors.items() if name in new.tensors]

@@ -71,6 +71,7 @@ class CallJob:
 
     def salvage(self) -> None:
         """Runs in a thread, while the job may be stuck."""
+        context.select_device()
         with Outbox(self._mirror) as outbox, _beside_the_job(self._rank.device):
             torch.zeros((), device=self._rank.device).item()  # a GPU that is stuck does not get past this
             self._link.send(messages.Salvaging())

@@ -155,7 +155,7 @@ class Cells:
             for entry in survey.entries if message.stopped else ():
                 recovery.clear_half_step(entry.obj)
         if message.recover and dist.is_initialized():
-            objects += recovery.make_replicas_equal(self._mirror)
+            objects += recovery.make_replicas_equal(self._mirror, message.source)
         if message.regroup:
             notes += recovery.name_stale_holders(self._mirror)
         in_step = not message.recover or (message.stopped and not message.regroup)

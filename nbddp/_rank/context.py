@@ -11,10 +11,10 @@ from typing import Any, BinaryIO, Protocol
 
 import torch
 
-from nbddp._rank.ddp import note_built, refit, release, take_rank_zeros_values
+from nbddp._rank.ddp import broadcast_values, note_built, refit, release
 from nbddp._storage.checkpoints import Standing
 
-__all__ = ["Context", "Journal", "Shelf", "current", "note_built", "refit", "release", "take_rank_zeros_values"]
+__all__ = ["Context", "Journal", "Shelf", "broadcast_values", "current", "note_built", "refit", "release"]
 
 
 class Shelf(Protocol):
@@ -77,3 +77,9 @@ class Context:
 
 
 current: Context | None = None
+
+
+def select_device() -> None:
+    """For a thread of nbddp's. A new thread is on GPU 0, where its first CUDA call would leave a context."""
+    if current is not None and current.device.type == "cuda":
+        torch.cuda.set_device(current.device)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbddp._transfer import wrappers
+from nbddp._transfer import internals, wrappers
 
 _BUILT = "_nbddp_built"
 
@@ -58,7 +58,15 @@ def spans_all_ranks(wrapper: DistributedDataParallel) -> bool:
 
 def release(wrapper: DistributedDataParallel) -> None:
     """Take the wrapper's hooks off the parameters, or a later wrapper would reduce each gradient twice."""
-    wrapper._remove_autograd_hooks()
+    if (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:
+        return remove()  # type: ignore[no-any-return]
+    for name in ("logger", "reducer"):  # the reducer's destructor removes them too
+        vars(wrapper).pop(name, None)
+
+
+def comm_hooks(wrapper: DistributedDataParallel) -> list[tuple[Any, Any]]:
+    """Each with its state."""
+    return list(internals.find(wrapper, "_comm_hooks", ()))
 
 
 def refit(
@@ -80,7 +88,7 @@ def rebuild(
     options = vars(wrapper)[_BUILT].options if options is None else options
     if not any(parameter.requires_grad for parameter in module.parameters()):
         return  # DDP would refuse, and there is nothing to keep in step
-    hooks = wrapper._comm_hooks
+    hooks = comm_hooks(wrapper)
     release(wrapper)
     ready = vars(wrapper).pop("_ready", None)  # prepare's wrapper must not pass DDP's own attributes on
     try:
@@ -94,11 +102,11 @@ def rebuild(
     note_built(wrapper, options)
 
 
-def take_rank_zeros_values(module: nn.Module) -> None:
+def broadcast_values(module: nn.Module, source: int = 0) -> None:
     """A collective."""
     for tensor in (*module.parameters(), *module.buffers()):
         device = torch.device("cuda") if dist.get_backend() == "nccl" else tensor.device
         dense = tensor.detach().to(device).contiguous()
-        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=0)  # as bytes, which every backend takes
+        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=source)  # as bytes, which every backend takes
         if dense.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(dense)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import threading
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.distributed import distributed_c10d
 
 from nbddp._protocol import messages
 from nbddp._rank import context, sockets
+from nbddp._transfer import internals
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
@@ -55,34 +57,45 @@ class World:
         if backend == "nccl" and options.get("device_id") is None and context.current.device.type == "cuda":
             options["device_id"] = context.current.device
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
-        with self.connections.noting():
+        with self.noting_connections(backend):
             _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
+
+    def noting_connections(self, backend: object) -> contextlib.AbstractContextManager[None]:
+        """Around the making of a group. NCCL closes its own sockets when it is aborted."""
+        return contextlib.nullcontext() if str(backend).lower() == "nccl" else self.connections.noting()
 
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun, in each group. Any thread may ask."""
         counts = self._counts  # kept, since the job may destroy its groups
-        for group, name in list(distributed_c10d._world.pg_names.items()):
-            with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count
-                counts[f"{self._generation}/{name}"] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+        for group in _groups():
+            if (count := internals.find(group, "_get_sequence_number_for_group")) is not None:
+                with contextlib.suppress(RuntimeError):  # a backend that does not count
+                    counts[f"{self._generation}/{group.group_name}"] = count()
         return dict(counts)
 
-    def pending(self) -> dict[str, str] | None:
-        """The oldest collective in each group that has not ended, if the flight recorder tells. Any thread may ask."""
-        dump = getattr(
-            torch._C._distributed_c10d, "_dump_fr_trace" if self.backend == "gloo" else "_dump_nccl_trace", None
-        )
-        entries = pickle.loads(dump(True, False, self.backend != "gloo")).get("entries") if dump is not None else None
-        if not entries:
-            return None
-        return {
-            f"{self._generation}/{entry['process_group'][0]}": entry["profiling_name"].partition(":")[2].strip("_")
-            for entry in reversed(entries)
-            if not entry.get("retired") and entry.get("state") != "completed"
-        }
+    def inspect(self) -> messages.Inspection:
+        """Any thread may ask."""
+        return messages.Inspection(self._pending(), counts_sends=self.backend != "nccl")
+
+    def _pending(self) -> dict[str, str] | None:
+        """The oldest collective in each group that has not ended, if the flight recorder tells."""
+        on_nccl = "nccl" in self.backend
+        dump = internals.find(torch, f"_C._distributed_c10d._dump_{'nccl' if on_nccl else 'fr'}_trace")
+        if on_nccl:
+            context.select_device()  # it queries CUDA events
+        with contextlib.suppress(TypeError, LookupError):  # no such function, or another form of it
+            entries = pickle.loads(dump(True, False, on_nccl))["entries"]
+            pending = {
+                f"{self._generation}/{entry['process_group'][0]}": entry["profiling_name"].partition(":")[2].strip("_")
+                for entry in reversed(entries)
+                if not entry.get("retired") and entry.get("state") != "completed"
+            }
+            return pending if entries else None
+        return None
 
     def be_patient(self, patient: bool) -> None:
         """For a job that may stop at a prompt. A collective's timeout cannot be changed once it waits."""
-        set_timeout = getattr(distributed_c10d, "_set_pg_timeout", None)
+        set_timeout = getattr(dist, "set_timeout", None) or internals.find(distributed_c10d, "_set_pg_timeout")
         if patient != self._patient and set_timeout is not None and dist.is_initialized():
             self._patient = patient
             usual = self._timeout or (_NCCL_TIMEOUT if self.backend == "nccl" else dist.default_pg_timeout)
@@ -90,18 +103,37 @@ class World:
 
     def unblock(self) -> None:
         """Make every collective in flight fail. The groups are useless afterwards. Any thread may call."""
-        if self.backend != "gloo":
-            for group in list(distributed_c10d._world.pg_names):
-                with contextlib.suppress(AttributeError, RuntimeError):
-                    group.abort()
-            return
+        # All at once, since the abort of one communicator may wait for that of another.
+        over_nccl = (group for group in _groups() if "nccl" in _backend_of(group))
+        aborts = [threading.Thread(target=_abort, args=[group], daemon=True) for group in over_nccl]
+        for thread in aborts:
+            thread.start()
+        for thread in aborts:
+            thread.join()
         self.connections.shut_down(except_port=self._store.port)
 
     def replace(self) -> None:
         """A new default group, in place of all groups. All ranks must call this."""
         self.unblock()
-        if dist.is_initialized() and self.backend == "gloo":
-            _destroy_process_group()
-        elif dist.is_initialized():
-            distributed_c10d._abort_process_group()
+        if dist.is_initialized():
+            abort = internals.find(distributed_c10d, "_abort_process_group") if "nccl" in self.backend else None
+            (abort or _destroy_process_group)(dist.group.WORLD)  # torch 2.6 takes no None for it
         self.start()
+
+
+def _groups() -> list[Any]:
+    default = dist.group.WORLD
+    return list(internals.find(distributed_c10d, "_world.pg_names", [] if default is None else [default]))
+
+
+def _backend_of(group: Any) -> str:
+    with contextlib.suppress(ValueError):  # the job has just destroyed it
+        return str(dist.get_backend(group))
+    return ""
+
+
+def _abort(group: Any) -> None:
+    context.select_device()
+    backend_for = internals.find(group, "_get_backend")
+    with contextlib.suppress(AttributeError, RuntimeError):  # the kernel kills a rank that stays stuck
+        (group if backend_for is None else backend_for(torch.device("cuda"))).abort()  # in torch 2.6 the group has none

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import threading
 import types
 import weakref
@@ -59,11 +60,13 @@ class Loop:
         try:
             with self.interrupter.job():
                 yield
+                _wait_for_the_gpu()
             self.how = self._how_stopped() or "finished"  # the user's code may have caught it
         except BaseException as error:
             how = self._how_stopped(error)
             if how is None or not self._link.is_open:
                 raise
+            _wait_for_the_gpu()
             self.how = how
             failure.mention(error, self._link)
         finally:
@@ -99,3 +102,9 @@ class Loop:
             context.current.steps += 1
         self.models.before_step(optimizer)
         self.witness.before_step(optimizer, self.models.trained)
+
+
+def _wait_for_the_gpu() -> None:
+    """NCCL's calls return before they are done. A rank whose GPU waits for a peer must not pass for finished."""
+    if context.current is not None and context.current.device.type == "cuda" and context.current.pid == os.getpid():
+        torch.cuda.current_stream(context.current.device).synchronize()

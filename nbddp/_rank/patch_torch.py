@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
@@ -20,7 +21,7 @@ from nbddp._rank import ddp
 from nbddp._rank.group import World
 from nbddp._rank.loop import Loop
 from nbddp._rank.patching import after
-from nbddp._transfer import workers
+from nbddp._transfer import internals, workers
 
 _init = dist.init_process_group
 _destroy = dist.destroy_process_group
@@ -93,7 +94,13 @@ def _patch_new_group(world: World) -> None:
 
     @functools.wraps(new_group)
     def noting_new_group(*args: Any, **kwargs: Any) -> Any:
-        with world.connections.noting():
+        given = inspect.signature(new_group).bind(*args, **kwargs).arguments
+        backend, default = str(given.get("backend") or world.backend).lower(), dist.group.WORLD
+        with world.noting_connections(backend), contextlib.ExitStack() as afterwards:
+            # Given a `device_id`, torch splits the default communicator. In these cases only some ranks would.
+            if default is not None and ("nccl" not in backend or given.get("use_local_synchronization")):
+                afterwards.callback(setattr, default, "bound_device_id", default.bound_device_id)
+                default.bound_device_id = None
             return new_group(*args, **kwargs)
 
     for module in (dist, distributed_c10d):
@@ -108,7 +115,7 @@ def _patch_training(loop: Loop) -> None:
             loop.witness.fed(wrapper, (inputs, named))
 
     register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
-    after(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", loop.on_batch)
+    after(internals.find(dataloader, "_BaseDataLoaderIter"), "__next__", loop.on_batch)
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
     after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
@@ -116,7 +123,8 @@ def _patch_training(loop: Loop) -> None:
 
 def _patch_loader_workers() -> None:
     """With the 64 MB of /dev/shm that a container has by default, a worker dies or its batch never arrives."""
-    worker_loop = getattr(dataloader._utils.worker, "_worker_loop", None)
+    module = internals.find(dataloader, "_utils.worker")
+    worker_loop = internals.find(module, "_worker_loop")
     if worker_loop is None or not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").total >= _AMPLE:
         return
 
@@ -125,4 +133,4 @@ def _patch_loader_workers() -> None:
         workers.avoid_dev_shm()
         worker_loop(*args, **kwargs)
 
-    dataloader._utils.worker._worker_loop = without_dev_shm
+    vars(module)["_worker_loop"] = without_dev_shm

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from nbddp._transfer import internals
+
 
 def after(cls: type | None, name: str, then: Callable[..., None]) -> None:
     """After each call of a method, call `then` with the instance, the result and the arguments."""
-    if (method := getattr(cls, name, None)) is None:
+    if (method := _method(cls, name)) is None:
         return
 
     @functools.wraps(method)
@@ -23,7 +25,7 @@ def after(cls: type | None, name: str, then: Callable[..., None]) -> None:
 
 def before(cls: type | None, name: str, first: Callable[..., None]) -> None:
     """Before each call of a method, call `first` with the instance and the arguments."""
-    if (method := getattr(cls, name, None)) is None:
+    if (method := _method(cls, name)) is None:
         return
 
     @functools.wraps(method)
@@ -32,3 +34,7 @@ def before(cls: type | None, name: str, first: Callable[..., None]) -> None:
         return method(self, *args, **kwargs)
 
     setattr(cls, name, preceded)
+
+
+def _method(cls: type | None, name: str) -> Any:
+    return internals.find(cls, name) if name.startswith("_") and not name.endswith("__") else getattr(cls, name, None)

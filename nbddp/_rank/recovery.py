@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ import torch.distributed as dist
 from torch import nn
 
 from nbddp._rank import ddp
-from nbddp._transfer import code, optimizers, wrappers
+from nbddp._transfer import code, internals, optimizers, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, below
 
 
-def make_replicas_equal(mirror: Mirror) -> list[Any]:
-    """A collective. Returns the objects that took rank 0's state."""
-    found = {entry.key: entry.obj for entry in mirror.entries() if _may_follow_rank_zero(entry)}
+def make_replicas_equal(mirror: Mirror, source: int) -> list[Any]:
+    """A collective. Returns the objects that took the state of rank `source`."""
+    found = {entry.key: entry.obj for entry in mirror.entries() if _is_replica(entry)}
     models = {key: obj for key, obj in found.items() if isinstance(obj, nn.Module)}
     # A wrapper that only a traceback still holds is gone on the other ranks.
     own_wrappers = {
@@ -32,7 +33,7 @@ def make_replicas_equal(mirror: Mirror) -> list[Any]:
     theirs = [found[key] for key in common if key not in models and _belongs_to(found[key], parameters)]
     for obj in (*replicated, *(theirs if replicated else ())):
         clear_half_step(obj)
-        _take_from_rank_zero(obj)
+        _take(obj, source)
     for key in common:
         for wrapper in own_wrappers.get(key, ()):
             ddp.rebuild(wrapper)
@@ -44,10 +45,10 @@ def clear_half_step(obj: Any) -> None:
     if issubclass(type(obj), (nn.Module, torch.optim.Optimizer)):
         obj.zero_grad()
     elif issubclass(type(obj), torch.amp.GradScaler) and obj.is_enabled():
-        obj._per_optimizer_states.clear()
+        internals.find(obj, "_per_optimizer_states", {}).clear()
 
 
-def _may_follow_rank_zero(entry: Entry) -> bool:
+def _is_replica(entry: Entry) -> bool:
     if isinstance(entry.obj, nn.Module):
         local = vars(entry.obj).get(wrappers.LOCAL)
         return local is not None and bool(local.replicated)
@@ -77,30 +78,40 @@ def _belongs_to(obj: Any, parameters: set[int]) -> bool:
     return any(id(parameter) in parameters for group in groups for parameter in group["params"])
 
 
-def _from_rank_zero(obj: Any) -> Any:
-    box = [obj]
-    dist.broadcast_object_list(box, src=0)
-    return box[0]
+def _from_rank(source: int, obj: Any) -> Any:
+    """Its GPU tensors arrive on each rank's own GPU. Plain pickle would put them on the sender's."""
+    torch.save(obj, file := io.BytesIO())
+    box = [file.getvalue()]
+    dist.broadcast_object_list(box, src=source)
+    if dist.get_rank() == source:
+        return obj
+    return torch.load(io.BytesIO(box[0]), _to_own_device, weights_only=False)
 
 
-def _take_from_rank_zero(obj: Any) -> None:
+def _to_own_device(storage: Any, location: str) -> Any:
+    return storage if location == "cpu" else storage.cuda()
+
+
+def _take(obj: Any, source: int) -> None:
     if isinstance(obj, nn.Module):
-        ddp.take_rank_zeros_values(obj)
+        ddp.broadcast_values(obj, source)
     elif isinstance(obj, torch.optim.Optimizer):
-        _take_optimizer(obj)
+        _take_optimizer(obj, source)
     else:
-        state = _from_rank_zero(obj.state_dict())
+        state = _from_rank(source, obj.state_dict())
         if state != obj.state_dict():
             obj.load_state_dict(state)
 
 
-def _take_optimizer(optimizer: torch.optim.Optimizer) -> None:
+def _take_optimizer(optimizer: torch.optim.Optimizer, source: int) -> None:
     """In place, a parameter at a time. `load_state_dict` would make new tensors, and hold all of them twice."""
     for group in optimizer.param_groups:
-        group.update(_from_rank_zero({name: value for name, value in group.items() if name != "params"}))
+        group.update(_from_rank(source, {name: value for name, value in group.items() if name != "params"}))
         for parameter in group["params"]:
             own = optimizer.state.get(parameter, {})
-            state = _from_rank_zero({name: each.cpu() if torch.is_tensor(each) else each for name, each in own.items()})
+            state = _from_rank(
+                source, {name: each.cpu() if torch.is_tensor(each) else each for name, each in own.items()}
+            )
             for name, value in state.items():
                 if torch.is_tensor(value) and torch.is_tensor(own.get(name)) and own[name].shape == value.shape:
                     state[name] = own[name].copy_(value)
@@ -127,7 +138,7 @@ def name_stale_holders(mirror: Mirror) -> list[str]:
 def _holds_old_group(entry: Entry) -> bool:
     obj = entry.obj
     if isinstance(obj, nn.parallel.DistributedDataParallel):
-        hook_groups = [getattr(state, "process_group", state) for _, state in obj._comm_hooks]
+        hook_groups = [getattr(state, "process_group", state) for _, state in ddp.comm_hooks(obj)]
         return any(map(_is_old_group, [obj.process_group, *hook_groups]))
     culprit = entry.error.culprit if entry.error is not None else None
     return _is_old_group(obj) or _is_old_group(culprit) or type(obj).__name__ in ("DeviceMesh", "DTensor")

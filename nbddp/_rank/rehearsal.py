@@ -11,7 +11,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from nbddp._rank import sockets, usage
+from nbddp._rank import ddp, sockets, usage
 from nbddp._transfer import code, parcel, settings
 from nbddp._transfer.mirror import Mirror
 
@@ -31,7 +31,7 @@ def rehearse() -> None:
     net = torch.nn.parallel.DistributedDataParallel(model)
     net(torch.ones(2, 2)).sum().backward()
     torch.optim.SGD(net.parameters()).step()
-    net._remove_autograd_hooks()
+    ddp.release(net)
     del net
     dist.destroy_process_group()
     gc.collect()

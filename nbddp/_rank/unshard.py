@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbddp._transfer import wrappers
+from nbddp._transfer import internals, wrappers
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks"),
@@ -67,11 +67,11 @@ def _gathered(shard: Any, original: Any) -> nn.Parameter:
 
 def _strip(module: nn.Module) -> None:
     for table in _HOOK_TABLES:
-        hooks = vars(module)[table]
+        hooks = internals.find(module, table, {})
         for key in [key for key, hook in hooks.items() if _is_fsdps(hook)]:
             del hooks[key]
             for flags in _HOOK_FLAGS:
-                vars(module)[flags].pop(key, None)
+                internals.find(module, flags, {}).pop(key, None)
     for name in [name for name in vars(module) if name.startswith(_MARKS)]:
         del vars(module)[name]
 

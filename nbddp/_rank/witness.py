@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from nbddp._protocol import messages
 from nbddp._rank import context, ddp, fingerprints
 from nbddp._rank.link import Link
-from nbddp._transfer import code, wrappers
+from nbddp._transfer import code, internals, wrappers
 
 _COMPARED_AFTER = (1, 8, 64)  # steps; a warm-up hides the drift at first
 _THEN_EVERY = 128  # since layers are unfrozen late
@@ -58,7 +58,7 @@ class Witness:
         self._said = False
 
     def drew(self, batches: Any, batch: Any) -> None:
-        if getattr(batches, "_num_yielded", None) == 1:
+        if internals.find(batches, "_num_yielded") == 1:
             batches._nbddp_pass = _Pass()
             with contextlib.suppress(Exception):  # an odd dataset must cost the check, and not the job
                 self._begin(batches._nbddp_pass, batches, batch)
@@ -68,8 +68,11 @@ class Witness:
 
     def _begin(self, this: _Pass, batches: Any, batch: Any) -> None:
         assert context.current is not None
-        dataset, sampler, size = batches._dataset, batches._index_sampler, context.current.world_size
-        sampler = sampler if isinstance(sampler, DistributedSampler) else getattr(sampler, "sampler", sampler)
+        dataset, indices = internals.find(batches, "_dataset"), internals.find(batches, "_index_sampler")
+        if dataset is None or indices is None:
+            return
+        size = context.current.world_size
+        sampler = indices if isinstance(indices, DistributedSampler) else getattr(indices, "sampler", indices)
         if type(sampler) is DistributedSampler and sampler.shuffle and sampler not in self._epoch_set:
             this.order = len(dataset), sampler.seed, sampler.epoch
         if size == 1 or id(dataset) in self._datasets or len(self._datasets) >= _MOST_DATASETS:
@@ -78,7 +81,7 @@ class Witness:
         site = _user_line()
         self._sites[site] += 1
         key, name = (site, self._sites[site]), type(dataset).__name__
-        shares = getattr(sampler, "num_replicas", None) or getattr(batches._index_sampler, "num_processes", None)
+        shares = getattr(sampler, "num_replicas", None) or getattr(indices, "num_processes", None)
         if hasattr(sampler, "_nbddp_of_one_rank") or shares == size:  # `num_processes` is accelerate's
             self._link.post(messages.Evidence("shards", key, name, fingerprints.of_samples(dataset)))
         elif not hasattr(dataset, "_nbddp_of_one_rank") and not hasattr(sampler, "num_replicas"):
@@ -135,9 +138,9 @@ class Witness:
 
 def _may_read_weights() -> bool:
     """Not under a hook for local SGD, not under Join, whose ranks count apart, nor in a CUDA graph."""
-    hooks = (getattr(hook, "__name__", "") for each in ddp.live() for hook, _ in getattr(each, "_comm_hooks", ()))
+    hooks = (getattr(hook, "__name__", "") for each in ddp.live() for hook, _ in ddp.comm_hooks(each))
     capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    joins = any(getattr(getattr(each, "_join_config", None), "enable", False) for each in ddp.live())
+    joins = any(internals.find(each, "_join_config.enable") for each in ddp.live())
     return not capturing and not joins and not any("localSGD" in name for name in hooks)
 
 
@@ -145,7 +148,7 @@ def _meant_to_be_equal(model: nn.Module) -> Iterator[nn.Parameter]:
     for module in model.modules():
         local = vars(module).get(wrappers.LOCAL)
         if local is not None and local.replicated:
-            ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+            ignored = internals.find(module, "_ddp_params_and_buffers_to_ignore", ())
             for name, parameter in module.named_parameters():
                 if parameter.requires_grad and name not in ignored and type(parameter) is nn.Parameter:
                     yield parameter

@@ -6,7 +6,6 @@ three ranks up the layout changes the rounding, so a resumed run's first step wo
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbddp._transfer import wrappers
+from nbddp._transfer import internals, wrappers
 
 
 def _wrapped(model: nn.Module) -> Iterator[tuple[int, nn.Module, Any]]:
@@ -29,12 +28,15 @@ def orders(model: nn.Module) -> dict[int, list[int]]:
     """A collective. For each wrapped part, by its place, the order in which its gradients were ready."""
     found = {}
     for place, _, wrapper in _wrapped(model):
-        with contextlib.suppress(AttributeError):  # another torch; the resume is then exact only up to rounding
-            if wrapper is not None and not wrapper.static_graph:
-                wrapper.reducer._rebuild_buckets()  # as its next forward pass would
-                wrapper.logger.set_runtime_stats_and_log()
-                layout = wrapper._get_ddp_logging_data().get("rebuilt_per_bucket_param_indices", "")
-                found[place] = [int(index) for index in layout.replace(",", " ").split()]
+        # Without these, a resume is exact only up to rounding.
+        rebuild, facts = (
+            internals.find(wrapper, name) for name in ("reducer._rebuild_buckets", "_get_ddp_logging_data")
+        )
+        if rebuild is not None and facts is not None and not wrapper.static_graph:
+            rebuild()  # as its next forward pass would
+            wrapper.logger.set_runtime_stats_and_log()
+            layout = facts().get("rebuilt_per_bucket_param_indices", "")
+            found[place] = [int(index) for index in layout.replace(",", " ").split()]
     return found
 
 
@@ -51,13 +53,14 @@ def lay_out(wrapper: Any) -> None:
     """By a throwaway backward pass of zeros, in which the gradients are ready in the saved order."""
     local = wrappers.local_of(wrappers.unwrap(wrapper))
     order, local.gradient_order = local.gradient_order, None
-    build = getattr(wrapper, "_build_params_for_reducer", None) or getattr(
-        wrapper, "_build_parameters_for_reducer", None
+    build = internals.find(wrapper, "_build_params_for_reducer") or internals.find(
+        wrapper, "_build_parameters_for_reducer"
     )
-    if not order or build is None:
+    rebuild = internals.find(wrapper, "reducer._rebuild_buckets")
+    if not order or build is None or rebuild is None or internals.find(wrapper, "_comm_hooks", True):
         return
     parameters, sparse = build()
-    if sorted(order) != list(range(len(parameters))) or any(sparse) or wrapper._comm_hooks or wrapper.static_graph:
+    if sorted(order) != list(range(len(parameters))) or any(sparse) or wrapper.static_graph:
         return
     gradients = [parameter.grad for parameter in parameters]
     with torch.enable_grad():
@@ -68,6 +71,6 @@ def lay_out(wrapper: Any) -> None:
         wrapper.reducer.prepare_for_forward()
         wrapper.reducer.prepare_for_backward([])
         total.backward(torch.zeros_like(total))
-    wrapper.reducer._rebuild_buckets()
+    rebuild()
     for parameter, gradient in zip(parameters, gradients, strict=True):
         parameter.grad = gradient

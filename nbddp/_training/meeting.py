@@ -14,7 +14,8 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp._rank import context
-from nbddp._training import ranks
+from nbddp._training import collectives, ranks
+from nbddp._transfer import internals
 
 _TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
 
@@ -37,10 +38,12 @@ def _arrive(what: str, obj: Any) -> list[Any]:
 def exchange(obj: Any) -> list[Any]:
     if not ranks.join_group() or ranks.world_size() == 1:
         return [obj]
-    store, job = dist.distributed_c10d._get_default_store(), 0 if context.current is None else context.current.job
+    if (get_store := internals.find(dist, "distributed_c10d._get_default_store")) is None:
+        return list(collectives.gather(obj))
+    store, job = get_store(), 0 if context.current is None else context.current.job
     number = _meetings[job] = _meetings[job] + 1
     keys = [f"nbddp/meeting/{job}/{number}/{rank}" for rank in range(ranks.world_size())]
-    store.set(keys[ranks.rank()], pickle.dumps(obj))  # type: ignore[arg-type]
+    store.set(keys[ranks.rank()], pickle.dumps(obj))
     since = time.monotonic()
     while not store.check(keys):  # the store's own wait cannot be interrupted
         waited = time.monotonic() - since

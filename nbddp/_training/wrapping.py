@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp._rank import context
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
-from nbddp._transfer import wrappers
+from nbddp._transfer import internals, wrappers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -82,9 +82,10 @@ class _Prepared(wrappers.Transparent):
             rest = key.removeprefix(prefix)
             rest = rest if own else rest.removeprefix("module.").removeprefix("_orig_mod.")
             state_dict[prefix + path + rest] = state_dict.pop(key)
-        for name, metadata in list(getattr(state_dict, "_metadata", {}).items()):
+        versions = internals.find(state_dict, "_metadata", {})
+        for name, metadata in list(versions.items()):
             if f"{name}.".startswith(prefix):
-                state_dict._metadata[f"{prefix}{path}{f'{name}.'.removeprefix(prefix)}"[:-1]] = metadata  # type: ignore[attr-defined]
+                versions[f"{prefix}{path}{f'{name}.'.removeprefix(prefix)}"[:-1]] = metadata
 
 
 class Distributed(_Prepared, DistributedDataParallel):
@@ -108,13 +109,16 @@ class Distributed(_Prepared, DistributedDataParallel):
     def _after_forward(self) -> None:
         """Share rank 0's BatchNorm statistics now, and not before the next pass, which may be an evaluation's."""
         positions.latest_batch.used = True
-        if not self.will_sync_module_buffers() or self._join_config.enable or hasattr(self, "buffer_hook"):
+        if not self.will_sync_module_buffers() or hasattr(self, "buffer_hook"):
             return
+        broadcast = internals.find(self, "_distributed_broadcast_coalesced")
+        if broadcast is None or internals.find(self, "_join_config.enable", True):
+            return  # DDP's own way holds
         buffers = {name: each for name, each in self.module.named_buffers() if name not in self.parameters_to_ignore}
         # `.data`, since autograd has saved them. Its backward pass does not read them.
         statistics = [each.data for name, each in buffers.items() if name.rpartition(".")[2] in _STATISTICS]
         if statistics:
-            self._distributed_broadcast_coalesced(statistics, self.broadcast_bucket_size, 0)
+            broadcast(statistics, self.broadcast_bucket_size, 0)
             self.require_forward_param_sync = len(statistics) < len(buffers)
 
 
@@ -218,7 +222,7 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        context.take_rank_zeros_values(module)
+        context.broadcast_values(module)
         return _wrap(module, Alone, asked)
     return _wrap(module, Distributed, {"device_ids": [device] if device.type == "cuda" else None, **ddp_options})
 

@@ -62,11 +62,11 @@ class Memory:
 
     @property
     def belongs_on_gpu(self) -> bool:
-        return self.device != CPU or hasattr(self.owner, "_nbddp_from_gpu")
+        return self.device != CPU or getattr(self.owner, "_nbddp_from_gpu", False)
 
-    def note_from_gpu(self) -> None:
+    def note_from_gpu(self, goes_back: bool = True) -> None:
         """The notebook keeps it on the CPU, but it goes back to a GPU. `Module.to` would not move a cached mask."""
-        self.owner._nbddp_from_gpu = True
+        self.owner._nbddp_from_gpu = goes_back
 
     def move_into(self, owner: Any) -> None:
         """Stand for another buffer from now on."""

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nbddp._transfer import code, kinds, opaque, room
+from nbddp._transfer import code, internals, kinds, opaque, room
 from nbddp._transfer.classify import Classifier
 from nbddp._transfer.kinds import ATOMS, Kind, Look
 from nbddp._transfer.memory import UNTOUCHED, Memory
@@ -381,6 +381,5 @@ _MODULE_ATTRIBUTES = frozenset(["__builtins__", "__name__", "__spec__", "__loade
 
 def _is_unused(memory: Memory) -> bool:
     """No tensor lives in it any more."""
-    count = getattr(torch._C, "_storage_Use_Count", None)
-    storage = memory.owner
-    return count is not None and isinstance(storage, torch.UntypedStorage) and count(storage._cdata) == 1
+    count, address = internals.find(torch, "_C._storage_Use_Count"), internals.find(memory.owner, "_cdata")
+    return count is not None and address is not None and count(address) == 1

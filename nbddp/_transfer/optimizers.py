@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from nbddp._transfer import internals
+
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Its state belongs on the device of its parameters, and torch does not move it with them."""
@@ -38,6 +40,6 @@ def reduce_hooked_step(function: Any) -> tuple[Any, ...] | None:
 
 
 def _hooked_step(cls: Any) -> Any:
-    if hasattr(cls, "_patch_step_function"):
-        object.__new__(cls)._patch_step_function()
+    if (patch := internals.find(cls, "_patch_step_function")) is not None:
+        patch(object.__new__(cls))
     return cls.step

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbddp._transfer import code, memory, optimizers, reducers, tensors, wrappers
+from nbddp._transfer import code, internals, memory, optimizers, reducers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.segment import MAPPED_FROM, Segment, Span
 
@@ -159,13 +160,15 @@ def _tensor(tensor: torch.Tensor) -> tuple[Any, ...] | None:
 
 def _storage(storage: Any) -> tuple[Any, ...]:
     typed = isinstance(storage, torch.TypedStorage)
-    untyped = storage._untyped_storage if typed else storage
+    with warnings.catch_warnings(action="ignore"):  # that typed storages are deprecated, as the user has been told
+        untyped = storage.untyped() if typed else storage
     return _storage_of, (Memory.of(untyped) if untyped.nbytes() else None, storage.dtype if typed else None)
 
 
 def _storage_of(buffer: Memory | None, dtype: torch.dtype | None) -> Any:
     untyped = buffer.storage() if buffer is not None else torch.UntypedStorage(0, device=CPU)
-    return untyped if dtype is None else torch.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+    with warnings.catch_warnings(action="ignore"):
+        return untyped if dtype is None else torch.TypedStorage(wrap_storage=untyped, dtype=dtype)
 
 
 def _array(array: Any) -> tuple[Any, ...] | None:
@@ -258,8 +261,10 @@ class Unpickler(pickle.Unpickler):
             data = tensors.view_onto(buffer, view, self.gpu if on_gpu else CPU)
             if cls is torch.Tensor:
                 tensor = data.requires_grad_(requires_grad)
+            elif (make := internals.find(torch.Tensor, "_make_subclass")) is not None:
+                tensor = make(cls, data, requires_grad)
             else:
-                tensor = torch.Tensor._make_subclass(cls, data, requires_grad)
+                tensor = data.as_subclass(cls).requires_grad_(requires_grad)
         if buffer is not None and issubclass(cls, torch.nn.Parameter):
             buffer.often_rewritten = True
         self.arrivals[id(tensor)] = Arrival(tensor, buffer, view, on_gpu)

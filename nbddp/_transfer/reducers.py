@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from nbddp._transfer import code, tensors, wrappers
+from nbddp._transfer import code, internals, tensors, wrappers
 
 Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
 
@@ -183,7 +183,7 @@ def set_script_state(module: Any, state: tuple[dict[str, torch.Tensor], dict[str
     inner = dict(module.named_modules(remove_duplicate=False))
     for path, tensor in state[0].items():
         owner, _, name = path.rpartition(".")
-        inner[owner]._c.setattr(name, tensor)
+        internals.find(inner[owner], "_c.setattr", functools.partial(setattr, inner[owner]))(name, tensor)
     for path, training in state[1].items():
         inner[path].training = training
 
@@ -206,9 +206,12 @@ def _script_function(function: Any) -> tuple[Any, ...]:
 def _load_script_function(name: str, archive: bytes) -> Any:
     # An archive loads as a module, which other TorchScript could not call. Without its `self`, the
     # module's method is the function again.
-    graph = _load_script(archive).forward.inlined_graph
+    module, from_graph = _load_script(archive), internals.find(torch, "_C._create_function_from_graph")
+    if from_graph is None:
+        return module
+    graph = module.forward.inlined_graph
     graph.eraseInput(0)
-    return torch._C._create_function_from_graph(name, graph)
+    return from_graph(name, graph)
 
 
 _BY_TYPE: dict[Any, Reducer] = {
@@ -218,7 +221,6 @@ _BY_TYPE: dict[Any, Reducer] = {
     _LRU_CACHE: _lru_cache,
     functools.cached_property: _cached_property,
     typing.NewType: _new_type,
-    torch._ops.OpOverload: _operator,
-    torch._ops.OpOverloadPacket: _operator,
+    **{cls: _operator for name in ("OpOverload", "OpOverloadPacket") if (cls := internals.find(torch, f"_ops.{name}"))},
     torch.jit.ScriptFunction: _script_function,
 }

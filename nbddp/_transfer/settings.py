@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextvars
-import dataclasses
 import functools
 import importlib
 import itertools
@@ -16,6 +15,8 @@ import torch
 import torch.backends.cudnn.rnn
 import torch.utils.deterministic
 from torch.utils.hooks import RemovableHandle
+
+from nbddp._transfer import internals
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -40,7 +41,7 @@ def _calls(getter: str, setter: str) -> _Setting:
 
 def _default_device() -> str | None:
     # torch.get_default_device() would start CUDA to find out the index.
-    context = getattr(getattr(torch, "_GLOBAL_DEVICE_CONTEXT", None), "device_context", None)
+    context = internals.find(torch, "_GLOBAL_DEVICE_CONTEXT.device_context")
     return None if context is None else str(context.device.type)
 
 
@@ -81,7 +82,7 @@ _SETTINGS: dict[str, _Setting] = {
     "anomaly": _calls("is_anomaly_enabled", "set_anomaly_enabled"),
     "sharing": _calls("multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"),
     "printing": (
-        lambda: dataclasses.asdict(torch._tensor_str.PRINT_OPTS),
+        lambda: dict(internals.find(torch, "_tensor_str.PRINT_OPTS.__dict__", {})),
         lambda options: torch.set_printoptions(**options),
     ),
     "hook_counter": (lambda: RemovableHandle.next_id, _raise_hook_counter),
@@ -104,7 +105,7 @@ def _get(name: str) -> Any:
 @functools.cache
 def _config_entries(module: str) -> tuple[list[str], list[Callable[[], Any]]]:
     """The options' names, and for each a call that gives what the user has set. There are a thousand."""
-    entries = getattr(sys.modules[module], "_config", {})
+    entries = internals.find(sys.modules[module], "_config", {})
     getters: list[Callable[[], Any]] = [
         functools.partial(override.get, NotImplemented)
         if isinstance(override := getattr(entry, "user_override", None), contextvars.ContextVar)

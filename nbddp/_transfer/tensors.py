@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import sys
 from collections import OrderedDict
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbddp._transfer import internals
 from nbddp._transfer.memory import CPU, Memory
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
-plain_torch = torch._C.DisableTorchFunction  # subclasses and a default device must not interfere
+# Subclasses and a default device must not interfere.
+plain_torch = internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)
 
 
 class View(NamedTuple):
@@ -59,13 +62,13 @@ def view_onto(memory: Memory | None, view: View, device: torch.device = CPU) -> 
     if view.conj:
         tensor = tensor.conj()
     if view.neg:
-        tensor = tensor._neg_view()
+        tensor = internals.find(tensor, "_neg_view", tensor.neg)()
     return tensor.detach() if view.conj or view.neg else tensor
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[str, Any]:
     with plain_torch():
-        return {name: dict(hooks) for name in _HOOKS if (hooks := getattr(tensor, name)) and tensor.is_leaf}
+        return {name: dict(hooks) for name in _HOOKS if (hooks := internals.find(tensor, name)) and tensor.is_leaf}
 
 
 def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
@@ -84,7 +87,9 @@ def reduce_sparse(tensor: torch.Tensor) -> tuple[Any, ...] | None:
         return None
     data, layout = tensor.detach(), tensor.layout
     if layout is torch.sparse_coo:
-        parts = [data._indices(), data._values()]
+        indices, values = internals.find(data, "_indices"), internals.find(data, "_values")
+        data = data if indices and values else data.coalesce()
+        parts = [indices(), values()] if indices and values else [data.indices(), data.values()]
     elif layout in (torch.sparse_csr, torch.sparse_bsr):
         parts = [data.crow_indices(), data.col_indices(), data.values()]
     elif layout in (torch.sparse_csc, torch.sparse_bsc):

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbddp._transfer import internals
 from nbddp._transfer.segment import Segment, view_of
 
 _IN_THE_PIPE = 1 << 18  # bytes; up to here, passing a descriptor costs more than the copy
@@ -28,9 +29,8 @@ class StartWorker:
 def avoid_dev_shm() -> None:
     """For a worker's own process."""
     storage: Any = torch.UntypedStorage
-    storage._new_shared = classmethod(
-        lambda cls, size, device="cpu": cls(size, device=device)
-    )  # where batches are stacked
+    if internals.find(storage, "_new_shared") is not None:  # where batches are stacked
+        setattr(storage, "_new_shared", classmethod(lambda cls, size, device="cpu": cls(size, device=device)))  # noqa: B010
     reduction.ForkingPickler.register(storage, _reduce)
 
 

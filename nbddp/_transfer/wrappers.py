@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 import inspect
 import sys
 import types
@@ -9,7 +11,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
+
+from nbddp._transfer import internals
 
 LOCAL = "_nbddp_local"
 
@@ -57,8 +62,12 @@ def inner_name(cls: type) -> str | None:
     """The attribute in which a wrapper class keeps its model, or None for any other class."""
     if issubclass(cls, (nn.parallel.DistributedDataParallel, nn.DataParallel, Transparent)):
         return "module"
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    return "_orig_mod" if dynamo is not None and issubclass(cls, dynamo.OptimizedModule) else None
+    return "_orig_mod" if issubclass(cls, _of_dynamo("OptimizedModule")) else None
+
+
+def _of_dynamo(name: str) -> Any:
+    """One of its classes. While it is not imported, nothing is an instance of the result."""
+    return internals.find(sys.modules.get("torch._dynamo.eval_frame"), name, ())
 
 
 def compiled_from(function: Any) -> Any:
@@ -123,20 +132,19 @@ def same(obj: Any) -> Any:
 
 def compile_options(obj: Any) -> tuple[Any, bool, bool | None] | None:
     """The backend, `fullgraph` and `dynamic` of something compiled. No backend means `compiler.disable`."""
-    eval_frame = sys.modules.get("torch._dynamo.eval_frame")
-    if eval_frame is not None and isinstance(obj, eval_frame.OptimizedModule):
-        context = obj.dynamo_ctx
-    elif eval_frame is not None and compiled_from(obj) is not None:
+    if isinstance(obj, _of_dynamo("OptimizedModule")):
+        context = internals.find(obj, "dynamo_ctx")
+    elif compiled_from(obj) is not None:
         context = inspect.getclosurevars(obj).nonlocals.get("self")
     else:
         return None
-    if isinstance(context, eval_frame.DisableContext):
+    if isinstance(context, _of_dynamo("DisableContext")):
         return None, False, None
     backend = getattr(context, "callback", None)
     for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
         while hasattr(backend, link):
             backend = getattr(backend, link)
-    return backend or "inductor", bool(getattr(context, "fullgraph", False)), getattr(context, "_dynamic", None)
+    return backend or "inductor", bool(getattr(context, "fullgraph", False)), internals.find(context, "_dynamic")
 
 
 def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:
@@ -146,8 +154,10 @@ def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:
 
 
 def _compile(inner: Any, backend: Any, fullgraph: bool, dynamic: bool | None) -> Any:
-    import torch._dynamo
-
     if backend is None:
         return torch.compiler.disable(inner)
-    return torch._dynamo.optimize(backend, nopython=fullgraph, dynamic=dynamic)(inner)
+    with contextlib.suppress(ImportError):
+        importlib.import_module("torch._dynamo")
+    if (optimize := internals.find(torch, "_dynamo.optimize")) is None:
+        return torch.compile(inner, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+    return optimize(backend, nopython=fullgraph, dynamic=dynamic)(inner)  # `backend` is as torch.compile wrapped it

@@ -109,6 +109,7 @@ class Collect:
     recover: bool = False  # it ended early, so first make the replicas equal
     regroup: bool = False  # and before that, replace the process group
     stopped: bool = False  # by the user, so all gradients are cleared
+    source: int = 0  # the rank whose state the replicas take
 
 
 @dataclass

@@ -91,6 +91,7 @@ class Pulse:
 @dataclass
 class Inspection:
     pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
+    counts_sends: bool = True  # as collectives, which gloo does
 
 
 @dataclass

@@ -1,0 +1,66 @@
+"""A later torch may drop any private name."""
+
+import ast
+import os
+import pathlib
+import sys
+
+import pytest
+from kernels import PRELUDE, TRAINING
+from resumable import JOB
+
+import nbddp
+
+OF_EVERY_PICKLED_MODEL = {"_modules", "_parameters"}
+NOT_TORCHS = {
+    *("_replace", "_asdict", "_make", "_getframe", "_current_frames", "_current_exceptions", "_run_exitfuncs"),
+    *("_clear", "_shutdown", "_config", "_repr_mimebundle_", "_private"),
+}
+
+
+def test_private_names_of_torch_are_reached_only_through_find():
+    sources = pathlib.Path(nbddp.__file__).parent.rglob("*.py")
+    nodes = [node for path in sources for node in ast.walk(ast.parse(path.read_text()))]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    private = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
+    assert private - own - NOT_TORCHS == OF_EVERY_PICKLED_MODEL
+
+
+@pytest.mark.slow
+def test_without_any_of_them_a_job_still_trains_stops_resumes_and_recovers(new_kernel, tmp_path):
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site" / "sitecustomize.py").write_text(
+        "from nbddp._transfer import internals\ninternals.find = lambda owner, path, default=None: default"
+    )
+    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])}
+    kernel = new_kernel(env, f"{PRELUDE}%load_ext nbddp\n{TRAINING}")
+    kernel.run("""
+        assert launch(lambda: sys.modules["nbddp._transfer.internals"].find(torch, "_C")).value is None
+        alone, alone_opt = copy.deepcopy((model, opt))
+        fit(alone, alone_opt, 12)
+        launch(train, 2), launch(train, 2, 2)
+        odd = torch.eye(2).to_sparse(), torch.tensor([1j]).conj().imag, nn.Parameter(torch.ones(1))
+        assert_close(launch(lambda: odd).value, odd)
+    """)
+    kernel.run("%%ddp 2 --devices cpu\nnet = nbddp.prepare(model)\nfit(net, opt, 4, 4)")
+    kernel.fail("%%ddp\ndist.barrier() if nbddp.rank() else 1 / 0", "ZeroDivisionError")
+    kernel.run("%%ddp\nfit(net, opt, 4, 8)")
+    kernel.run("%ddp stop\nassert_close(model.state_dict(), alone.state_dict())")
+
+    cell = kernel.start("launch(lambda: (train(1), print('going'), train(10**6)))")
+    kernel.wait_for_output(cell, "going")
+    kernel.interrupt()
+    assert "are updated" in kernel.finish(cell).error["evalue"]
+
+    kernel.run(JOB)
+    kernel.run("""
+        def die(step):
+            assert step != 7 or os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
+
+        run = launch(job, kwargs=dict(hook=die), run_dir="broken", max_restarts=1, seed=1)
+        assert run.metrics["loss"] == launch(job, run_dir="whole", seed=1).metrics["loss"]
+    """)
+    kernel.check_clean()
