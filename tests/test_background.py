@@ -78,3 +78,10 @@ def test_an_interrupt_of_another_cell_leaves_it_going(trainer):
     trainer.interrupt()
     assert trainer.finish(cell).error["ename"] == "KeyboardInterrupt"
     trainer.run("open('a', 'w').close()\nassert run.wait().status == 'finished'")
+
+
+def test_rich_output_goes_to_the_runs_own_cell(nb):
+    nb.run("def job():\n    while not os.path.exists('go'):\n        time.sleep(0.01)\n    display('late')")
+    own = nb.run("run = launch(job, background=True)")
+    later = nb.run("open('go', 'w').close()\nrun.wait();")
+    assert {"text/plain": "'late'"} in own.displays and not later.of("display_data")

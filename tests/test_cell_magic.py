@@ -139,3 +139,16 @@ def test_in_terminal_ipython(tmp_path):
         terminal.expect(r"Out\[\d\]: 23")
         terminal.sendline("exit")
         terminal.expect(pexpect.EOF)
+
+
+def test_what_ipython_does_for_a_plain_cell(nb, tmp_path):
+    (tmp_path / "inner").mkdir()
+    assert nb.run("%%ddp 2 --devices cpu\n1;  # a remark").result is None
+    assert nb.run("%%ddp\n1  # a remark;").result == "1"
+    assert nb.run("%%ddp\n%cd -q inner\nos.path.basename(os.getcwd())").result == "'inner'"
+    nb.run("%%ddp\n%%capture caught\nprint('inside')\n1")
+    assert nb.run("%%ddp\nprint(caught.stdout)").stdout.startswith("inside\n")
+    nb.run("flags = get_ipython().compile.flags")
+    nb.run("from __future__ import annotations")
+    nb.run("%%ddp\nclass Node:\n    def copy(self) -> Node: ...")
+    nb.run("get_ipython().compile.flags = flags")

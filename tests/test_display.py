@@ -186,3 +186,19 @@ def test_the_notebooks_and_the_jobs_own_logging_set_up_hold(nb):
         launch(job);
     """)
     assert re.fullmatch(r"\d+ own format a\n\[ranks 0, 1\] \d+ own format b\n", cell.stderr), cell.stderr
+
+
+@pytest.mark.parametrize("mode", ["widget", "html"])
+def test_the_run_is_shown_again_after_the_job_has_cleared_the_cell(nb, mode):
+    cell = nb.run(f"""
+        def job():
+            from IPython.display import clear_output
+            nbddp.log(loss=1), time.sleep(0.5), clear_output(wait=True), time.sleep(0.5)
+
+        launch(job, display={mode!r});
+    """)
+    kinds = [message["msg_type"] for message in cell.messages]
+    after = cell.messages[kinds.index("clear_output") :]
+    shown = next(each["content"] for each in after if each["msg_type"] == "display_data")
+    assert "running" in shown["data"]["text/plain"]
+    assert cell.of("update_display_data")[-1]["transient"] == shown["transient"]

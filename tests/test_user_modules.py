@@ -120,3 +120,13 @@ def test_settings_of_libraries_and_names_in_strings(nb):
 
         assert launch(job).value == (True, 1, 2)
     """)
+
+
+@pytest.mark.slow
+def test_under_autoreload_the_kernel_is_not_said_to_be_behind(new_kernel, tmp_path):
+    kernel, file = new_kernel(), tmp_path / "kernel0" / "mine.py"
+    file.write_text("def answer():\n    return 1\n")
+    kernel.run("%load_ext autoreload\n%autoreload 2\nimport mine")
+    kernel.run("launch(mine.answer)")
+    file.write_text("def answer():\n    return 22\n")
+    assert kernel.run("assert launch(mine.answer).value == mine.answer() == 22").notes == []

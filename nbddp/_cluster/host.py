@@ -5,8 +5,8 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import select
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -156,13 +156,11 @@ def open_group(request: Request, waiting: Callable[[], None]) -> tuple[Host, Cha
             channel, theirs = Channel.pair()
             host.channel.send(messages.OpenGroup(env, host.news_among(imports)), [theirs])
             host.channel.send(messages.KeepSpares(request.nprocs * keeps_spares))
-            os.close(theirs)
             host.groups += 1
         try:
-            poll = select.poll()
-            poll.register(channel, select.POLLIN)
-            while not poll.poll(100):
-                waiting()
+            with contextlib.closing(socket.socket(fileno=theirs)):  # see `Channel.send`
+                while not channel.wait(0.1) and not host.channel.hung_up():
+                    waiting()
             reply = channel.receive()
             if reply is not None and isinstance(reply[0], messages.GroupOpened):
                 host.scratch = [*filter(os.path.exists, host.scratch), reply[0].scratch]

@@ -18,6 +18,7 @@ from nbddp._cluster import machine
 from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
+from nbddp._protocol.start_method import uses_exec
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _MOST_READS = 16  # per pipe and poll: a rank that prints without pause must not starve the others
@@ -70,34 +71,39 @@ class LocalRanks:
         self.pids: dict[int, int] = {}
         self._channels: dict[int, Channel] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
+        self._exits: list[messages.RankExited] = []  # heard of, and not yet passed on
         self._selector = selectors.PollSelector()
         self._host, self._group = hosts.open_group(request, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
-            with contextlib.ExitStack() as handed_over:
-                listening = []
-                if address is not None:
-                    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-                    listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-                    handed_over.enter_context(listener).setblocking(True)
-                    self.meeting_point = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
-                    listening = [listener.fileno()]
-                for rank in range(self.size):
-                    self._start(rank, listening if rank == 0 else [])
+            for rank in range(self.size):
+                with contextlib.ExitStack() as handed_over:
+                    self._start(rank, address if rank == 0 else None, handed_over)
+                    # On macOS, which starts ranks by exec, our copies must stay open until then: see `Channel.send`.
+                    while uses_exec() and rank in self.alive and rank not in self.pids:
+                        if self._group.wait(0.1):
+                            self._hear_host()
+                        waiting()
         except BaseException:
             self.close()
             raise
 
-    def _start(self, rank: int, extra_fds: list[int]) -> None:
-        with contextlib.ExitStack() as handed_over:
-            self._channels[rank], theirs = Channel.pair()
-            handed_over.callback(os.close, theirs)
-            pipes = self._pipes[rank] = []
-            for stream in ("stdout", "stderr", "stack"):
-                pipes.append(_Pipe(stream))
-                handed_over.callback(os.close, pipes[-1].theirs)
-            self._group.send(messages.StartRank(rank), [theirs, *(pipe.theirs for pipe in pipes), *extra_fds])
+    def _start(self, rank: int, address: str | None, handed_over: contextlib.ExitStack) -> None:
+        self._channels[rank], theirs = Channel.pair()
+        handed_over.callback(os.close, theirs)
+        pipes = self._pipes[rank] = []
+        for stream in ("stdout", "stderr", "stack"):
+            pipes.append(_Pipe(stream))
+            handed_over.callback(os.close, pipes[-1].theirs)
+        fds = [theirs, *(pipe.theirs for pipe in pipes)]
+        if address is not None:
+            family = socket.AF_INET6 if ":" in address else socket.AF_INET
+            listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+            handed_over.enter_context(listener).setblocking(True)
+            self.meeting_point = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
+            fds.append(listener.fileno())
+        self._group.send(messages.StartRank(rank), fds)
         self.alive.add(rank)
         for source in (self._channels[rank].fileno(), *(pipe.fd for pipe in pipes)):
             self._selector.register(source, selectors.EVENT_READ, rank)
@@ -109,14 +115,16 @@ class LocalRanks:
         hosts.preload(modules)
 
     def poll(self, timeout: float) -> list[Event]:
-        ready = dict.fromkeys(key.data for key, _ in self._selector.select(timeout))
-        exits = self._hear_host() if None in ready else []
+        ready = dict.fromkeys(key.data for key, _ in self._selector.select(0 if self._exits else timeout))
+        if None in ready:
+            self._hear_host()
+        exits, self._exits = self._exits, []
         ranks = dict.fromkeys([*(rank for rank in ready if rank is not None), *(each.rank for each in exits)])
         events = [event for rank in ranks for event in self._hear_rank(rank)]
         return events + [Event(each.rank, each) for each in exits]
 
-    def _hear_host(self) -> list[messages.RankExited]:
-        exits = []
+    def _hear_host(self) -> None:
+        exits = self._exits
         for message, _ in self._group.drain():
             if isinstance(message, messages.RankStarted):
                 self.pids[message.rank] = message.pid
@@ -124,12 +132,12 @@ class LocalRanks:
                 exits.append(message)
                 self.alive.discard(message.rank)
         if self._group.ended:
-            self._selector.unregister(self._group)
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(self._group)
             self._signal(self.alive, signal.SIGKILL)  # the ranks died with the host, but not their children
             detail = f"nbddp's host process died, and took it along. {self._host.last_words()}".strip()
             exits += [messages.RankExited(rank, None, detail) for rank in sorted(self.alive)]
             self.alive.clear()
-        return exits
 
     def _hear_rank(self, rank: int) -> list[Event]:
         channel, events = self._channels[rank], []

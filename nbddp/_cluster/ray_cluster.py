@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import importlib.util
 import logging
+import math
 import os
 import socket
 import threading
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from nbddp._cluster.ray_reservation import Reservation
 
 _IDLE = 600.0  # seconds for which the nodes stay reserved after a run
+_REPLACEMENT_WAIT = 600.0  # for a node to take the place of one that died
 _REACHING, _CONNECTING = 3.0, 20.0
 
 
@@ -30,21 +32,24 @@ class RayCluster:
     address: as for `ray.init`, such as "10.0.0.1:6379". Default: $RAY_ADDRESS, or the cluster that this machine
         belongs to. A connection that `ray.init` has already made is used instead, and left open.
     nodes: how many machines to run on.
+    autoscaling: wait for the cluster to add the nodes that it lacks. By default that is an error at once.
     """
 
     __module__ = "nbddp"
     _is_this_machine = False
 
-    def __init__(self, address: str | None = None, nodes: int = 1) -> None:
+    def __init__(self, address: str | None = None, nodes: int = 1, *, autoscaling: bool = False) -> None:
         if address is not None and (not isinstance(address, str) or address in ("", "local")):
             raise TypeError(f'address must be that of a running Ray cluster, such as "10.0.0.1:6379", not {address!r}.')
         if isinstance(nodes, bool) or not isinstance(nodes, int) or nodes < 1:
             raise ValueError(f"nodes must be a whole number, at least 1, not {nodes!r}.")
+        if not isinstance(autoscaling, bool):
+            raise TypeError(f"autoscaling must be True or False, not {autoscaling!r}.")
         if importlib.util.find_spec("ray") is None:
             raise ModuleNotFoundError(
                 "RayCluster needs Ray: install nbddp with its extra [ray], or pip install ray.", name="ray"
             )
-        self.address, self.nodes = address, nodes
+        self.address, self.nodes, self._autoscaling = address, nodes, autoscaling
 
     def __repr__(self) -> str:
         return f"RayCluster({self.address!r}, nodes={self.nodes})"
@@ -67,7 +72,8 @@ class RayCluster:
         if kept is not None and (kept.bundle, kept.job, len(kept.agents)) != (bundle, job_id(), self.nodes):
             kept.release()
             kept = None
-        reservation = kept or Reservation(self.nodes, bundle, waiting, is_restart=request.is_restart)
+        patience = math.inf if self._autoscaling else _REPLACEMENT_WAIT * request.is_restart
+        reservation = kept or Reservation(self.nodes, bundle, waiting, patience=patience)
         try:
             return RayRanks(reservation, request._replace(inherited={}), waiting, lambda: _idle.put(reservation))
         except BaseException as error:
@@ -109,6 +115,8 @@ _idle = _Idle()
 
 
 def _connect(address: str | None) -> Any:
+    # Under `uv run`, Ray would upload the notebook's whole folder. It reads this as it is imported.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
 
     if ray.is_initialized():

@@ -20,9 +20,17 @@ from nbddp._transfer.segment import Segment
 Carried = tuple[int, Any, Any]  # the local rank, the message, and its segment's bytes or None
 
 
-def content_of(segment: Segment) -> Any:
-    """In a form that Ray copies straight into its object store."""
-    return pickle.PickleBuffer(segment.map() if segment.size else b"")
+class Content:
+    """A segment's bytes. Ray copies them straight into its object store, and they load as a memoryview.
+
+    A bare PickleBuffer would load as a class of Ray's, which a ray:// server cannot pass on.
+    """
+
+    def __init__(self, segment: Segment) -> None:
+        self._bytes = segment.map() if segment.size else b""
+
+    def __reduce_ex__(self, _: Any) -> Any:
+        return memoryview, (pickle.PickleBuffer(self._bytes),)
 
 
 def segment_of(content: Any) -> Segment:
@@ -53,7 +61,7 @@ class Node:
         # Left to itself, gloo listens wherever the host's name leads, which is often loopback.
         names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if address == "127.0.0.1" else ("GLOO_SOCKET_IFNAME",)
         network = {name: interface for name in names if name not in env and (interface := _interface_of(address))}
-        gpus = [str(each) for each in ray.get_gpu_ids()]
+        gpus = sorted(map(str, ray.get_gpu_ids()))
         total = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == _node_id()) if gpus else {}
         cores = int(machine.usable_cores() * len(gpus) / total["GPU"]) if gpus else request.nprocs
         home = Home(os.getcwd(), [entry for entry in sys.path if os.path.exists(entry)], env)
@@ -98,7 +106,7 @@ def _carried(events: Iterable[Event]) -> list[Carried]:
     carried = []
     for rank, message, fd in events:
         with Segment(fd) if fd is not None else contextlib.nullcontext() as segment:
-            carried.append((rank, message, None if segment is None else content_of(segment)))
+            carried.append((rank, message, None if segment is None else Content(segment)))
     return carried
 
 

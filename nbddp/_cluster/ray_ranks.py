@@ -55,7 +55,7 @@ class RayRanks:
             identity = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
             if self._stored is None or self._stored[0] != identity:
                 with Segment(os.dup(fd)) as segment:
-                    self._stored = identity, ray.put(ray_node.content_of(segment))
+                    self._stored = identity, ray.put(ray_node.Content(segment))
         # Pickled here, or the actor would have to import torch.
         arguments = self._sent[node], local_rank, pickle.dumps(message), [self._stored[1]] if self._stored else []
         self._deliveries[self._agents[node].call.remote("deliver", *arguments)] = node

@@ -15,8 +15,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from nbddp._cluster.base import Waiting
 from nbddp._cluster.host import HostError
 
-_REPLACEMENT_WAIT = 600.0  # seconds for a node to take the place of one that died
-
 
 def _agent_class() -> Any:
     """Made here, so that it travels by value and can report on a node that has another nbddp, or none."""
@@ -66,13 +64,14 @@ def job_id() -> str | None:
 
 
 class Reservation:
-    def __init__(self, nodes: int, bundle: dict[str, float], waiting: Waiting, *, is_restart: bool) -> None:
+    def __init__(self, nodes: int, bundle: dict[str, float], waiting: Waiting, *, patience: float) -> None:
+        """`patience` is the seconds to wait for nodes that the cluster does not have."""
         self.bundle = bundle
         self.job = job_id()
         self.agents: list[Any] = []
         self._group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
         try:
-            self._await_resources(nodes, waiting, time.monotonic() + _REPLACEMENT_WAIT * is_restart)
+            self._await_resources(nodes, waiting, time.monotonic() + patience)
             self._start_agents(nodes, waiting)
         except BaseException:
             self.release()
@@ -81,19 +80,17 @@ class Reservation:
     def _await_resources(self, nodes: int, waiting: Waiting, patient_until: float) -> None:
         ((kind, count),) = self.bundle.items()
         wanted = f"{count:.0f} {kind}{'s' * (count > 1)} on {'one node' if nodes == 1 else f'each of {nodes} nodes'}"
-        since = time.monotonic()
-        while not self._group.wait(0.2):
+        while not self._group.wait(1):  # it takes whole seconds
             sizes = [each["Resources"].get(kind, 0) for each in ray.nodes() if each["Alive"]]
             has = f"The cluster's nodes have {', '.join(f'{size:.0f}' for size in sorted(sizes, reverse=True))}"
             fits = sum(size >= count for size in sizes) >= nodes
-            if not fits and time.monotonic() > patient_until and not _can_grow(kind, count, nodes):
-                raise ValueError(f"This run needs {wanted}. {has}, so it can never start. Lower nprocs or nodes.")
+            if not fits and time.monotonic() > patient_until:
+                raise ValueError(
+                    f"This run needs {wanted}. {has}, so it can never start. Lower nprocs or nodes, or "
+                    "pass autoscaling=True to RayCluster if the cluster adds nodes on demand."
+                )
             free = ray.available_resources().get(kind, 0)
-            waiting(
-                f"Waiting for {wanted}. {has}, of which {free:.0f} in all are free."
-                if time.monotonic() > since + 1
-                else None
-            )
+            waiting(f"Waiting for {wanted}. {has}, of which {free:.0f} in all are free.")
 
     def _start_agents(self, nodes: int, waiting: Waiting) -> None:
         agent = _agent_class()
@@ -128,13 +125,3 @@ class Reservation:
         if self.job == job_id():  # or the connection is gone, and Ray has released it
             with contextlib.suppress(ray.exceptions.RayError):
                 remove_placement_group(self._group)  # which ends its actors
-
-
-def _can_grow(kind: str, count: float, nodes: int) -> bool:
-    """Whether an autoscaler may add nodes that fit. Ray has no public way to ask."""
-    try:
-        groups = ray._private.state.state.get_cluster_config().node_group_configs
-    except AttributeError:
-        return False
-    limits = [group.max_count for group in groups if group.resources.get(kind, 0) >= count]
-    return any(limit < 0 for limit in limits) or sum(limits) >= nodes

@@ -14,12 +14,10 @@ import traceback
 from collections.abc import Iterator
 from typing import NoReturn
 
+from nbddp._protocol.start_method import uses_exec
+
 _PR_SET_PDEATHSIG = 1
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from nbddp._host.forking import after_exec; after_exec()"
-
-
-def uses_exec() -> bool:
-    return os.environ.get("NBDDP_START_METHOD", "fork" if sys.platform == "linux" else "exec") == "exec"
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbddp._host import forking
+from nbddp._protocol.start_method import uses_exec
 
 # DDP and the optimizers import these on first use, which would cost each rank a second.
 _ALWAYS = (
@@ -44,12 +45,12 @@ class Imports:
         self._read: set[str] = set()
 
     def warm_up(self) -> None:
-        if not forking.uses_exec():
+        if not uses_exec():
             self._load(_ALWAYS)
             importlib.import_module("nbddp._rank.main")  # raises if it has just failed
 
     def want(self, modules: list[str]) -> None:
-        if not forking.uses_exec():
+        if not uses_exec():
             self.wanted += [each for each in modules if not _is_loaded(each)]
 
     def follow(self, env: dict[str, str]) -> bool:

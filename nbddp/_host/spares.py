@@ -11,6 +11,7 @@ import traceback
 
 from nbddp._host import forking
 from nbddp._protocol.channel import Channel
+from nbddp._protocol.start_method import uses_exec
 
 _PR_SET_NAME = 15
 _MOST = 16
@@ -23,7 +24,7 @@ class Spares:
 
     @property
     def are_short(self) -> bool:
-        return len(self._waiting) < min(self.wanted, _MOST) and not forking.uses_exec()
+        return len(self._waiting) < min(self.wanted, _MOST) and not uses_exec()
 
     def add(self) -> None:
         channel, theirs = Channel.pair()

@@ -71,6 +71,8 @@ def check_platform() -> None:
             "A launch cannot start inside a rank: this code already runs on each of them. Call the function "
             "directly. If a module launches as it is imported, put that under `if __name__ == '__main__':`."
         )
+    if (method := os.environ.get("NBDDP_START_METHOD", "fork")) not in ("fork", "exec"):
+        raise ValueError(f"NBDDP_START_METHOD must be 'fork' or 'exec', not {method!r}.")
     if not dist.is_available():
         raise RuntimeError(f"This build of torch ({torch.__version__}) has no torch.distributed. Install another.")
 

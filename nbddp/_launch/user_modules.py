@@ -129,11 +129,20 @@ def library_settings() -> dict[tuple[str, str], Any]:
 def edited() -> list[str]:
     """The modules of which the kernel holds an older version than the disk."""
     look()
-    return [
-        name
-        for name, seen in _seen.items()
-        if seen.source is None or (_stamp(seen.file) != seen.stamp and _read(seen.file) not in (None, seen.source))
-    ]
+    return [name for name, seen in _seen.items() if _is_edited(seen) and not _is_autoreloaded(name, seen.file)]
+
+
+def _is_edited(seen: _Seen) -> bool:
+    return seen.source is None or (_stamp(seen.file) != seen.stamp and _read(seen.file) not in (None, seen.source))
+
+
+def _is_autoreloaded(name: str, file: str) -> bool:
+    """IPython 9's %autoreload patches a module's functions in place, which leaves no trace of a reload."""
+    with contextlib.suppress(KeyError, AttributeError, OSError):  # it is not loaded
+        reloader = vars(sys.modules["IPython"].get_ipython().magics_manager.registry["AutoreloadMagics"])["_reloader"]
+        is_current = reloader.modules_mtimes[name] == os.stat(file).st_mtime
+        return bool(reloader.enabled and is_current and file not in reloader.failed)
+    return False
 
 
 def _is_notebooks(value: Any) -> bool:

@@ -1,9 +1,12 @@
 """A cell's text, compiled, and the variables that it needs from the notebook."""
 
 from __future__ import annotations
+import __future__
 
 import ast
+import io
 import re
+import tokenize
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,10 +26,10 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
     tree = ast.parse(source, filename)
     reads = _Reads(tree.body)
-    last = None
-    if tree.body and isinstance(tree.body[-1], ast.Expr) and not text.rstrip().endswith(";"):
-        last = compile(ast.Expression(tree.body.pop().value), filename, "eval", dont_inherit=True)
-    body = compile(tree, filename, "exec", dont_inherit=True)
+    last, flags = None, shell.compile.flags & __future__.annotations.compiler_flag  # of an earlier cell
+    if tree.body and isinstance(tree.body[-1], ast.Expr) and not _ends_in_a_semicolon(source):
+        last = compile(ast.Expression(tree.body.pop().value), filename, "eval", flags, dont_inherit=True)
+    body = compile(tree, filename, "exec", flags, dont_inherit=True)
     codes = [body] if last is None else [body, last]
     mentioned = {name for each in codes for name in code.uses(each).reads}
     needs = Needs(
@@ -37,6 +40,11 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
         codes=codes,
     )
     return CellCode(body, last, source.splitlines(keepends=True), [], []), needs
+
+
+def _ends_in_a_semicolon(source: str) -> bool:
+    tokens = tokenize.generate_tokens(io.StringIO(source).readline)
+    return [each.string for each in tokens if each.string.strip() and each.type != tokenize.COMMENT][-1] == ";"
 
 
 def bound_by(node: ast.AST) -> list[str]:

@@ -42,6 +42,7 @@ class Quiet:
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
         self._hang_said = False
+        self._cell = shell.Cell()
         self._mid_line: set[tuple[int, str]] = set()
         self._console = Console(bounded=shell.has_front_end())
         self.result: messages.Show | None = None  # a cell's last value
@@ -97,14 +98,22 @@ class Quiet:
         elif current is None:
             self.write(rank, "stdout", f"{output.data.get('text/plain', '')}\n")
         elif output.action == "clear":
-            current.display_pub.clear_output(**output.metadata)
+            self._console.flush()
+            with self._cell.publishing():
+                current.display_pub.clear_output(**output.metadata)
+            self._cleared()
         else:
             if labelled and len(self._state.shown) > 1 and output.action != "update":
                 self._print("stdout", f"[{rank}]\n")
             transient = {} if output.display_id is None else {"display_id": output.display_id}
-            current.display_pub.publish(
-                output.data, output.metadata, transient=transient, update=output.action == "update"
-            )
+            self._make_room()
+            with self._cell.publishing():
+                current.display_pub.publish(
+                    output.data, output.metadata, transient=transient, update=output.action == "update"
+                )
+
+    def _cleared(self) -> None:
+        """The job has cleared the cell, and the run's place with it."""
 
     @property
     def _has_summary(self) -> bool:
@@ -144,9 +153,13 @@ class Html(Quiet):
         from IPython.display import display
 
         if self._handle is None:
-            self._handle = display(bundle, raw=True, display_id=True)
+            with self._cell.publishing():
+                self._handle = display(bundle, raw=True, display_id=True)
         else:
             self._handle.update(bundle, raw=True)
+
+    def _cleared(self) -> None:
+        self._handle = None
 
     def _html(self) -> str:
         return page.html(self._state, self._console.latest(5))
@@ -175,15 +188,20 @@ class Widget(Html):
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
         self._panel: Any = None
+        self._in_the_cell = False
 
     def _draw(self) -> None:
         from nbddp._notebook.widget import Panel
 
-        is_new = self._panel is None
         self._panel = self._panel or Panel(self._state)
         self._panel.show(self._html())
-        if is_new:
-            self._publish({**self._panel.box._repr_mimebundle_(), **self._static()})
+        if not self._in_the_cell:
+            self._in_the_cell = True
+            self._publish({**self._panel.bundle(), **self._static()})
+
+    def _cleared(self) -> None:
+        super()._cleared()
+        self._in_the_cell = False
 
     def close(self) -> None:
         super().close()

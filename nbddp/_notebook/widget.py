@@ -22,7 +22,7 @@ class Panel:
         for button in self._buttons:
             button.tooltip = "Stop between two iterations"
             button.on_click(self._stop)
-        self.box = ipywidgets.VBox([self._page, *self._buttons])
+        self._box = ipywidgets.VBox([self._page, *self._buttons])
 
     def _stop(self, button: Any) -> None:
         if self._state.control is not None:
@@ -30,12 +30,17 @@ class Panel:
             self._state.control.ask_to_stop(kill=time.monotonic() > self._first_click + _DOUBLE_CLICK)
             button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
 
+    def bundle(self) -> dict[str, Any]:
+        """ipywidgets 7, which Colab has, cannot make this without displaying it."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._box.model_id}
+        return {"application/vnd.jupyter.widget-view+json": view}
+
     def show(self, html: str) -> None:
         self._page.value = html
 
     def close(self) -> None:
         """ipywidgets keeps every widget, and its layout and style, until it is closed."""
-        for widget in (self.box, self._page, *self._buttons):
+        for widget in (self._box, self._page, *self._buttons):
             for part in (widget, widget.layout, getattr(widget, "style", None)):
                 if part is not None:
                     part.close()

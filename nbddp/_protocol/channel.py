@@ -7,12 +7,14 @@ makes it safe to unpickle what arrives.
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import pickle
 import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -52,13 +54,25 @@ class Channel:
         return self._sock.fileno()
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """Send a message, or the bytes of a pickled one. A peer that is gone shows as `ended`."""
+        """Send a message, or the bytes of a pickled one. A peer that is gone shows as `ended`.
+
+        macOS kills a socket among `fds` if this message is its last holder. Keep it open until it has arrived.
+        """
         body = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         frame = _HEADER.pack(len(body), len(fds)) + body
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
-            sent = socket.send_fds(self._sock, [frame], fds) if fds else 0
+            sent = self._send_fds(frame, fds) if fds else 0
             if sent < len(frame):
                 self._sock.sendall(memoryview(frame)[sent:])
+
+    def _send_fds(self, frame: bytes, fds: Sequence[int]) -> int:
+        while True:
+            try:
+                return socket.send_fds(self._sock, [frame], fds)
+            except OSError as error:
+                if error.errno != errno.EMSGSIZE:  # macOS says so of a full buffer, where Linux waits
+                    raise
+            time.sleep(0.001)
 
     def receive(self) -> Received | None:
         """Wait for the next message. None means that the peer is gone."""
@@ -71,6 +85,12 @@ class Channel:
         while not self.ended and self._read(socket.MSG_DONTWAIT):
             pass
         return list(iter(self._take, None))
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is something to read, or the peer is gone, within that many seconds."""
+        poll = select.poll()
+        poll.register(self._sock, select.POLLIN)
+        return bool(poll.poll(timeout * 1000))
 
     def hung_up(self) -> bool:
         """Whether the peer is gone, even if messages of its are still unread."""

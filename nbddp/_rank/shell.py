@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import multiprocessing.util
 import sys
@@ -14,6 +15,8 @@ from traitlets.config import Config
 from nbddp._protocol import messages
 from nbddp._rank import rich_output
 from nbddp._transfer import code
+
+_folders: list[Any] = []
 
 
 class _Publisher(DisplayPublisher):
@@ -33,6 +36,14 @@ class _Shell(InteractiveShell):
 
     def enable_matplotlib(self, gui: Any = None) -> tuple[None, None]:
         return None, None  # figures are inline already
+
+    def run_line_magic(self, magic_name: str, line: str, _stack_depth: int = 1) -> Any:
+        """`%cd` and its like need their history in the namespace, from where it must not go to the notebook."""
+        with contextlib.ExitStack() as afterwards:
+            if "_dh" not in self.user_ns:
+                self.user_ns["_dh"] = _folders
+                afterwards.callback(self.user_ns.pop, "_dh", None)
+            return super().run_line_magic(magic_name, line, _stack_depth + 1)
 
     def init_virtualenv(self) -> None:
         pass
@@ -57,6 +68,7 @@ def get() -> InteractiveShell:
         user_module=sys.modules["__main__"],
         display_pub_class=_Publisher,
         colors="nocolor",
+        cache_size=0,  # there is no Out
     )
     namespace.clear()  # the shell's own In, Out and _ must not go to the notebook
     namespace.update(before)

@@ -19,6 +19,8 @@ Span = tuple[int, int]  # offset and length
 
 MAPPED_FROM = 16 * 1024  # smaller buffers are copied: whole pages for each would waste more than they save
 
+_MOST_AT_ONCE = 1 << 30  # macOS refuses a read or a write of 2 GiB
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
@@ -65,7 +67,7 @@ class Segment:
         for chunk in chunks:
             rest = memoryview(chunk)
             while rest:
-                written = os.pwrite(self.fd, rest, offset)
+                written = os.pwrite(self.fd, rest[:_MOST_AT_ONCE], offset)
                 offset += written
                 rest = rest[written:]
         # A mapped buffer has its pages to itself, so that a written page tells which buffer changed.
@@ -79,7 +81,7 @@ class Segment:
 
     def read_into(self, offset: int, target: memoryview) -> None:
         while target:
-            count = os.preadv(self.fd, [target], offset)
+            count = os.preadv(self.fd, [target[:_MOST_AT_ONCE]], offset)
             if not count:
                 raise EOFError("a shared-memory segment is shorter than its sender said")
             offset += count
