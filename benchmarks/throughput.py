@@ -1,47 +1,120 @@
-"""What a bar, `log` and nbddp's own watching cost a training loop, beside a silent one under torchrun."""
+"""What a bar, `log` and nbddp's own watching cost a training loop, beside a silent one under torchrun.
 
-from kernel import COMMON, Kernel, compare, main, report, verdict
+A shared machine's speed drifts by a fifth within seconds, which would hide the cost. So both jobs run at once, and take
+turns of one second, in which the other's processes are suspended.
+"""
 
-LOOP = """
+import contextlib
+import mmap
+import statistics
+import struct
+import threading
 import time
 
-def loop(net, steps, work, bar=iter, log=lambda **_: None):
-    opt, batches = torch.optim.SGD(net.parameters(), lr=0.1), torch.utils.data.DataLoader(torch.ones(steps, 16))
-    for _ in range(3):
-        net(torch.ones(16)).sum().backward()
-    start = time.perf_counter()
-    for x in bar(batches):
+import psutil
+from kernel import COMMON, Kernel, main, report, verdict
+
+TURN, TURNS, JOBS = 1.0, 8, 5
+
+# Rank 0 writes its steps and the time into a file, in which the benchmark says at which step to end.
+LOOP = """
+import mmap, struct, time
+
+def loop(net, work, bar=iter, log=lambda **_: None):
+    data, square, product = torch.ones(1_000_000, 16), torch.ones(256, 256), torch.empty(256, 256)
+    batches = torch.utils.data.DataLoader(data, sampler=torch.utils.data.DistributedSampler(data, shuffle=False))
+    opt, is_main = torch.optim.SGD(net.parameters(), lr=0.1), dist.get_rank() == 0
+    with open("steps", "r+b") as file:
+        shared = mmap.mmap(file.fileno(), 0)
+    for step, x in enumerate(bar(batches)):
         loss = net(x).sum()
         for _ in range(work):
-            SQUARE @ SQUARE
+            torch.mm(square, square, out=product)
         opt.zero_grad(), loss.backward(), opt.step()
         log(loss=loss)
-    dist.get_rank() or print((time.perf_counter() - start) / steps)
-
-SQUARE = torch.ones(256, 256)
+        if is_main:
+            struct.pack_into("qd", shared, 0, step, time.monotonic())
+        if step == struct.unpack_from("q", shared, 16)[0]:
+            break
 """
 
 NBDDP = """
-import nbddp, timeit
+import nbddp
 from tqdm.auto import tqdm
-def train(steps, work): loop(nbddp.prepare(model), steps, work, tqdm, nbddp.log)
+def train(work): loop(nbddp.prepare(model), work, tqdm, nbddp.log)
 """
+
+
+class Job:
+    def __init__(self, kernel: Kernel, cell: str) -> None:
+        with open(kernel.folder / "steps", "w+b") as file:
+            file.write(struct.pack("qdq", 0, 0.0, -1))
+            file.flush()
+            self._shared = mmap.mmap(file.fileno(), 0)
+        self._cell = threading.Thread(target=kernel.run, args=[cell])
+        self._cell.start()
+        while self._progress()[0] < 300:
+            assert self._cell.is_alive(), "the job has ended early"
+            time.sleep(0.1)
+        self._processes = [kernel.process, *kernel.process.children(recursive=True)]
+        self._signal(psutil.Process.suspend)
+
+    def _progress(self) -> tuple[int, float]:
+        return struct.unpack_from("qd", self._shared)
+
+    def _signal(self, how) -> None:
+        for process in self._processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                how(process)
+
+    def turn(self) -> float:
+        """Seconds per step."""
+        self._signal(psutil.Process.resume)
+        time.sleep(0.1)  # for the timers that fell due meanwhile
+        first, start = self._progress()
+        time.sleep(TURN)
+        last, end = self._progress()
+        self._signal(psutil.Process.suspend)
+        return (end - start) / (last - first)
+
+    def close(self) -> None:
+        struct.pack_into("q", self._shared, 16, self._progress()[0] + 5)
+        self._signal(psutil.Process.resume)
+        self._cell.join()
+
+
+def measure(ours: Kernel, peer: Kernel, work: int, jobs: int) -> list[tuple[float, float]]:
+    script, turns = f"{LOOP}\nloop(torch.nn.parallel.DistributedDataParallel(model), {work})", []
+    for _ in range(jobs):
+        with (
+            contextlib.closing(Job(peer, peer.torchrun(script))) as theirs,
+            contextlib.closing(Job(ours, f"run = nbddp.notebook_launch(train, [{work}], 2)")) as own,
+        ):
+            turns += [(own.turn(), theirs.turn()) for _ in range(TURNS)]
+    return turns
+
+
+def show(title: str, turns: list[tuple[float, float]]) -> float:
+    print(f"\n{title} (median and quartiles of {len(turns)} turns each)")
+    columns = {
+        "nbddp, with a bar and log, ms": [own * 1000 for own, _ in turns],
+        "torchrun, silent, ms": [theirs * 1000 for _, theirs in turns],
+        "cost per step, microseconds": [(own - theirs) * 1e6 for own, theirs in turns],
+    }
+    for name, values in columns.items():
+        low, median, high = statistics.quantiles(values, n=4)
+        report(name, f"{median:9.2f}      ({low:.2f} to {high:.2f})")
+    return statistics.median(theirs / own for own, theirs in turns)
 
 
 def steps() -> None:
     with Kernel(COMMON + LOOP + NBDDP) as ours, Kernel("") as peer:
-        products = round(0.009 / ours.number("print(min(timeit.repeat(lambda: SQUARE @ SQUARE, number=100)) / 100)"))
-        for title, count, work in (("A step of about 10 ms", 400, products), ("An empty step", 3000, 0)):
-            script = f"{LOOP}\nloop(torch.nn.parallel.DistributedDataParallel(model), {count}, {work})"
-            cell = f"run = nbddp.notebook_launch(train, ({count}, {work}), 2)"
-            contenders = {
-                "nbddp, with a bar and log": lambda cell=cell: ours.number(cell),
-                "torchrun, silent": lambda script=script: peer.number(peer.torchrun(script)),
-            }
-            own, torchrun = compare(title, contenders, 7 if work else 3, warm_up=0, pause=0.5)
-            report("cost per step", f"{(own - torchrun) * 1e6:9.0f} microseconds")
-            if work:
-                verdict("steps per second, nbddp / torchrun", torchrun / own, 0.98, at_least=True)
+        empty, trial = measure(ours, peer, 0, 2), measure(ours, peer, 15, 1)
+        bare, with_work = (statistics.median(theirs for _, theirs in turns) for turns in (empty, trial))
+        show("An empty step", empty)
+        work = round(15 * (0.010 - bare) / (with_work - bare))
+        ratio = show("A step of about 10 ms", measure(ours, peer, work, JOBS))
+    verdict("steps per second, nbddp / torchrun", ratio, 0.98, at_least=True)
 
 
 if __name__ == "__main__":

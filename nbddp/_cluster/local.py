@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import contextlib
 import os
+import select
 import selectors
 import signal
 import socket
@@ -72,6 +73,7 @@ class LocalRanks:
         self._channels: dict[int, Channel] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
         self._exits: list[messages.RankExited] = []  # heard of, and not yet passed on
+        self._pipe_polls: dict[int, select.poll] = {}  # one call in place of three reads that find nothing
         self._selector = selectors.PollSelector()
         self._host, self._group = hosts.open_group(request, waiting)
         self._closed = False
@@ -105,6 +107,9 @@ class LocalRanks:
             fds.append(listener.fileno())
         self._group.send(messages.StartRank(rank), fds)
         self.alive.add(rank)
+        self._pipe_polls[rank] = select.poll()
+        for pipe in pipes:
+            self._pipe_polls[rank].register(pipe.fd, select.POLLIN)
         for source in (self._channels[rank].fileno(), *(pipe.fd for pipe in pipes)):
             self._selector.register(source, selectors.EVENT_READ, rank)
 
@@ -142,8 +147,9 @@ class LocalRanks:
     def _hear_rank(self, rank: int) -> list[Event]:
         channel, events = self._channels[rank], []
         received = channel.drain()  # first, so that all that was printed before a message is in the pipes
+        ready = {fd for fd, _ in self._pipe_polls[rank].poll(0)}
         for pipe in self._pipes[rank]:
-            if text := pipe.read():
+            if pipe.fd in ready and (text := pipe.read()):
                 events.append(Event(rank, messages.Output(pipe.stream, text)))
         for source, ended in (
             (channel.fileno(), channel.ended),

@@ -24,6 +24,7 @@ from nbddp._protocol import messages
 from nbddp._transfer import settings
 
 _warned_of_determinism = False
+_last_environment: tuple[dict[object, object], dict[str, str]] = {}, {}
 
 
 class Plan(NamedTuple):
@@ -65,13 +66,21 @@ def surroundings(options: Options) -> messages.Surroundings:
         cwd=os.getcwd(),
         path=[os.fspath(entry) for entry in sys.path],
         argv=list(sys.argv),
-        env=dict(os.environ),
+        env=_environment(),
         torch_settings=settings.read(),
         warning_filters=filters,
         modules=user_modules.describe() if options.cluster._is_this_machine else module_sources.with_sources(),
         library_settings=user_modules.library_settings(),
         log_levels=_log_levels(),
     )
+
+
+def _environment() -> dict[str, str]:
+    """Decoding it takes as long as the rest of this, so that is done only after a change."""
+    global _last_environment
+    if (raw := dict(vars(os.environ).get("_data") or os.environ)) != _last_environment[0]:
+        _last_environment = raw, dict(os.environ)
+    return dict(_last_environment[1])
 
 
 def _log_levels() -> dict[str, int]:

@@ -252,6 +252,8 @@ def _literals(source: bytes) -> tuple[dict[_Path, Any], set[str] | None]:
 
 def _assigned_in_cells() -> dict[str, set[_Path]]:
     """For each module that the notebook has a name for, the attributes that its code assigns to."""
+    if not _seen:
+        return {}
     namespace = code.namespace()
     modules = {id(seen.module): name for name, seen in _seen.items()}
     assigned: dict[str, set[_Path]] = {modules[id(each)]: set() for each in namespace.values() if id(each) in modules}
@@ -266,13 +268,30 @@ def _assigned_in_cells() -> dict[str, set[_Path]]:
     return assigned
 
 
+@dataclass
+class _History:
+    """What the cells so far assign to. A day's notebook has thousands, so each is read once."""
+
+    cells: list[str]
+    targets: set[_Path]
+
+
+_history = _History([], set())
+
+
 def _targets_in_cells() -> set[_Path]:
+    global _history
     namespace = code.namespace()
     cells = namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
-    return {target for cell in cells for target in _targets(cell)}
+    if cells[: len(_history.cells)] != _history.cells:  # after %reset
+        _history = _History([], set())
+    history = _history
+    for cell in cells[len(history.cells) :]:
+        history.targets = history.targets.union(_targets(cell))  # a new set, as another thread may be reading it
+    history.cells = list(cells)
+    return history.targets
 
 
-@functools.cache
 def _targets(cell: str) -> tuple[_Path, ...]:
     lines = "\n".join(line for line in cell.splitlines() if not line.lstrip().startswith("#"))
     return tuple(tuple(target.split(".")) for target in _ASSIGNMENT.findall(lines))

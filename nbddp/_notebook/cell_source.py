@@ -25,7 +25,7 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     source = heading + blank + shell.transform_cell(text)
     filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
     tree = ast.parse(source, filename)
-    reads = _Reads(tree.body)
+    reads, nodes = _Reads(tree.body), list(ast.walk(tree))
     last, flags = None, shell.compile.flags & __future__.annotations.compiler_flag  # of an earlier cell
     if tree.body and isinstance(tree.body[-1], ast.Expr) and not _ends_in_a_semicolon(source):
         last = compile(ast.Expression(tree.body.pop().value), filename, "eval", flags, dont_inherit=True)
@@ -34,8 +34,8 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     mentioned = {name for each in codes for name in code.uses(each).reads}
     needs = Needs(
         reads=[name for name in reads.names if name in mentioned or name in reads.deleted]
-        + sorted(mentioned - {node.id for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Name)}),
-        guesses=list(_words_in_magics(ast.parse(source))),
+        + sorted(mentioned - {node.id for node in nodes if isinstance(node, ast.Name)}),
+        guesses=list(_words_in_magics(nodes)),
         stores=reads.stored,
         codes=codes,
     )
@@ -113,9 +113,9 @@ class _Reads:
             self.names[name] = None
 
 
-def _words_in_magics(tree: ast.AST) -> Iterable[str]:
+def _words_in_magics(nodes: list[ast.AST]) -> Iterable[str]:
     """IPython turns `%time f(x)` and `!ls $folder` into calls on strings."""
-    for node in ast.walk(tree):
+    for node in nodes:
         match node:
             case ast.Call(ast.Attribute(ast.Call(ast.Name("get_ipython")), method), arguments):
                 texts = [

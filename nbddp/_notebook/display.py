@@ -42,9 +42,10 @@ class Quiet:
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
         self._hang_said = False
+        self._has_front_end = shell.has_front_end()
         self._cell = shell.Cell()
         self._mid_line: set[tuple[int, str]] = set()
-        self._console = Console(bounded=shell.has_front_end())
+        self._console = Console(bounded=self._has_front_end)
         self.result: messages.Show | None = None  # a cell's last value
 
     def refresh(self) -> None:
@@ -54,7 +55,7 @@ class Quiet:
             self._due, self._drawn = now + self.every, True
             self._draw()
         self._say_hang()
-        if not shell.has_front_end():  # a kernel flushes a few times a second by itself
+        if not self._has_front_end:  # a kernel flushes a few times a second by itself
             self._console.flush()
 
     def _say_hang(self) -> None:
@@ -86,7 +87,7 @@ class Quiet:
 
     def remark(self, text: str) -> None:
         """A note that is no warning."""
-        if shell.has_front_end():
+        if self._has_front_end:
             self.show(0, messages.Show({"text/html": page.remark(text), "text/plain": text}), labelled=False)
         else:
             self._print("stdout", f"{text}\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import shlex
 import sys
 from typing import Any, NoReturn
@@ -55,6 +56,8 @@ _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
 
+_cell_arguments = functools.lru_cache(16)(_CELL.read)
+
 _LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop")
 _LINE.add_argument("command", choices=["status", "pull", "push", "debug", "stop"])
 _LINE.add_argument("names", nargs="*")
@@ -77,7 +80,7 @@ class _Result:
 def run_cell(line: str, text: str) -> _Result | None:
     ipython = shell.current()
     options.check_platform()
-    arguments = _CELL.read(line)
+    arguments = _cell_arguments(line)
     given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
     cell, needs = cell_source.compile_cell(ipython, line, text)
     try:

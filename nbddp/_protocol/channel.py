@@ -27,6 +27,11 @@ _READ_SIZE = 1 << 16
 Received = tuple[Any, list[int]]
 
 
+def _frame(message: object, fd_count: int = 0) -> bytes:
+    body = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _HEADER.pack(len(body), fd_count) + body
+
+
 class Channel:
     """Any thread may send; one thread receives. The receiver owns the descriptors that it gets."""
 
@@ -53,13 +58,13 @@ class Channel:
     def fileno(self) -> int:
         return self._sock.fileno()
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = (), *, after: Sequence[object] = ()) -> None:
         """Send a message, or the bytes of a pickled one. A peer that is gone shows as `ended`.
 
+        It goes `after` these others in one write, which wakes the peer once.
         macOS kills a socket among `fds` if this message is its last holder. Keep it open until it has arrived.
         """
-        body = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        frame = _HEADER.pack(len(body), len(fds)) + body
+        frame = b"".join([*map(_frame, after), _frame(message, len(fds))])
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
             sent = self._send_fds(frame, fds) if fds else 0
             if sent < len(frame):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -78,11 +79,10 @@ class ChangeReporter:
                 summary[name] = None
                 self.forget(name)
         changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes)
-        with parcel.Outbox(mirror) as outbox:
-            if self._is_main:
-                self._pack(
-                    outbox, changes, survey, {name: closures[name] for name in changed}, MOST_DATA, trained, gathered
-                )
+        with parcel.Outbox(mirror) if self._is_main else contextlib.nullcontext() as outbox:
+            if outbox is not None:
+                to_send = {name: closures[name] for name in changed}
+                self._pack(outbox, changes, survey, to_send, MOST_DATA, trained, gathered)
             else:
                 mirror.agree(survey.entries)
                 for entry in survey.entries:
@@ -116,10 +116,10 @@ class ChangeReporter:
             if (entry := self._mirror.entry_for(key)) is not None:
                 entry.dirty, entry.shared = key in updated, key in updated
 
-    def _send(self, changes: messages.Changes, outbox: parcel.Outbox) -> None:
+    def _send(self, changes: messages.Changes, outbox: parcel.Outbox | None) -> None:
         mirror = self._mirror
         changes.added, changes.dropped, mirror.added, mirror.dropped = mirror.added, mirror.dropped, set(), set()
-        self._link.send(changes, outbox.segment)
+        self._link.send(changes, None if outbox is None else outbox.segment)
 
     def _pack(
         self,

@@ -80,11 +80,10 @@ class World:
     def _pending(self) -> dict[str, str] | None:
         """The oldest collective in each group that has not ended, if the flight recorder tells."""
         on_nccl = "nccl" in self.backend
-        dump = internals.find(torch, f"_C._distributed_c10d._dump_{'nccl' if on_nccl else 'fr'}_trace")
         if on_nccl:
-            context.select_device()  # it queries CUDA events
-        with contextlib.suppress(TypeError, LookupError):  # no such function, or another form of it
-            entries = pickle.loads(dump(True, False, on_nccl))["entries"]
+            context.select_device()  # the recorder queries CUDA events
+        with contextlib.suppress(TypeError, LookupError, RuntimeError):  # no such function, or another form of it
+            entries = pickle.loads(_flight_record(on_nccl))["entries"]
             pending = {
                 f"{self._generation}/{entry['process_group'][0]}": entry["profiling_name"].partition(":")[2].strip("_")
                 for entry in reversed(entries)
@@ -124,6 +123,16 @@ class World:
 def _groups() -> list[Any]:
     default = dist.group.WORLD
     return list(internals.find(distributed_c10d, "_world.pg_names", [] if default is None else [default]))
+
+
+def _flight_record(on_nccl: bool) -> Any:
+    c10d = internals.find(torch, "_C._distributed_c10d")
+    if not on_nccl:
+        return internals.find(c10d, "_dump_fr_trace")(True, False, False)
+    name = internals.find(dist.group.WORLD, "_get_backend")(torch.device("cuda")).name()
+    if name == "nccl":
+        return internals.find(c10d, "_dump_nccl_trace")(True, False, True)
+    return internals.find(c10d, "_dump_fr_trace")(True, False, True, backend=name)  # "nccl2" has its own
 
 
 def _backend_of(group: Any) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
-import itertools
+import math
 import os
 import queue
 import sys
@@ -20,7 +20,7 @@ from nbddp._protocol.channel import Channel
 from nbddp._rank import context
 from nbddp._transfer.segment import Segment
 
-_INTERVAL = 0.1
+_INTERVAL = 0.2
 _DUMP_AFTER = 2.0  # seconds without a pulse
 
 _libc = ctypes.CDLL(None)
@@ -39,6 +39,8 @@ class Link:
         self._asking = threading.Lock()
         self._beating = threading.Lock()
         self._busy = threading.Event()
+        self._watching = threading.Event()  # from the start of a job until the reporter has seen its end
+        self._armed_at = -math.inf
         threading.Thread(target=self._report, name="nbddp-reporter", daemon=True).start()
 
     @property
@@ -50,9 +52,12 @@ class Link:
         """Send a message, after everything that was printed or logged before it."""
         if context.current is not None and isinstance(message, (messages.Returned, messages.Changes)):
             context.current.journal.land(wait=True)  # not after an error, when the GPU may be stuck
-        self.flush()
         _libc.fflush(None)
-        self._channel.send(message, [segment.fd] if segment is not None else ())
+        self._send(message, segment)
+
+    def _send(self, message: object, segment: Segment | None = None) -> None:
+        with self._flushing:
+            self._channel.send(message, [segment.fd] if segment is not None else (), after=self._due())
 
     def post(self, message: object) -> None:
         """Send a message soon. This takes no lock, so a finalizer or a signal handler may call it."""
@@ -79,38 +84,54 @@ class Link:
 
     @contextlib.contextmanager
     def reporting(self) -> Iterator[None]:
-        self._busy.set()
-        self._put_off_the_dump()
+        with self._beating:
+            self._busy.set()
+            self._put_off_the_dump()
         try:
             yield
         finally:
             if self.is_open:  # a forked child would wait for a thread that it does not have
                 with self._beating:
                     self._busy.clear()
-                    faulthandler.cancel_dump_traceback_later()
 
     def flush(self) -> None:
         with self._flushing:
-            for stream in (sys.__stdout__, sys.__stderr__):
-                with contextlib.suppress(ValueError):  # the user's code closed it
-                    stream.flush()  # type: ignore[union-attr]
-            bars = [self._bars.pop(key) for key in list(self._bars)]
-            metrics = context.current.journal.take() if context.current is not None else []
-            if bars or metrics:
-                self._channel.send(messages.Progress(bars, metrics))
-            while self._posted:
-                self._channel.send(self._posted.popleft())
+            if due := self._due():
+                self._channel.send(due[-1], after=due[:-1])
+
+    def _due(self) -> list[object]:
+        """The messages that wait, once all that was printed before them is in the pipes."""
+        posted = [self._posted.popleft() for _ in range(len(self._posted))]
+        for stream in (sys.__stdout__, sys.__stderr__):
+            with contextlib.suppress(ValueError):  # the user's code closed it
+                stream.flush()  # type: ignore[union-attr]
+        bars = [self._bars.pop(key) for key in list(self._bars)]
+        metrics = context.current.journal.take() if context.current is not None else []
+        return [messages.Progress(bars, metrics), *posted] if bars or metrics else posted
 
     def _put_off_the_dump(self) -> None:
-        # C code that holds the GIL silences the reporter too. faulthandler's own thread needs no GIL.
-        faulthandler.dump_traceback_later(_DUMP_AFTER, file=self._stacks_fd)
+        # C code that holds the GIL silences the reporter too. faulthandler's own thread needs no GIL, but it is
+        # made anew at each call.
+        if time.monotonic() > self._armed_at + _DUMP_AFTER / 4:
+            faulthandler.dump_traceback_later(_DUMP_AFTER, file=self._stacks_fd)
+            self._armed_at = time.monotonic()
+            self._watching.set()
 
     def _report(self) -> None:
-        for tick in itertools.count():
-            self._busy.wait()
-            time.sleep(_INTERVAL)
-            self.flush()
-            with self._beating:
-                if tick % 2 and self._busy.is_set():
-                    self._put_off_the_dump()
-                    self._channel.send(self.pulse())
+        while self._watching.wait():
+            time.sleep(_INTERVAL / 2)
+            while self._beat():
+                # On the clock's beat. Ranks in step all wait for the slowest, so they should all pause at once.
+                time.sleep(_INTERVAL - time.time() % _INTERVAL)
+
+    def _beat(self) -> bool:
+        """False once the job is over."""
+        with self._beating:
+            if self._busy.is_set():
+                self._put_off_the_dump()
+                self._send(self.pulse())
+                return True
+            faulthandler.cancel_dump_traceback_later()  # here, since it takes longer than a cell should wait
+            self._armed_at = -math.inf
+            self._watching.clear()
+            return False

@@ -71,7 +71,9 @@ class Loop:
             failure.mention(error, self._link)
         finally:
             if self._link.is_open:
-                self._link.send(messages.Done(self._link.pulse(), self.how))
+                # Only a failure or a stop is urgent. Otherwise this goes along with the results.
+                tell = self._link.post if self.how == "finished" else self._link.send
+                tell(messages.Done(self._link.pulse(), self.how))
 
     def _how_stopped(self, error: BaseException | None = None) -> str | None:
         if self.stopper.reached:

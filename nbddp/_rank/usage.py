@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
+import os
 import resource
 from typing import Any
 
@@ -21,8 +22,10 @@ def _gpu() -> torch.device | None:
 def memory() -> tuple[int, int]:
     """Bytes resident in the CPU's memory, shared pages included; and bytes that torch holds on the GPU."""
     try:
-        with open("/proc/self/statm", "rb") as sizes:
-            resident = int(sizes.read().split()[1]) * mmap.PAGESIZE
+        fd = os.open("/proc/self/statm", os.O_RDONLY)  # cheaper than a file object, and each cell asks twice
+        sizes = os.read(fd, 200)
+        os.close(fd)
+        resident = int(sizes.split()[1]) * mmap.PAGESIZE
     except OSError:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS has only the peak, in bytes
     return resident, 0 if _gpu() is None else torch.cuda.memory_reserved(_gpu())

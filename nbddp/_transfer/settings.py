@@ -26,17 +26,13 @@ _PLAIN = frozenset([bool, int, float, str, type(None)])
 
 def _attribute(path: str) -> _Setting:
     owner, _, name = path.rpartition(".")
-    return (
-        lambda: operator.attrgetter(path)(torch),
-        lambda value: setattr(operator.attrgetter(owner)(torch), name, value),
-    )
+    get = functools.partial(operator.attrgetter(path), torch)
+    return get, lambda value: setattr(operator.attrgetter(owner)(torch), name, value)
 
 
 def _calls(getter: str, setter: str) -> _Setting:
-    return (
-        lambda: operator.attrgetter(getter)(torch)(),
-        lambda value: operator.attrgetter(setter)(torch)(value),
-    )
+    get = operator.attrgetter(getter)
+    return lambda: get(torch)(), lambda value: operator.attrgetter(setter)(torch)(value)
 
 
 def _default_device() -> str | None:
