@@ -14,7 +14,7 @@ import time
 import psutil
 from kernel import COMMON, Kernel, main, report, verdict
 
-TURN, TURNS, JOBS = 1.0, 8, 5
+TURN, TURNS, JOBS = 1.0, 15, 4
 
 # Rank 0 writes its steps and the time into a file, in which the benchmark says at which step to end.
 LOOP = """
@@ -43,6 +43,11 @@ import nbddp
 from tqdm.auto import tqdm
 def train(work): loop(nbddp.prepare(model), work, tqdm, nbddp.log)
 """
+PRODUCT = """
+import timeit
+square, product = torch.ones(256, 256), torch.empty(256, 256)
+print(1.2 * timeit.timeit(lambda: torch.mm(square, square, out=product), number=1000) / 1000)  # slower between steps
+"""
 
 
 class Job:
@@ -53,7 +58,7 @@ class Job:
             self._shared = mmap.mmap(file.fileno(), 0)
         self._cell = threading.Thread(target=kernel.run, args=[cell])
         self._cell.start()
-        while self._progress()[0] < 300:
+        while self._progress()[0] < 400:
             assert self._cell.is_alive(), "the job has ended early"
             time.sleep(0.1)
         self._processes = [kernel.process, *kernel.process.children(recursive=True)]
@@ -109,10 +114,9 @@ def show(title: str, turns: list[tuple[float, float]]) -> float:
 
 def steps() -> None:
     with Kernel(COMMON + LOOP + NBDDP) as ours, Kernel("") as peer:
-        empty, trial = measure(ours, peer, 0, 2), measure(ours, peer, 15, 1)
-        bare, with_work = (statistics.median(theirs for _, theirs in turns) for turns in (empty, trial))
-        show("An empty step", empty)
-        work = round(15 * (0.010 - bare) / (with_work - bare))
+        show("An empty step", empty := measure(ours, peer, 0, 1))
+        left = 0.010 - statistics.median(theirs for _, theirs in empty)
+        work = round(left / ours.number(PRODUCT))
         ratio = show("A step of about 10 ms", measure(ours, peer, work, JOBS))
     verdict("steps per second, nbddp / torchrun", ratio, 0.98, at_least=True)
 

@@ -16,6 +16,7 @@ from nbddp._protocol import messages
 
 _FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
 _LIVE_EVERY = 0.25
+_SLOWEST = 1.0
 _TEXT_EVERY = 5.0
 _NO_WIDGETS = ("KAGGLE_KERNEL_RUN_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI")  # where they often fail to render
 
@@ -41,6 +42,7 @@ class Quiet:
         self._state = state
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
+        self._phase_drawn = ""
         self._hang_said = False
         self._has_front_end = shell.has_front_end()
         self._cell = shell.Cell()
@@ -51,12 +53,19 @@ class Quiet:
     def refresh(self) -> None:
         now, state = time.monotonic(), self._state
         at_once = (bool(state.bars) or state.control is not None) and not self._drawn and self.every < math.inf
+        at_once |= self._drawn and self._phase_drawn != state.phase and self.every < _TEXT_EVERY
         if (now >= self._due or at_once) and state.status == "running":
-            self._due, self._drawn = now + self.every, True
+            self._due, self._drawn = now + self._pause(), True
+            self._phase_drawn = state.phase
             self._draw()
         self._say_hang()
         if not self._has_front_end:  # a kernel flushes a few times a second by itself
             self._console.flush()
+
+    def _pause(self) -> float:
+        """Ranks on the CPU take every core, so each drawing is time taken from training."""
+        eased = min(_SLOWEST, self._state.elapsed / 10) if self._state.gpus is None else 0.0
+        return max(self.every, eased)
 
     def _say_hang(self) -> None:
         if self._state.hang is not None and not self._hang_said:

@@ -21,6 +21,7 @@ from nbddp._rank import context
 from nbddp._transfer.segment import Segment
 
 _INTERVAL = 0.2
+_EASE_AFTER = 3.0  # seconds; ranks on the CPU take every core, so each report is time taken from training
 _DUMP_AFTER = 2.0  # seconds without a pulse
 
 _libc = ctypes.CDLL(None)
@@ -120,9 +121,12 @@ class Link:
     def _report(self) -> None:
         while self._watching.wait():
             time.sleep(_INTERVAL / 2)
+            since = time.monotonic()
             while self._beat():
                 # On the clock's beat. Ranks in step all wait for the slowest, so they should all pause at once.
-                time.sleep(_INTERVAL - time.time() % _INTERVAL)
+                on_cpu = context.current is not None and context.current.device.type == "cpu"
+                interval = _INTERVAL * (2 if on_cpu and time.monotonic() > since + _EASE_AFTER else 1)
+                time.sleep(interval - time.time() % interval)
 
     def _beat(self) -> bool:
         """False once the job is over."""

@@ -33,6 +33,7 @@ class Loop:
         self.interrupter = Interrupter()
         self.witness = Witness(link)
         self._link = link
+        self._thread = threading.get_ident()  # the job's
         self.reset()
 
     def reset(self) -> None:
@@ -83,7 +84,7 @@ class Loop:
         return "interrupted" if self.interrupter.struck or cut_off else None
 
     def on_batch(self, batches: Any, batch: Any) -> None:
-        if threading.current_thread() is threading.main_thread() and self._link.is_open:
+        if threading.get_ident() == self._thread and self._link.is_open:
             self.stopper.before_batch(grad_enabled=torch.is_grad_enabled())
             self.draws += 1
             self.witness.drew(batches, batch)
@@ -94,16 +95,17 @@ class Loop:
     def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not self._link.is_open:
             return
-        if self._leader() is None or self._since_leader > _MOST_STEPS_BETWEEN:
-            self._leader = weakref.ref(optimizer)
-        leads = self._leader() is optimizer
+        if (leader := self._leader()) is None or self._since_leader > _MOST_STEPS_BETWEEN:
+            leader, self._leader = optimizer, weakref.ref(optimizer)
+        leads = leader is optimizer
         self.stopper.before_step(leads=leads)
         self.iterations += leads
         self._since_leader = 0 if leads else self._since_leader + 1
         if context.current is not None:
             context.current.steps += 1
-        self.models.before_step(optimizer)
-        self.witness.before_step(optimizer, self.models.trained)
+        known = self.models.before_step(optimizer)
+        self.witness.before_step(optimizer, known.steps, self.models.trained)
+        known.steps += 1
 
 
 def _wait_for_the_gpu() -> None:

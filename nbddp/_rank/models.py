@@ -7,6 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,22 +21,34 @@ from nbddp._transfer.parcel import Outbox
 MOST_KEPT = 8  # a search that trains a hundred models in one job must not keep them all on the GPU
 
 
+@dataclass(slots=True)
+class Stepping:
+    """What is known of an optimizer in this job."""
+
+    devices: list[torch.device] | None = None  # of its groups
+    steps: int = 0
+
+
 class Models:
     def __init__(self) -> None:
         self.trained: dict[nn.Module, str] = {}  # with a name from the job's own variables
         self.forgotten = 0
         self.held: set[int] = set()  # the ids of the parameters of optimizers that stepped
-        self._devices: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakKeyDictionary[Any, Stepping] = weakref.WeakKeyDictionary()
 
     def reset(self) -> None:
         self.trained, self.forgotten, self.held = {}, 0, set()
-        self._devices.clear()
+        self._optimizers.clear()
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer) -> Stepping:
+        known = self._optimizers.get(optimizer) or self._optimizers.setdefault(optimizer, Stepping())
         devices = [group["params"][0].device for group in optimizer.param_groups if group["params"]]
-        if self._devices.get(optimizer) == devices:
-            return
-        self._devices[optimizer] = devices
+        if devices != known.devices:
+            known.devices = devices
+            self._meet(optimizer)
+        return known
+
+    def _meet(self, optimizer: torch.optim.Optimizer) -> None:
         optimizers.follow_parameters(optimizer)
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.held.update(map(id, held))

@@ -52,7 +52,6 @@ class Witness:
         self._pass: _Pass | None = None
         self._datasets: set[int] = set()
         self._sites: Counter[tuple[str, int]] = Counter()
-        self._steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._unsynced = False  # the last pass through a DDP model kept its gradients to itself
         self._on_purpose = False
         self._said = False
@@ -102,7 +101,8 @@ class Witness:
             if this.draws > 1 or len(lengths) > 1:  # the loop picks this rank's batches or rows itself
                 this.whole = None
 
-    def before_step(self, optimizer: torch.optim.Optimizer, trained: Mapping[nn.Module, str]) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, taken: int, trained: Mapping[nn.Module, str]) -> None:
+        """`taken` counts this optimizer's earlier steps."""
         this = self._pass
         if this is not None and not this.trained:
             this.trained = True
@@ -110,15 +110,10 @@ class Witness:
                 self._link.post(this.whole)
             if this.order is not None:
                 self._check_order(self._orders.setdefault(optimizer, set()), this.order)
-        taken = self._steps.get(optimizer, 0)
-        if context.current is not None and context.current.world_size > 1:
-            self._steps[optimizer] = taken + 1
-            self._on_purpose |= self._unsynced  # local SGD
-            if (
-                (taken in _COMPARED_AFTER or (taken and not taken % _THEN_EVERY))
-                and not self._on_purpose
-                and _may_read_weights()
-            ):
+        self._on_purpose |= self._unsynced  # local SGD
+        if (taken in _COMPARED_AFTER or (taken and not taken % _THEN_EVERY)) and not self._on_purpose:
+            assert context.current is not None
+            if context.current.world_size > 1 and _may_read_weights():
                 self._sample_weights(optimizer, trained, taken)
 
     def _check_order(self, earlier: set[Any], order: Any) -> None:

@@ -10,6 +10,8 @@ from typing import Any
 
 def find(owner: Any, path: str, default: Any = None) -> Any:
     """`owner.path`, or `default` if this torch lacks any part of it."""
+    if "." not in path:
+        return getattr(owner, path, default)
     try:
         for name in path.split("."):
             owner = getattr(owner, name)
