@@ -8,7 +8,8 @@ BIN := $(VENV)/bin
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo lab test test-slow test-frameworks test-ray test-install test-browser test-cuda-build lint stress bench run-benchmarks
+.PHONY: demo lab lint stress bench run-benchmarks test test-slow test-frameworks test-ray test-install test-browser
+.PHONY: test-cuda-build test-exec test-versions test-oldest test-middle test-newest
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -38,6 +39,22 @@ test-browser: $(VENV)/has-browser-$(TORCH)
 test-cuda-build:
 	$(MAKE) test VENV=.venv-cuda TORCH=$(CUDA_TORCH) ARGS="-m cuda_build"
 
+# As macOS starts ranks. Every launch imports torch, so this is slow.
+test-exec: $(VENV)/has-test-$(TORCH)
+	NBDDP_START_METHOD=exec $(BIN)/pytest --timeout 900 $(ARGS)
+
+# The ends and the middle of the range in pyproject.toml. Each installs a CUDA build of torch, of several GB.
+test-versions: test-oldest test-middle test-newest
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest PYTHON=python3.11 TORCH=2.6.0 PINS="--constraint tests/oldest.txt"
+
+test-middle:
+	$(MAKE) test VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=2.16.0
+
 lint: $(VENV)/has-lint-$(TORCH)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -66,5 +83,5 @@ $(BIN)/python:
 # The stamp's name is has-EXTRA-TORCH. Stamps of another torch are no longer true.
 $(VENV)/has-%-$(TORCH): pyproject.toml | $(BIN)/python
 	find $(VENV) -maxdepth 1 -name 'has-*' ! -name 'has-*-$(TORCH)' -delete
-	$(BIN)/pip install --quiet "torch==$(TORCH)" --editable ".[$*]"
+	$(BIN)/pip install --quiet "torch==$(TORCH)" $(PINS) --editable ".[$*]"
 	touch $@

@@ -37,7 +37,7 @@ def notebook_launch(
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
 ) -> Run:
-    """Call `fn(*args, **kwargs)` on several ranks, and update the notebook's models from rank 0.
+    """Call `fn(*args, **kwargs)` on several ranks, update the notebook's models from rank 0, and return a `Run`.
 
     Each rank has the process group ready, its device selected, torchrun's environment variables set, and
     a copy of whatever `fn` uses from the notebook. Afterwards the models, optimizers and schedulers that it

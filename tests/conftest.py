@@ -8,6 +8,8 @@ import pytest
 import torch
 from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
 
+from nbddp._protocol.start_method import uses_exec
+
 
 def pytest_addoption(parser):
     parser.addoption("--ray", action="store_true", help="run the ranks on a Ray cluster (make test-ray)")
@@ -26,6 +28,8 @@ def ray(request, tmp_path_factory):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("forked") and uses_exec():
+        pytest.skip("the ranks are not forked")
     for mark in item.iter_markers("gpu"):
         needed = mark.kwargs.get("count", 1)
         if torch.cuda.device_count() < needed:

@@ -106,12 +106,20 @@ class Checkpoints:
 
     @property
     def best_score(self) -> float | None:
+        """The score that `best` was saved with."""
         facts = None if self.best is None else checkpoints.facts(self.best)
         return None if facts is None else facts["score"]
 
 
 class Run:
-    """One launch: what it returned, trained, logged and printed. `nbddp.last_run()` gives the latest."""
+    """One launch: what it returned, trained, logged and printed. `nbddp.last_run()` gives the latest.
+
+    status, seed: how it ended, and the seed that repeats it.
+    value, rank_values: what rank 0 returned, and what each rank did.
+    weights, all_weights: the trained model's state dict, and those of all models that changed.
+    metrics, checkpoints, output(rank): from `nbddp.log`, `nbddp.save` and `print`.
+    wait(), stop(), stacks(): for a run in the background.
+    """
 
     __module__ = "nbddp"
 

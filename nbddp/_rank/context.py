@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import random
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -77,6 +79,13 @@ class Context:
 
 
 current: Context | None = None
+
+
+def seed_the_cpu(number: int) -> None:
+    random.seed(number)
+    torch.default_generator.manual_seed(number)  # torch.manual_seed spends milliseconds on absent devices
+    if "numpy" in sys.modules:
+        sys.modules["numpy"].random.seed(number % 2**32)
 
 
 def select_device() -> None:

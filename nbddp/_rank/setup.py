@@ -6,7 +6,6 @@ import builtins
 import dataclasses
 import functools
 import os
-import random
 import sys
 import types
 import warnings
@@ -120,9 +119,6 @@ def seed() -> None:
     """Forked ranks start with one and the same random state."""
     assert context.current is not None
     value = context.current.seed + context.current.rank
-    random.seed(value)
-    torch.default_generator.manual_seed(value)  # torch.manual_seed spends milliseconds on absent devices
+    context.seed_the_cpu(value)
     if context.current.device.type == "cuda":
         torch.cuda.manual_seed_all(value)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(value % 2**32)

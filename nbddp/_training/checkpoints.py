@@ -163,7 +163,7 @@ def _go_on_from(facts: dict[str, Any]) -> None:
     if len(saved) == size:
         return randomness.set_state(own["random"])
     seed = randomness.mix(int(torch.randint(2**31 - 1, (), device="cpu")), facts["save"], ranks.rank())
-    randomness.seed(seed)
+    context.seed_the_cpu(seed)
     if ranks.device().type == "cuda":
         torch.cuda.manual_seed(seed)
     if ranks.is_main():

@@ -84,7 +84,7 @@ class _Seeded(list[int]):
 
 
 def _seed_worker(indices: list[int], origin: tuple[int, ...]) -> list[int]:
-    randomness.seed(randomness.mix(*origin))
+    context.seed_the_cpu(randomness.mix(*origin))
     return indices
 
 

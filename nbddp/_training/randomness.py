@@ -44,14 +44,6 @@ def set_state(saved: dict[str, Any]) -> None:
         torch.cuda.set_rng_state(saved["cuda"].clone(), ranks.device())
 
 
-def seed(number: int) -> None:
-    """The CPU's generators."""
-    random.seed(number)
-    torch.default_generator.manual_seed(number)
-    if "numpy" in sys.modules:
-        sys.modules["numpy"].random.seed(number % 2**32)
-
-
 def mix(*numbers: int) -> int:
     """Part of the format: a checkpoint's seed must give the same order in every release."""
     return xxhash.xxh3_64_intdigest(repr(numbers).encode()) >> 1
