@@ -247,7 +247,9 @@ class Kernel:
         return found
 
     def scratch_files(self):
-        return [path.name for path in self.temp.iterdir() if path.name.startswith(("nbddp", "pymp", "tmp"))]
+        found = [path for path in self.temp.iterdir() if path.name.startswith(("nbddp", "pymp", "tmp"))]
+        # Older torch keeps such a folder for each process that has imported it.
+        return [path.name for path in found if not (path / "_remote_module_non_scriptable.py").exists()]
 
     def check_clean(self):
         wait_until(lambda: not self.ranks(), 5)  # a loader worker is killed with its rank, but not waited for

@@ -11,7 +11,8 @@ def on_ranks(nb, expression):
 
 
 def remarks(cell):
-    return " ".join(bundle["text/plain"] for bundle in cell.displays if "ranks" in bundle["text/plain"])
+    texts = (bundle["text/plain"] for bundle in cell.displays)
+    return " ".join(text for text in texts if "ranks" in text and not text.startswith("%%ddp: "))
 
 
 @pytest.mark.parametrize("where", ["", DDP], ids=["notebook", "ranks"])

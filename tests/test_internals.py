@@ -14,7 +14,7 @@ import nbddp
 OF_EVERY_PICKLED_MODEL = {"_modules", "_parameters"}
 NOT_TORCHS = {
     *("_replace", "_asdict", "_make", "_getframe", "_current_frames", "_current_exceptions", "_run_exitfuncs"),
-    *("_clear", "_shutdown", "_config", "_repr_mimebundle_", "_private"),
+    *("_clear", "_shutdown", "_config", "_repr_mimebundle_", "_private", "_registry"),
 }
 
 

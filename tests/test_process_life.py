@@ -1,5 +1,8 @@
 """Code that manages its process group, its threads and its exit itself."""
 
+import os
+import sys
+
 import pytest
 
 
@@ -31,11 +34,12 @@ def test_a_wrong_world_size_in_the_users_own_init_is_an_error(nb):
 
 def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
     nb.run("""
-        import atexit, threading
+        import atexit, tempfile, threading
         from pathlib import Path
 
         def job():
-            global log
+            global log, folder
+            folder = tempfile.TemporaryDirectory(dir=".")
             log = open("left_open", "w")
             log.write("flushed")
             atexit.register(Path("at_exit").touch)
@@ -45,3 +49,17 @@ def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
     """)
     assert {file.name for file in tmp_path.iterdir()} == {"left_open", "at_exit", "by_thread"}
     assert (tmp_path / "left_open").read_text() == "flushed"
+
+
+@pytest.mark.forked
+def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new_kernel, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, tempfile\n"
+        "if 'nbddp._host.main' in ' '.join(sys.orig_argv): folder = tempfile.TemporaryDirectory(prefix='hosts')"
+    )
+    kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    kernel.run("launch(lambda: __import__('weakref').finalize(torch, int) and None)")
+    (first,) = kernel.temp.glob("hosts*")
+    kernel.run("os.environ['TORCH_CPP_LOG_LEVEL'] = 'ERROR'\nlaunch(int)")  # which takes a new host
+    (second,) = kernel.temp.glob("hosts*")
+    assert second != first

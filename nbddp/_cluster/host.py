@@ -116,7 +116,7 @@ class Host:
             libraries.unfit.add(self._importing)
         self.channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(2 if self.groups else 0)  # time to end its ranks
+            self._process.wait(2 if self.groups else 0.5)  # time to end its ranks and to tidy up
         self._process.kill()
         self._process.wait()
         self._log.close()

@@ -11,8 +11,9 @@ import os
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nbddp._protocol.start_method import uses_exec
 
@@ -65,12 +66,21 @@ def become_rank(fds: list[int], others: list[int], scratch: str) -> NoReturn:
                 os.set_inheritable(fd, True)
             numbers = ",".join(map(str, (channel, stacks, *listener)))
             os.execv(sys.executable, [sys.executable, "-c", _BOOT, numbers, scratch, *sys.path])
-        atexit._clear()  # the host's handlers are not the job's
+        _forget_exit_handlers()
         _run([channel, stacks, *listener], scratch)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _forget_exit_handlers() -> None:
+    """The host's are not the job's."""
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    for inherited in list(finalize._registry):
+        inherited.atexit = False
+    finalize._registered_with_atexit = False
 
 
 def after_exec() -> NoReturn:

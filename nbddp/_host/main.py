@@ -16,6 +16,7 @@ the kernel's does. The kernel's interrupt goes to its own process group, and rea
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import math
@@ -168,6 +169,7 @@ class _Host:
         for group in self._groups.values():
             self._end(group)
         self._spares.dismiss()
+        atexit._run_exitfuncs()  # an import may have made a temporary folder, as that of older torch does
         os._exit(0)
 
     @contextlib.contextmanager

@@ -162,14 +162,14 @@ class Html(Quiet):
     def _publish(self, bundle: dict[str, Any]) -> None:
         from IPython.display import display
 
-        if self._handle is None:
-            with self._cell.publishing():
+        with self._cell.publishing():
+            if self._handle is None:
                 self._handle = display(bundle, raw=True, display_id=True)
-        else:
-            self._handle.update(bundle, raw=True)
+            else:
+                self._handle.update(bundle, raw=True)
 
     def _cleared(self) -> None:
-        self._handle = None
+        self._handle, self._due = None, min(self._due, time.monotonic() + self.every)
 
     def _html(self) -> str:
         return page.html(self._state, self._console.latest(5))
