@@ -10,9 +10,13 @@ import time
 from dataclasses import dataclass, field
 
 import psutil
+import pytest
+import torch
 from jupyter_client import KernelManager
 
 TIMEOUT = float(os.environ.get("TEST_CELL_TIMEOUT", 120))
+
+FSDP_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch's fully_shard needs a GPU")
 
 PRELUDE = """
 import copy, os, sys, time
@@ -97,6 +101,13 @@ def is_running(process):
 def is_of_a_host(process, parent=False):
     with contextlib.suppress(psutil.NoSuchProcess):
         return any("nbddp._host.main" in word for word in (process.parent() if parent else process).cmdline())
+    return False
+
+
+def is_torchs_own(process):
+    """Older torch starts one as soon as something is compiled."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return any("compile_worker" in word for word in process.cmdline())
     return False
 
 
@@ -227,7 +238,7 @@ class Kernel:
         if self.ray:
             ours = [each for each in self.ray.process.children(recursive=True) if is_of_a_host(each)]
             return [each for each in ours if not is_of_a_host(each, parent=True)]
-        return [child for child in self.process.children() if is_running(child)]
+        return [child for child in self.process.children() if is_running(child) and not is_torchs_own(child)]
 
     def descendants(self, spares=False):
         found = []

@@ -3,6 +3,7 @@
 import time
 
 import pytest
+import torch
 
 FAILS = """
     def check(batch, threshold):
@@ -50,6 +51,7 @@ def test_after_a_failed_cell_it_is_on_the_live_rank(trainer):
 
 @pytest.mark.parametrize("way", ["launch(job, timeout=1);", "%%ddp 2 --devices cpu --timeout 1\njob()"])
 @pytest.mark.anywhere
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch cannot change the timeout of a gloo group")
 def test_breakpoint_on_one_rank_while_the_other_waits_past_its_timeout(nb, way):
     nb.run("""
         def job():

@@ -4,7 +4,9 @@ import html
 import re
 
 import pytest
+import torch
 
+HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 WAYS = pytest.mark.parametrize("way", ["launch(job, nprocs=3)", "%%ddp 3 --devices cpu\njob()"], ids=["launch", "cell"])
 
 
@@ -35,7 +37,7 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
         "rank 1 is at line 6",
         "rank 2 is at line 8",
         "rank 3 is at line 10, in C code that holds the GIL",
-        "rank 4 waits in all_reduce at line 12",
+        f"rank 4 {'waits in all_reduce' if HAS_RECORDER else 'is'} at line 12",
     ]
     live = nb.finish(cell).pages[:-1]
     assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]

@@ -143,9 +143,10 @@ def test_no_rank_comes_from_a_host_that_a_library_has_spoiled(new_kernel, tmp_pa
 @pytest.mark.forked
 def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     def spares():
-        return {each.pid: each for each in set(nb.descendants(spares=True)) - set(nb.descendants() + nb.hosts())}
+        others = set(nb.descendants() + nb.hosts())  # first, since a rank may be on its way out
+        return {each.pid: each for each in set(nb.descendants(spares=True)) - others}
 
-    nb.run("launch(print, nprocs=3)")
+    nb.run("launch(print, nprocs=3), launch(print, nprocs=3)")  # what the first imported gets the spares replaced
     waiting = wait_until(lambda: len(found := spares()) >= 3 and found)
     nb.run("os.environ['LATE'] = 'yes'; os.mkdir('inner'); os.chdir('inner'); torch.set_default_dtype(torch.half)")
     job = "lambda: (os.getpid(), os.environ['LATE'], os.getcwd()[-5:], torch.ones(1).element_size())"

@@ -1,6 +1,9 @@
 """Ordinary notebook code runs on the ranks unchanged."""
 
 import pytest
+import torch
+
+TORCHSCRIPT = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 
 
 def test_ranks_have_torchruns_variables_and_the_notebooks_surroundings(nb, tmp_path):
@@ -60,8 +63,9 @@ def test_torch_settings_made_in_the_notebook(new_kernel):
         assert run.value == settings() and run.output() == ""
         assert all(new != old for new, old in zip(run.value, defaults))
 
-        torch.backends.cudnn.conv.fp32_precision = "tf32"  # after which torch refuses to read allow_tf32
-        assert launch(lambda: torch.backends.cudnn.conv.fp32_precision).value == "tf32"
+        if hasattr(cudnn, "conv"):
+            torch.backends.cudnn.conv.fp32_precision = "tf32"  # after which torch refuses to read allow_tf32
+            assert launch(lambda: torch.backends.cudnn.conv.fp32_precision).value == "tf32"
     """)
 
 
@@ -114,10 +118,20 @@ def test_torch_save_and_load_of_a_whole_notebook_model(trainer):
     """)
 
 
-def test_code_that_needs_its_own_source(trainer):
-    trainer.run("""
+def test_code_that_needs_its_own_source(nb):
+    nb.run("""
         import inspect
 
+        def double(x):
+            return 2 * x
+
+        assert launch(lambda: inspect.getsource(double)).value == inspect.getsource(double)
+    """)
+
+
+@TORCHSCRIPT
+def test_torchscript(trainer):
+    trainer.run("""
         def double(x: torch.Tensor) -> torch.Tensor:
             return 2 * x
 
@@ -131,9 +145,8 @@ def test_code_that_needs_its_own_source(trainer):
         def job():
             assert torch.equal(torch.jit.script(model)(X), model(X))
             assert torch.equal(halve(X), X / 2) and torch.equal(torch.jit.script(both)(X), X + 1)
-            return inspect.getsource(double)
 
-        assert launch(job).value == inspect.getsource(double)
+        launch(job)
     """)
 
 
@@ -153,9 +166,9 @@ def test_sets_have_one_order_on_all_ranks(nb):
         "nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(6, 4)), nn.Linear(4, 1))",
         "nn.Sequential(nn.utils.weight_norm(nn.Linear(6, 4)), nn.Linear(4, 1))",
         "nn.Sequential(prune.l1_unstructured(nn.Linear(6, 4), 'weight', 0.5), nn.Linear(4, 1))",
-        "torch.jit.script(Net())",
-        "torch.jit.trace(Net(), X)",
-        "nn.Sequential(torch.jit.script(nn.Linear(6, 4)), nn.Linear(4, 1))",
+        pytest.param("torch.jit.script(Net())", marks=TORCHSCRIPT),
+        pytest.param("torch.jit.trace(Net(), X)", marks=TORCHSCRIPT),
+        pytest.param("nn.Sequential(torch.jit.script(nn.Linear(6, 4)), nn.Linear(4, 1))", marks=TORCHSCRIPT),
         "torch.fx.symbolic_trace(Net())",
         "torch.compile(Net(), backend='aot_eager')",
         "nn.DataParallel(Net())",

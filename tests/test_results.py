@@ -1,6 +1,7 @@
 """What comes back: in place, whole or not at all."""
 
 import pytest
+from kernels import FSDP_ON_CPU
 
 
 @pytest.mark.anywhere
@@ -217,6 +218,7 @@ def test_lazy_layers_and_compilation_in_the_ranks(nb):
     """)
 
 
+@FSDP_ON_CPU
 def test_fully_shard_is_undone(trainer):
     cell = trainer.run("""
         alone, weight = copy.deepcopy(model), model.body.weight

@@ -1,6 +1,7 @@
 """Training code that works under torchrun works unchanged, and its weights come back."""
 
 import pytest
+from kernels import FSDP_ON_CPU
 
 # `fit` gives any number of ranks the same global batches, so one process in the kernel is the reference.
 REFERENCE = """
@@ -48,7 +49,7 @@ SHARDED = {
 }
 
 
-@pytest.mark.parametrize("kind", SHARDED)
+@pytest.mark.parametrize("kind", [pytest.param("fsdp", marks=FSDP_ON_CPU), "zero"])
 @WAYS
 @pytest.mark.slow
 def test_sharded_training_comes_back_whole_and_resumes(trainer, kind, way):

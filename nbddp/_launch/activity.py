@@ -95,9 +95,10 @@ class RankView:
             return False
         if self.inspection.pending is not None:
             return not self.inspection.pending.keys().isdisjoint(groups)
-        if not self.inspection.counts_sends:
-            return True
-        return places.collective(self.stack) not in (None, places.BACKWARD, *_NEEDS_A_PEER)
+        own, sends = self.pulse.collectives, self.inspection.sends
+        return other.pulse is not None and any(
+            own[group] - sends.get(group, 0) > other.pulse.collectives[group] for group in groups
+        )
 
     def is_ahead_of(self, other: RankView) -> list[str]:
         """The groups in which it has begun a collective that the other has not."""

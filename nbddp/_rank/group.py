@@ -6,6 +6,7 @@ import contextlib
 import os
 import pickle
 import threading
+from collections import Counter
 from datetime import timedelta
 from typing import Any
 
@@ -33,6 +34,7 @@ class World:
         self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
         self._generation = 0
         self._counts: dict[str, int] = {}
+        self._sends: Counter[str] = Counter()
         self._patient = False
         self.connections = sockets.Connections()
         # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
@@ -70,12 +72,19 @@ class World:
         for group in _groups():
             if (count := internals.find(group, "_get_sequence_number_for_group")) is not None:
                 with contextlib.suppress(RuntimeError):  # a backend that does not count
-                    counts[f"{self._generation}/{group.group_name}"] = count()
+                    counts[self._key(group.group_name)] = count()
         return dict(counts)
+
+    def note_send(self, group: dist.ProcessGroup) -> None:
+        """Or a receive. gloo counts both as collectives, although the other ranks have no part in them."""
+        self._sends[self._key(group.group_name)] += 1
+
+    def _key(self, group_name: str) -> str:
+        return f"{self._generation}/{group_name}"
 
     def inspect(self) -> messages.Inspection:
         """Any thread may ask."""
-        return messages.Inspection(self._pending(), counts_sends=self.backend != "nccl")
+        return messages.Inspection(self._pending(), {} if self.backend == "nccl" else dict(self._sends))
 
     def _pending(self) -> dict[str, str] | None:
         """The oldest collective in each group that has not ended, if the flight recorder tells."""
@@ -85,7 +94,7 @@ class World:
         with contextlib.suppress(TypeError, LookupError, RuntimeError):  # no such function, or another form of it
             entries = pickle.loads(_flight_record(on_nccl))["entries"]
             pending = {
-                f"{self._generation}/{entry['process_group'][0]}": entry["profiling_name"].partition(":")[2].strip("_")
+                self._key(entry["process_group"][0]): entry["profiling_name"].partition(":")[2].strip("_")
                 for entry in reversed(entries)
                 if not entry.get("retired") and entry.get("state") != "completed"
             }

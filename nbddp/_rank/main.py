@@ -112,7 +112,7 @@ class _Rank:
                     if unblock and self._world is not None:
                         self._world.unblock()
                 case messages.Inspect():
-                    self._link.send(messages.Inspection(None) if self._world is None else self._world.inspect())
+                    self._link.send(messages.Inspection(None, {}) if self._world is None else self._world.inspect())
                 case messages.Answer():
                     self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
                 case messages.RunCell():

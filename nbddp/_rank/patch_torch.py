@@ -20,7 +20,7 @@ from torch.utils.data import DistributedSampler, dataloader
 from nbddp._rank import ddp
 from nbddp._rank.group import World
 from nbddp._rank.loop import Loop
-from nbddp._rank.patching import after
+from nbddp._rank.patching import after, before
 from nbddp._transfer import internals, workers
 
 _init = dist.init_process_group
@@ -33,6 +33,7 @@ def install(world: World, loop: Loop) -> None:
     _patch_process_group(world)
     _patch_ddp()
     _patch_new_group(world)
+    _patch_sends(world)
     _patch_training(loop)
     _patch_loader_workers()
 
@@ -105,6 +106,12 @@ def _patch_new_group(world: World) -> None:
 
     for module in (dist, distributed_c10d):
         vars(module).update(new_group=noting_new_group)
+
+
+def _patch_sends(world: World) -> None:
+    """Without a flight recorder, only its counts show that a rank is stranded, and sends would falsify them."""
+    for name in ("send", "recv", "recv_anysource"):
+        before(dist.ProcessGroup, name, lambda group, *_, **__: world.note_send(group))
 
 
 def _patch_training(loop: Loop) -> None:

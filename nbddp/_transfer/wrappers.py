@@ -140,11 +140,12 @@ def compile_options(obj: Any) -> tuple[Any, bool, bool | None] | None:
         return None
     if isinstance(context, _of_dynamo("DisableContext")):
         return None, False, None
-    backend = getattr(context, "callback", None)
+    backend, fullgraph = getattr(context, "callback", None), bool(getattr(context, "fullgraph", False))
     for link in ("_torchdynamo_orig_backend", "_torchdynamo_orig_callable"):
         while hasattr(backend, link):
+            fullgraph |= bool(internals.find(backend, "_one_graph"))  # where older torch keeps it
             backend = getattr(backend, link)
-    return backend or "inductor", bool(getattr(context, "fullgraph", False)), internals.find(context, "_dynamic")
+    return backend or "inductor", fullgraph, internals.find(context, "_dynamic")
 
 
 def reduce_compiled(obj: Any) -> tuple[Any, ...] | None:

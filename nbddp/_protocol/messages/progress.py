@@ -91,7 +91,7 @@ class Pulse:
 @dataclass
 class Inspection:
     pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
-    counts_sends: bool = True  # as collectives, which gloo does
+    sends: dict[str, int]  # by process group, how many of its counted collectives were only sends or receives
 
 
 @dataclass
