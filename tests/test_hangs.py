@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-HAS_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
+HAS_RECORDER = torch.__version__ >= "2.10"  # for gloo, and on by default
 WAYS = pytest.mark.parametrize("way", ["launch(job, nprocs=3)", "%%ddp 3 --devices cpu\njob()"], ids=["launch", "cell"])
 
 

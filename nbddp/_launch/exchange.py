@@ -101,7 +101,9 @@ class Exchange:
                 stopping = Stopping.after_failure(supervisor, stopping)
             if self._interrupts.count > 1:
                 raise RanksLost(error or Interrupted("The ranks were killed at the second interrupt."))
-            if error is not None and supervisor.failures.any_fatal():
+            if error is not None and (fatal := supervisor.failures.fatal()) is not None:
+                if fatal.rank != self._blamed:
+                    supervisor.watcher.note(f"Then {supervisor.failures.log_text(fatal)}")
                 raise RanksLost(error)
             if over and stopping is None:
                 return None, False

@@ -45,8 +45,9 @@ class Failures:
     def clear(self) -> None:
         self._all.clear()
 
-    def any_fatal(self) -> bool:
-        return any(getattr(failure.message, "fatal", True) for failure in self._all)
+    def fatal(self) -> Reply | None:
+        """One after which its rank cannot go on."""
+        return next((failure for failure in self._all if getattr(failure.message, "fatal", True)), None)
 
     def lost_a_connection(self) -> bool:
         return any(getattr(failure.message, "from_peer", False) for failure in self._all)

@@ -7,6 +7,7 @@ import os
 import pickle
 import threading
 from collections import Counter
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -59,12 +60,16 @@ class World:
         if backend == "nccl" and options.get("device_id") is None and context.current.device.type == "cuda":
             options["device_id"] = context.current.device
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
-        with self.noting_connections(backend):
+        with self.making_a_group(backend):
             _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
-    def noting_connections(self, backend: object) -> contextlib.AbstractContextManager[None]:
-        """Around the making of a group. NCCL closes its own sockets when it is aborted."""
-        return contextlib.nullcontext() if str(backend).lower() == "nccl" else self.connections.noting()
+    @contextlib.contextmanager
+    def making_a_group(self, backend: object) -> Iterator[None]:
+        with contextlib.ExitStack() as over_gloo:
+            if str(backend).lower() != "nccl":  # which closes its own sockets when it is aborted
+                over_gloo.enter_context(self.connections.noting())
+                over_gloo.enter_context(sockets.without_greeting())
+            yield
 
     def collectives(self) -> dict[str, int]:
         """How many collectives this rank has begun, in each group. Any thread may ask."""

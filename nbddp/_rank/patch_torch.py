@@ -97,7 +97,7 @@ def _patch_new_group(world: World) -> None:
     def noting_new_group(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(new_group).bind(*args, **kwargs).arguments
         backend, default = str(given.get("backend") or world.backend).lower(), dist.group.WORLD
-        with world.noting_connections(backend), contextlib.ExitStack() as afterwards:
+        with world.making_a_group(backend), contextlib.ExitStack() as afterwards:
             # Given a `device_id`, torch splits the default communicator. In these cases only some ranks would.
             if default is not None and ("nccl" not in backend or given.get("use_local_synchronization")):
                 afterwards.callback(setattr, default, "bound_device_id", default.bound_device_id)

@@ -1,4 +1,4 @@
-"""What torch's transports do not offer: to close their connections, and to leave DNS alone."""
+"""What torch's transports do not offer: to close their connections, to connect in silence, and to leave DNS alone."""
 
 from __future__ import annotations
 
@@ -8,8 +8,13 @@ import os
 import re
 import socket
 import stat
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import torch
+
+_GREETS = "2.7" <= torch.__version__ < "2.13"
 
 
 class Connections:
@@ -45,6 +50,22 @@ def _sockets() -> set[tuple[int, int]]:
             if stat.S_ISSOCK(status.st_mode):
                 found.add((int(name), status.st_ino))
     return found
+
+
+@contextlib.contextmanager
+def without_greeting() -> Iterator[None]:
+    """The gloo of some releases prints a line for each new group, from C++. Whatever else is printed comes after."""
+    if not _GREETS:
+        yield
+        return
+    with tempfile.TemporaryFile() as held, open(os.dup(1), "wb") as stdout:
+        os.dup2(held.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(stdout.fileno(), 1)
+            held.seek(0)
+            stdout.write(re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", held.read()))
 
 
 @contextlib.contextmanager
