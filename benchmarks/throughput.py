@@ -1,7 +1,7 @@
 """What a bar, `log` and nbddp's own watching cost a training loop, beside a silent one under torchrun.
 
-A shared machine's speed drifts by a fifth within seconds, which would hide the cost. So both jobs run at once, and take
-turns of one second, in which the other's processes are suspended.
+A shared machine's speed drifts by a fifth within seconds, which would hide the cost. So all jobs run at once, and take
+turns of one second, in which the others' processes are suspended.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import time
 import psutil
 from kernel import COMMON, Kernel, main, report, verdict
 
-TURN, TURNS, JOBS = 1.0, 15, 4
+TURN, TURNS, JOBS = 1.0, 10, 4
 
 # Rank 0 writes its steps and the time into a file, in which the benchmark says at which step to end.
 LOOP = """
@@ -42,6 +42,12 @@ NBDDP = """
 import nbddp
 from tqdm.auto import tqdm
 def train(work): loop(nbddp.prepare(model), work, tqdm, nbddp.log)
+"""
+# nbddp schedules gloo's threads so, which hides the cost of the rest. With it, torchrun is the floor.
+TUNING = """
+for thread in os.listdir("/proc/self/task"):
+    if "gloo" in open(f"/proc/self/task/{thread}/comm").read():
+        os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
 """
 PRODUCT = """
 import timeit
@@ -88,37 +94,45 @@ class Job:
         self._cell.join()
 
 
-def measure(ours: Kernel, peer: Kernel, work: int, jobs: int) -> list[tuple[float, float]]:
-    script, turns = f"{LOOP}\nloop(torch.nn.parallel.DistributedDataParallel(model), {work})", []
+Turn = tuple[float, float, float]  # seconds per step: nbddp's, torchrun's and the floor's
+
+
+def measure(ours: Kernel, peer: Kernel, floor: Kernel, work: int, jobs: int) -> list[Turn]:
+    def script(tuning: str) -> str:
+        return f"{LOOP}\nnet = torch.nn.parallel.DistributedDataParallel(model)\n{tuning}\nloop(net, {work})"
+
+    turns = []
     for _ in range(jobs):
         with (
-            contextlib.closing(Job(peer, peer.torchrun(script))) as theirs,
+            contextlib.closing(Job(peer, peer.torchrun(script("")))) as theirs,
+            contextlib.closing(Job(floor, floor.torchrun(script(TUNING)))) as tuned,
             contextlib.closing(Job(ours, f"run = nbddp.notebook_launch(train, [{work}], 2)")) as own,
         ):
-            turns += [(own.turn(), theirs.turn()) for _ in range(TURNS)]
+            turns += [(own.turn(), theirs.turn(), tuned.turn()) for _ in range(TURNS)]
     return turns
 
 
-def show(title: str, turns: list[tuple[float, float]]) -> float:
+def show(title: str, turns: list[Turn]) -> None:
     print(f"\n{title} (median and quartiles of {len(turns)} turns each)")
     columns = {
-        "nbddp, with a bar and log, ms": [own * 1000 for own, _ in turns],
-        "torchrun, silent, ms": [theirs * 1000 for _, theirs in turns],
-        "cost per step, microseconds": [(own - theirs) * 1e6 for own, theirs in turns],
+        "nbddp, with a bar and log, ms": [own * 1000 for own, _, _ in turns],
+        "torchrun, silent, ms": [theirs * 1000 for _, theirs, _ in turns],
+        "the same with nbddp's scheduling of gloo, ms": [tuned * 1000 for _, _, tuned in turns],
+        "cost per step beyond that, microseconds": [(own - tuned) * 1e6 for own, _, tuned in turns],
     }
     for name, values in columns.items():
         low, median, high = statistics.quantiles(values, n=4)
         report(name, f"{median:9.2f}      ({low:.2f} to {high:.2f})")
-    return statistics.median(theirs / own for own, theirs in turns)
 
 
 def steps() -> None:
-    with Kernel(COMMON + LOOP + NBDDP) as ours, Kernel("") as peer:
-        show("An empty step", empty := measure(ours, peer, 0, 1))
-        left = 0.010 - statistics.median(theirs for _, theirs in empty)
+    with Kernel(COMMON + LOOP + NBDDP) as ours, Kernel("") as peer, Kernel("") as floor:
+        show("An empty step", empty := measure(ours, peer, floor, 0, 1))
+        left = 0.010 - statistics.median(theirs for _, theirs, _ in empty)
         work = round(left / ours.number(PRODUCT))
-        ratio = show("A step of about 10 ms", measure(ours, peer, work, JOBS))
-    verdict("steps per second, nbddp / torchrun", ratio, 0.98, at_least=True)
+        show("A step of about 10 ms", turns := measure(ours, peer, floor, work, JOBS))
+    report("steps per second, nbddp / torchrun so scheduled", f"{statistics.median(t[2] / t[0] for t in turns):9.3f}")
+    verdict("steps per second, nbddp / torchrun", statistics.median(t[1] / t[0] for t in turns), 0.98, at_least=True)
 
 
 if __name__ == "__main__":

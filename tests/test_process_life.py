@@ -63,3 +63,15 @@ def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new
     kernel.run("os.environ['TORCH_CPP_LOG_LEVEL'] = 'ERROR'\nlaunch(int)")  # which takes a new host
     (second,) = kernel.temp.glob("hosts*")
     assert second != first
+
+
+def test_gloos_threads_do_not_preempt_and_the_jobs_own_are_as_ever(nb):
+    nb.run("""
+        def policies():
+            dist.barrier(), dist.barrier(dist.new_group([0, 1]))
+            names = {int(id): open(f"/proc/self/task/{id}/comm").read() for id in os.listdir("/proc/self/task")}
+            readers = {os.sched_getscheduler(id) for id, name in names.items() if name.startswith("gloo_tcp")}
+            return readers, os.sched_getscheduler(0)
+
+        assert launch(policies).value == ({os.SCHED_BATCH}, os.SCHED_OTHER)
+    """)

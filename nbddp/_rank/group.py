@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from nbddp._protocol import messages
-from nbddp._rank import context, sockets
+from nbddp._rank import context, transports
 from nbddp._transfer import internals
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
@@ -37,7 +37,7 @@ class World:
         self._counts: dict[str, int] = {}
         self._sends: Counter[str] = Counter()
         self._patient = False
-        self.connections = sockets.Connections()
+        self.connections = transports.Connections()
         # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
         self._store = dist.TCPStore(
             os.environ["MASTER_ADDR"],
@@ -68,7 +68,9 @@ class World:
         with contextlib.ExitStack() as over_gloo:
             if str(backend).lower() != "nccl":  # which closes its own sockets when it is aborted
                 over_gloo.enter_context(self.connections.noting())
-                over_gloo.enter_context(sockets.without_greeting())
+                over_gloo.enter_context(transports.without_greeting())
+            if str(backend).lower() == "gloo":
+                over_gloo.enter_context(transports.without_preemption())
             yield
 
     def collectives(self) -> dict[str, int]:

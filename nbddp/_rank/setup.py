@@ -27,7 +27,7 @@ from nbddp._rank import (
     patch_tqdm,
     patch_transformers,
     rich_output,
-    sockets,
+    transports,
 )
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
@@ -68,7 +68,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     patch_prompts.install(link, loop)
     for framework in (patch_accelerate, patch_lightning, patch_transformers):
         framework.install(link)
-    with sockets.without_dns(os.environ["MASTER_ADDR"]):
+    with transports.without_dns(os.environ["MASTER_ADDR"]):
         world = group.World(setup, listener_fd)
         world.start()
     patch_torch.install(world, loop)

@@ -1,4 +1,4 @@
-"""What torch's transports do not offer: to close their connections, to connect in silence, and to leave DNS alone."""
+"""What torch's transports do not offer: to close their connections, to share a core, to be quiet, and to skip DNS."""
 
 from __future__ import annotations
 
@@ -50,6 +50,21 @@ def _sockets() -> set[tuple[int, int]]:
             if stat.S_ISSOCK(status.st_mode):
                 found.add((int(name), status.st_ino))
     return found
+
+
+@contextlib.contextmanager
+def without_preemption() -> Iterator[None]:
+    """Threads that are started in here do not push another off its core when they wake.
+
+    gloo's reader would preempt the very thread whose lock it needs, and then spin until its time slice is over.
+    Where the ranks fill the cores, that costs milliseconds a step.
+    """
+    with contextlib.ExitStack() as afterwards:
+        with contextlib.suppress(AttributeError, OSError):  # not Linux, or a sandbox
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                afterwards.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 @contextlib.contextmanager
