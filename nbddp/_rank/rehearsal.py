@@ -11,7 +11,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from nbddp._rank import ddp, sockets, usage
+from nbddp._rank import ddp, transports, usage
 from nbddp._transfer import code, parcel, settings
 from nbddp._transfer.mirror import Mirror
 
@@ -47,5 +47,5 @@ def _rehearse_set_up() -> None:
     for function in (dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__):
         inspect.signature(function)
     settings.read()
-    with sockets.without_dns("127.0.0.1"):
+    with transports.without_dns("127.0.0.1"):
         usage.now()
