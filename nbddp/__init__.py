@@ -78,7 +78,8 @@ if not _typing.TYPE_CHECKING:
             if name in names:
                 globals()[name] = getattr(_importlib.import_module(f"nbddp.{home}"), name)
                 return globals()[name]
-        raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
+        hint = ". Did you mean notebook_launch?" * ("launch" in name.lower())
+        raise AttributeError(f"module 'nbddp' has no attribute {name!r}{hint}")
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

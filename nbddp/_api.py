@@ -2,20 +2,39 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, ParamSpec
 
 from nbddp._cluster.ray_cluster import RayCluster
-from nbddp._launch import options, tracebacks
+from nbddp._launch import arguments, options, tracebacks
 from nbddp._launch.launch import launch
 from nbddp._launch.run import Run
 from nbddp._notebook import display as displays
 
 Display = Literal["auto", "widget", "html", "text", "none"]
+_P = ParamSpec("_P")
 
 
+def _with_clear_errors(function: Callable[_P, Run]) -> Callable[_P, Run]:
+    known = list(inspect.signature(function).parameters)
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **given: _P.kwargs) -> Run:
+        try:
+            arguments.check_keywords(function.__name__, given, known)
+            return function(*args, **given)
+        except BaseException as error:
+            tracebacks.hide_own_frames(error)
+            raise
+
+    return checked
+
+
+@_with_clear_errors
 def notebook_launch(
     fn: Callable[..., Any],
     args: Sequence[Any] = (),
@@ -59,13 +78,10 @@ def notebook_launch(
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
     cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
     """
-    try:
-        return _launch(False, **locals())
-    except BaseException as error:
-        tracebacks.hide_own_frames(error)
-        raise
+    return _launch(False, **locals())
 
 
+@_with_clear_errors
 def spawn(
     fn: Callable[..., Any],
     args: Sequence[Any] = (),
@@ -88,11 +104,7 @@ def spawn(
     cluster: RayCluster | None = None,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
-    try:
-        return _launch(True, **locals())
-    except BaseException as error:
-        tracebacks.hide_own_frames(error)
-        raise
+    return _launch(True, **locals())
 
 
 def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> Run:

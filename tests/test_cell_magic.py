@@ -77,6 +77,10 @@ def test_a_bad_option_gets_a_usage_message(nb, cell):
     assert "UsageError" in done.stderr and "usage: %" in done.stderr and not nb.ranks()
 
 
+def test_below_a_comment_it_says_where_it_belongs(nb):
+    assert "must be the cell's first line" in nb.finish(nb.start("# train\n%%ddp 2\npass")).stderr
+
+
 def test_help(nb):
     help_text = nb.value("get_ipython().object_inspect_text('%%ddp', 0)")
     assert "--fresh" in help_text and "%ddp pull" in help_text

@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+
+# As accelerate, torch.multiprocessing and torchrun call them.
+_ELSEWHERE = {"function": "fn", **dict.fromkeys(["num_processes", "world_size", "nproc_per_node", "gpus"], "nprocs")}
+_UNNEEDED = ("use_port", "master_addr", "master_port", "start_method", "daemon", "join")
 
 
 def name_of(fn: Any) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", None)
     return name if isinstance(name, str) else type(fn).__name__
+
+
+def check_keywords(launcher: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name in known:
+            continue
+        if name in _UNNEEDED:
+            advice = "It is not needed, so leave it out."
+        elif meant := _ELSEWHERE.get(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.8)), None):
+            advice = f"Did you mean {meant}?"
+        else:
+            advice = f"To pass it to your function, write kwargs={{{name!r}: ...}}."
+        raise TypeError(f"{launcher} has no option {name!r}. {advice}")
 
 
 def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str, Any]:

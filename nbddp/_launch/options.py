@@ -197,7 +197,10 @@ def _gpus(devices: Any, nprocs: int | None, visible: int) -> tuple[int, ...] | N
             )
         return tuple(range(nprocs or visible)) if visible else None
     if isinstance(devices, (str, bytes)) or not isinstance(devices, Sequence) or not all(map(_is_whole, devices)):
-        raise TypeError(f'devices must be "cpu" or a list of GPU indices, such as [0, 1], not {devices!r}.')
+        raise TypeError(
+            f'devices must be "cpu" or a list of GPU indices, such as [0, 1], not {devices!r}. '
+            "Without it, the ranks take the first nprocs GPUs."
+        )
     if not devices:
         raise ValueError('devices is empty. List GPU indices, such as [0, 1], or use devices="cpu".')
     for index in devices:

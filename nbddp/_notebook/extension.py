@@ -59,10 +59,18 @@ def ddp(line: str, cell: str | None = None) -> Any:
     return None
 
 
+def _misplaced(_: str) -> None:
+    """%%ddp works only on a cell's first line."""
+    from IPython.core.error import UsageError
+
+    raise UsageError("%%ddp must be the cell's first line. Move what is above it, comments too, below it.")
+
+
 def load(shell: Any) -> None:
     if _after_cell in shell.events.callbacks["post_run_cell"] or "NBDDP_RANK_OF" in os.environ:
         return
     shell.register_magic_function(ddp, "line_cell")
+    shell.register_magic_function(_misplaced, "line", "%ddp")  # which is how IPython reads %%ddp on a later line
     shell.events.register("post_run_cell", _after_cell)
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":

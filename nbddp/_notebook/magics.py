@@ -31,6 +31,13 @@ class _Parser(argparse.ArgumentParser):
         return self.parse_args(words)
 
 
+def _count(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be the number of ranks, as in %%ddp 4, not {text!r}") from None
+
+
 def _numbers_or(word: str) -> Any:
     def parse(text: str) -> Any:
         parts = text.strip("[]").split(",")
@@ -42,7 +49,7 @@ def _numbers_or(word: str) -> Any:
 
 
 _CELL = _Parser(prog="%%ddp")
-_CELL.add_argument("nprocs", nargs="?", type=int)
+_CELL.add_argument("nprocs", nargs="?", type=_count, metavar="N")
 _CELL.add_argument("--devices", type=_numbers_or("cpu"), metavar="cpu|0,1")
 _CELL.add_argument("--ranks", type=_numbers_or("all"), default=[0], metavar="all|0,2")
 _CELL.add_argument("--fresh", action="store_true")
