@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 
 from nbddp._launch import places
 from nbddp._protocol import messages
+from nbddp._protocol.start_method import uses_exec
 
-NOTICE_AFTER = 5.0  # seconds without progress on any rank
-
+_NOTICE_AFTER = 5.0  # seconds without progress on any rank
+_IMPORT_TIME = 60.0  # for ranks that are not forked, and import torch before their first pulse
 _SILENT_AFTER = 3.0
 _SUSPECT_AFTER = 0.3
 _INSPECT_EVERY = 2.0
@@ -111,7 +112,7 @@ class RankView:
 def to_inspect(views: Sequence[RankView]) -> list[int]:
     """The ranks to ask what they wait for. Their answer costs them milliseconds, so only those that stand still."""
     now, due = time.monotonic(), []
-    stalled = still_for(views) > NOTICE_AFTER - 1
+    stalled = still_for(views) > _NOTICE_AFTER - 1
     for rank, view in enumerate(views):
         if view.state == "running" and now > view.inspected + _INSPECT_EVERY:
             left_alone = any(view.is_ahead_of(other) for other in views if not other.is_running or other.awaits_all)
@@ -123,6 +124,12 @@ def to_inspect(views: Sequence[RankView]) -> list[int]:
 
 def still_for(views: Sequence[RankView]) -> float:
     return time.monotonic() - max(view.moved for view in views)
+
+
+def seem_to_hang(views: Sequence[RankView]) -> bool:
+    importing = uses_exec() and any(view.pulse is None for view in views)
+    patience = _IMPORT_TIME if importing else _NOTICE_AFTER
+    return still_for(views) > patience and any(view.is_running for view in views)
 
 
 def stranded(views: Sequence[RankView]) -> tuple[int, int] | None:

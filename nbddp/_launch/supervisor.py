@@ -153,8 +153,7 @@ class Supervisor:
     def _watch_for_a_hang(self) -> None:
         views = self.state.ranks
         self.send(messages.Inspect(), activity.to_inspect(views))
-        still = activity.still_for(views)
-        hangs = still > activity.NOTICE_AFTER and any(view.is_running for view in views)
+        still, hangs = activity.still_for(views), activity.seem_to_hang(views)
         self.state.hang = f"No progress for {still:.0f} s: {activity.whereabouts(views)}." if hangs else None
 
     def replies(self, kind: type) -> dict[int, Reply]:
