@@ -121,3 +121,12 @@ def test_where_collectives_are_queued_the_replicas_follow_the_rank_that_is_least
     finally:
         trainer.run("RunState.queues_collectives = False")
     trainer.run("assert same(before, snapshot(model)); assert_close(opt.state_dict()['state'], moments['state'])")
+
+
+def test_an_interrupt_that_lands_as_the_cell_is_ending(nb):
+    nb.run(f"{DDP}import ctypes, functools, operator\nmine = nbddp.rank()")
+    # No Python code runs between the sleep, which the signal cuts short, and the error.
+    ends_in_c = "list(map(operator.call, [functools.partial(ctypes.CDLL(None).sleep, 60), {}.popitem]))"
+    for _ in range(2):
+        assert nb.fail(f"{DDP}{ends_in_c} if mine else tpyo", "NameError").notes == []
+    nb.run(f"{DDP}assert mine == nbddp.rank()")

@@ -25,7 +25,7 @@ class Interrupter:
         signal.signal(signal.SIGINT, self._on_signal)  # anew, since the last job may have set its own
         try:
             self._in_job = True
-            self._on_signal(signal.SIGINT, None)
+            self._signal()
             yield
         finally:
             self._in_job = False
@@ -42,11 +42,18 @@ class Interrupter:
     def _on_signal(self, _: int, frame: types.FrameType | None) -> None:
         if not self._wanted or not self._in_job:
             return
-        if _is_uninterruptible(frame):
+        if _is_at_the_jobs_edge(frame) or _is_uninterruptible(frame):
             threading.Timer(_AGAIN_AFTER, self._signal).start()
             return
         self._wanted, self.struck = False, True
         raise KeyboardInterrupt
+
+
+def _is_at_the_jobs_edge(frame: types.FrameType | None) -> bool:
+    """An exception on the way into or out of the job's `with` block would skip the block's clean-up."""
+    if frame is not None and frame.f_code.co_qualname.startswith("_GeneratorContextManager.__e"):
+        return frame.f_back is not None and frame.f_back.f_globals.get("__package__") == __package__
+    return frame is not None and frame.f_code.co_qualname == "Loop.job"
 
 
 def _is_uninterruptible(frame: types.FrameType | None) -> bool:
