@@ -41,7 +41,7 @@ test-cuda-build:
 
 # As macOS starts ranks. Every launch imports torch, so this is slow.
 test-exec: $(VENV)/has-test-$(TORCH)
-	NBDDP_START_METHOD=exec $(BIN)/pytest --timeout 900 $(ARGS)
+	NBDDP_START_METHOD=exec TEST_CELL_TIMEOUT=900 $(BIN)/pytest --timeout 1800 $(ARGS)
 
 # The ends and the middle of the range in pyproject.toml. Each installs a CUDA build of torch, of several GB.
 test-versions: test-oldest test-middle test-newest

@@ -66,14 +66,14 @@ def test_modules_travel_and_paths_and_secrets_do_not(nb):
 
 def test_the_payload_is_stored_once_and_is_on_each_node_once(nb):
     nb.run("""
-        import ray
+        import pickle, ray
         data, puts, put = torch.arange(1 << 22), [], ray.put
 
         def job():
             with open("/proc/self/maps") as maps:
                 return int(data[-1]), {line.split()[4] for line in maps if "memfd:nbddp" in line}
 
-        ray.put = lambda value: puts.append(memoryview(value).nbytes) or put(value)
+        ray.put = lambda value: puts.append(len(pickle.dumps(value, 5))) or put(value)
         run = launch(job, nprocs=4)
         ray.put = put
         assert len(puts) == 1 and puts[0] > data.nbytes and {last for last, _ in run.rank_values} == {(1 << 22) - 1}

@@ -42,7 +42,7 @@ class Quiet:
         self._state = state
         self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
-        self._phase_drawn = ""
+        self._phase_drawn, self._steady_since = "", state.started
         self._hang_said = False
         self._has_front_end = shell.has_front_end()
         self._cell = shell.Cell()
@@ -55,16 +55,17 @@ class Quiet:
         at_once = (bool(state.bars) or state.control is not None) and not self._drawn and self.every < math.inf
         at_once |= self._drawn and self._phase_drawn != state.phase and self.every < _TEXT_EVERY
         if (now >= self._due or at_once) and state.status == "running":
-            self._due, self._drawn = now + self._pause(), True
-            self._phase_drawn = state.phase
+            if self._phase_drawn != state.phase or any(view.state == "starting" for view in state.ranks):
+                self._phase_drawn, self._steady_since = state.phase, now
+            self._due, self._drawn = now + self._pause(now - self._steady_since), True
             self._draw()
         self._say_hang()
         if not self._has_front_end:  # a kernel flushes a few times a second by itself
             self._console.flush()
 
-    def _pause(self) -> float:
+    def _pause(self, lasted: float) -> float:
         """Ranks on the CPU take every core, so each drawing is time taken from training."""
-        eased = min(_SLOWEST, self._state.elapsed / 10) if self._state.gpus is None else 0.0
+        eased = min(_SLOWEST, lasted / 10) if self._state.gpus is None else 0.0
         return max(self.every, eased)
 
     def _say_hang(self) -> None:
