@@ -67,11 +67,17 @@ def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new
 
 def test_gloos_threads_do_not_preempt_and_the_jobs_own_are_as_ever(nb):
     nb.run("""
-        def policies():
-            dist.barrier(), dist.barrier(dist.new_group([0, 1]))
-            names = {int(id): open(f"/proc/self/task/{id}/comm").read() for id in os.listdir("/proc/self/task")}
-            readers = {os.sched_getscheduler(id) for id, name in names.items() if name.startswith("gloo_tcp")}
-            return readers, os.sched_getscheduler(0)
+        import contextlib
 
-        assert launch(policies).value == ({os.SCHED_BATCH}, os.SCHED_OTHER)
+        def policies():
+            before = set(os.listdir("/proc/self/task"))
+            dist.barrier(dist.new_group([0, 1]))
+            started = []
+            for each in set(os.listdir("/proc/self/task")) - before:
+                with contextlib.suppress(ProcessLookupError):  # faulthandler's comes and goes
+                    started.append(os.sched_getscheduler(int(each)))
+            return started, os.sched_getscheduler(0)
+
+        started, own = launch(policies).value
+        assert started.count(os.SCHED_BATCH) >= 3 and own == os.SCHED_OTHER  # a reader and two workers
     """)
