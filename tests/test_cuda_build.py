@@ -57,7 +57,7 @@ def test_the_driver_is_never_started(new_kernel, stub, nvml):
 def test_a_library_that_starts_the_driver_is_not_preloaded(new_kernel, stub, tmp_path):
     env, starters = stub
     packages = tmp_path / "site-packages"
-    packages.mkdir()
+    (packages / "__pycache__").mkdir(parents=True)  # made later, it would look like an installation
     (packages / "peft.py").write_text("import torch\ntorch.cuda.is_available()")
     kernel = new_kernel({**env, "PYTHONPATH": str(packages)})
     kernel.run("def job(): return ('peft' in sys.modules, __import__('peft'))[0]\nlaunch(job)")
