@@ -14,13 +14,13 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
             dist.init_process_group("gloo", init_method="tcp://0.0.0.0:29500")
             train()
             group = dist.new_group([0, 1])
-            print("up", flush=True)
+            print("all are listening", flush=True)
             while not os.path.exists("done"):
                 time.sleep(0.02)
 
         launch(job)
     """)
-    trainer.wait_for_output(cell, "up")
+    trainer.wait_for_output(cell, "all are listening")
     sockets = [each for process in trainer.descendants() for each in process.net_connections("all")]
     on_the_network = [each for each in sockets if each.family != socket.AF_UNIX]
     assert sum(each.status == "LISTEN" for each in on_the_network) >= 3  # the store, and gloo in each rank

@@ -46,7 +46,8 @@ def test_ranks_hold_a_dataset_once(nb):
             nbddp.barrier()
             return memory
 
-        assert max(launch(private_memory, nprocs=3).rank_values) < data.nbytes / 2
+        empty = launch(lambda: psutil.Process().memory_full_info().uss).value
+        assert max(launch(private_memory, nprocs=3).rank_values) - empty < data.nbytes / 2
     """)
 
 
