@@ -46,7 +46,8 @@ def test_ranks_hold_a_dataset_once(nb):
             nbddp.barrier()
             return memory
 
-        empty = launch(lambda: psutil.Process().memory_full_info().uss).value
+        forked = os.environ.get("NBDDP_START_METHOD") != "exec"  # or else each rank has a torch of its own
+        empty = 0 if forked else launch(lambda: psutil.Process().memory_full_info().uss).value
         assert max(launch(private_memory, nprocs=3).rank_values) - empty < data.nbytes / 2
     """)
 
