@@ -61,6 +61,22 @@ SETUP = """
                 net(x).sum().backward()
             net(x).sum().backward(), opt.step(), opt.zero_grad()
 
+    def one_short_fit(call):
+        fresh = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in nbddp.loader(data, 40):
+            fresh.zero_grad(), F.mse_loss(call(x), y).backward(), fresh.step()
+
+    def two_bare_steps():
+        fresh = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(2):
+            fresh.zero_grad(), F.mse_loss(model(X), Y).backward(), fresh.step()
+
+    def probe_on_rank_0(net):
+        if nbddp.is_main():
+            before = snapshot(model)
+            two_bare_steps(), model.load_state_dict(before)
+        one_short_fit(net)
+
     def with_validation(net):
         whole, part = DataLoader(data, 16), DataLoader(data, 16, sampler=DistributedSampler(data))
         batches = nbddp.loader(data, 16, shuffle=True)
@@ -114,6 +130,9 @@ CORRECT = [
     "epochs(DDP(model), (batch for at, batch in enumerate(DataLoader(data, 16)) if at % 2 == nbddp.rank()))",
     "local_sgd(DDP(model))",
     "accumulate(DDP(model))",
+    "net = DDP(model); [one_short_fit(net) for _ in range(20)]",
+    "probe_on_rank_0(DDP(model))",
+    "DDP(model); [two_bare_steps() for _ in range(20)]",  # the same steps on every rank
     "joined(nbddp.prepare(model))",
     "with_validation(nbddp.prepare(model))",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -50,18 +51,21 @@ _MISTAKES: dict[str, tuple[Callable[[list[Any]], bool], str]] = {
 class Mistakes:
     def __init__(self, size: int) -> None:
         self._size = size
-        self._facts: dict[tuple[str, Any], dict[int, Any]] = {}
+        # A key can come again, as in a second fit, and one rank's reports can be far ahead of another's.
+        self._waiting: dict[tuple[str, Any], list[deque[Any]]] = {}
         self._said: set[str] = set()
 
     def hear(self, rank: int, evidence: Evidence) -> str | None:
         """A warning, the first time that all ranks' evidence shows a mistake of its kind."""
-        facts = self._facts.setdefault((evidence.kind, evidence.key), {})
-        facts[rank] = evidence.facts
-        if len(facts) < self._size:
+        queues = self._waiting.setdefault((evidence.kind, evidence.key), [deque() for _ in range(self._size)])
+        queues[rank].append(evidence.facts)
+        if not all(queues):
             return None
-        del self._facts[evidence.kind, evidence.key]
+        facts = [queue.popleft() for queue in queues]
+        if not any(queues):
+            del self._waiting[evidence.kind, evidence.key]
         is_mistake, warning = _MISTAKES[evidence.kind]
-        if evidence.kind in self._said or not is_mistake(list(facts.values())):
+        if evidence.kind in self._said or not is_mistake(facts):
             return None
         self._said.add(evidence.kind)
         return warning.format(evidence.subject)

@@ -53,6 +53,7 @@ class Witness:
         self._datasets: set[int] = set()
         self._sites: Counter[tuple[str, int]] = Counter()
         self._unsynced = False  # the last pass through a DDP model kept its gradients to itself
+        self._synced_passes = 0  # the same on all ranks, whatever one of them trains by itself
         self._on_purpose = False
         self._said = False
 
@@ -95,6 +96,7 @@ class Witness:
     def fed(self, wrapper: Any, inputs: Any) -> None:
         """A DDP model is called, with gradients on."""
         this, self._unsynced = self._pass, not wrapper.require_backward_grad_sync
+        self._synced_passes += not self._unsynced
         if this is not None and not this.fed:
             this.fed = True
             lengths = {this.batch_length, fingerprints.batch_length(inputs)} - {None}
@@ -127,7 +129,8 @@ class Witness:
         for model, name in trained.items():
             places = {at: each for at, each in enumerate(_meant_to_be_equal(model)) if id(each) in stepped}
             if shared := list(places.values()):
-                key = name, steps, hash(tuple(places))  # ZeRO's inner optimizer steps other ones on each rank
+                which = hash(tuple(places))  # ZeRO's inner optimizer steps other ones on each rank
+                key = name, which, steps, self._synced_passes
                 self._link.post(messages.Evidence("drift", key, name, fingerprints.of_weights(shared)))
 
 

@@ -113,7 +113,7 @@ class Done:
 
 @dataclass
 class Evidence:
-    """What a rank saw, to be compared with what the others saw under the same kind and key."""
+    """What a rank saw, to be compared with what the others saw under the same kind and key, in order."""
 
     kind: str
     key: Any
