@@ -69,10 +69,13 @@ def test_log_averages_the_ranks_at_each_step(nb):
     ("call", "words"),
     [
         ("log(0.5)", "needs a name"),
+        ("log('loss', 0.5)", "needs a name"),
+        ("log({'loss': 0.5}, 10)", "step=10"),
         ("log(loss=torch.ones(2))", "mean"),
         ("log(loss='0.5')", "is a str"),
         ("log(loss=1, step=0.5)", "whole number"),
         ("prepare(torch.optim.SGD([torch.ones(1)]))", "needs no preparing"),
+        ("prepare(nn.Linear(1, 1), torch.optim.SGD([torch.ones(1)]))", "one model at a time"),
         ("prepare(nn.Linear(1, 1), find_unused=True)", "find_unused_parameters"),
         ("loader([1], 0)", "at least 1"),
         ("loader(iter([1]), 1)", "IterableDataset"),

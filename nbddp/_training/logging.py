@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Never
 
 import torch
 
@@ -13,17 +13,15 @@ from nbddp._rank import context
 from nbddp._training import standalone
 
 
-def log(values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any) -> None:
+def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None = None, **scalars: Any) -> None:
     """Record numbers or one-element tensors for `run.metrics`: `log(loss=loss)`, `log({"val/acc": acc})`.
 
     `step` defaults to a count per name. The kernel averages what the ranks logged at the same step, so
     ranks need not all call this. Outside a launch the values go to the folder that NBDDP_RUN_DIR names, if any.
     """
+    if _ or not (values is None or isinstance(values, Mapping)):
+        raise TypeError("log needs a name for each value, as in log(loss=loss) or log({'val/acc': acc}, step=10).")
     if values is not None:
-        if not isinstance(values, Mapping):
-            raise TypeError(
-                f"log needs a name for each value, as in log(loss=loss), not a bare {type(values).__name__}."
-            )
         scalars = {**values, **scalars}
     if step is not None:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import warnings
-from typing import Any
+from typing import Any, Never
 
 import torch
 from torch import nn
@@ -177,10 +177,13 @@ class Parallel(_Prepared, nn.DataParallel[nn.Module]):
         return contextlib.nullcontext()
 
 
+_THE_REST = "An optimizer needs no preparing, and nbddp.loader shards a dataset."
 _DDP_OPTIONS = set(inspect.signature(DistributedDataParallel).parameters) - {"module"}
 
 
-def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = False, **ddp_options: Any) -> Any:
+def prepare(
+    module: Any, *_: Never, sync_batchnorm: bool = False, data_parallel: bool = False, **ddp_options: Any
+) -> Any:
     """Move a model to this rank's device and wrap it in DistributedDataParallel. Call the result.
 
     The parameters stay the same objects, so an optimizer made earlier still works. The result has the
@@ -195,6 +198,8 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
     data_parallel: outside a launch, use DataParallel on all GPUs and not just one.
     ddp_options: passed on to DistributedDataParallel, such as `find_unused_parameters=True`.
     """
+    if _:
+        raise TypeError(f"prepare takes one model at a time: net = nbddp.prepare(model). {_THE_REST}")
     if unknown := ddp_options.keys() - _DDP_OPTIONS:
         raise TypeError(f"prepare has no option {min(unknown)!r}. DDP's are: {', '.join(sorted(_DDP_OPTIONS))}.")
     while isinstance(module, (wrappers.Transparent, DistributedDataParallel, nn.DataParallel)):
@@ -207,10 +212,7 @@ def prepare(module: Any, *, sync_batchnorm: bool = False, data_parallel: bool = 
         )
         return module
     if not isinstance(module, nn.Module):
-        raise TypeError(
-            f"prepare takes one torch.nn.Module, not a {type(module).__name__}. An optimizer needs no "
-            "preparing, and nbddp.loader shards a dataset."
-        )
+        raise TypeError(f"prepare takes one torch.nn.Module, not a {type(module).__name__}. {_THE_REST}")
     if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.world_size() > 1:
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
