@@ -98,16 +98,9 @@ def is_running(process):
     return False
 
 
-def is_of_a_host(process, parent=False):
+def runs(program, process, parent=False):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return any("nbddp._host.main" in word for word in (process.parent() if parent else process).cmdline())
-    return False
-
-
-def is_torchs_own(process):
-    """Older torch starts one as soon as something is compiled."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return any("compile_worker" in word for word in process.cmdline())
+        return any(program in word for word in (process.parent() if parent else process).cmdline())
     return False
 
 
@@ -236,9 +229,10 @@ class Kernel:
 
     def hosts(self):
         if self.ray:
-            ours = [each for each in self.ray.process.children(recursive=True) if is_of_a_host(each)]
-            return [each for each in ours if not is_of_a_host(each, parent=True)]
-        return [child for child in self.process.children() if is_running(child) and not is_torchs_own(child)]
+            ours = [each for each in self.ray.process.children(recursive=True) if runs("nbddp._host.main", each)]
+            return [each for each in ours if not runs("nbddp._host.main", each, parent=True)]
+        # Older torch starts a worker of its own as soon as something is compiled.
+        return [each for each in self.process.children() if is_running(each) and not runs("compile_worker", each)]
 
     def descendants(self, spares=False):
         found = []

@@ -132,3 +132,7 @@ def test_free_memory_is_within_the_cgroups_limit(tmp_path, monkeypatch, files):
     (limit.parent / "memory.stat").write_text("shmem 500\ninactive_file 50\ntotal_inactive_file 50\n")
     monkeypatch.setattr(room, "_CGROUPS", tmp_path)
     assert room.free() == 350
+
+
+def test_another_launchers_name_points_to_ours(nb):
+    assert "Did you mean notebook_launch?" in nb.fail("nbddp.notebook_launcher", "AttributeError").error["evalue"]
