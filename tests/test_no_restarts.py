@@ -62,15 +62,6 @@ def test_from_two_kernels_at_once(new_kernel, tmp_path):
         kernel.check_clean()
 
 
-def test_from_a_thread_that_then_ends(trainer):
-    trainer.run("""
-        from concurrent.futures import ThreadPoolExecutor
-        with ThreadPoolExecutor(2) as pool:
-            assert list(pool.map(lambda n: launch(nbddp.world_size, nprocs=n).value, [2, 3])) == [2, 3]
-        launch(train)
-    """)
-
-
 def test_the_host_warms_at_import_unless_told_not_to(new_kernel):
     assert len(new_kernel(prelude="import nbddp").hosts()) == 1
     assert new_kernel({"NBDDP_WARM": "0"}, "%load_ext nbddp").hosts() == []

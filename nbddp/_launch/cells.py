@@ -144,7 +144,7 @@ def run_cell(
     watcher = watch(state)
     recorder = Recorder(state, where, watcher.note)
     with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(recorder):
-        with sending.showing_progress(state, outbox, watcher, interrupts):
+        with sending.showing_progress(state, outbox, watcher, interrupts), sending.notebook_lock:
             shipment = session.ledger.prepare(needs)
             notes = _check_orphans(shipment, needs)
             writeback.refuse_spread(

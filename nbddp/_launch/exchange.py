@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from nbddp._launch import activity
+from nbddp._launch import activity, sending
 from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Shipment
@@ -78,7 +78,8 @@ class Exchange:
         source = activity.least_ahead(counts) if regroup and state.queues_collectives else 0
         supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source))
         replies = self._await(messages.Changes, self._everyone, error)
-        self._take(replies)
+        with sending.notebook_lock:
+            self._take(replies)
         if error is None and self._interrupts.count:
             return Interrupted("The cell had just finished.")
         return error

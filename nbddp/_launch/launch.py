@@ -59,7 +59,7 @@ def launch(
         cleanup.callback(mirror.clear)
         outbox = cleanup.enter_context(parcel.Outbox(mirror))
         watcher = watch(state)
-        with sending.showing_progress(state, outbox, watcher, interrupts):
+        with sending.showing_progress(state, outbox, watcher, interrupts), sending.notebook_lock:
             payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
             writeback.refuse_spread(payload.models)
             recorder = Recorder(state, options, watcher.note)
@@ -243,18 +243,20 @@ class Launch:
 
     def load(self, *, values: bool = True) -> None:
         """Load the weights and the values, and change nothing in the notebook."""
-        if self._with_weights is not None:
-            self._results.take_weights(self._with_weights)
-            self._with_weights = None
-        if values and not self._state.values:
-            self._results.take_values(self._returned)
+        with sending.notebook_lock:
+            if self._with_weights is not None:
+                self._results.take_weights(self._with_weights)
+                self._with_weights = None
+            if values and not self._state.values:
+                self._results.take_values(self._returned)
 
     def conclude(self) -> BaseException | None:
         """Update the notebook. Gives the error of a run that failed."""
         state, supervisor, failure, mirror = self._state, self._supervisor, self._failure, self._sent.mirror
         self.load(values=False)
         if self._returned:
-            updated = self._results.bring_home(self._returned)
+            with sending.notebook_lock:
+                updated = self._results.bring_home(self._returned)
             if state.outcome:
                 state.outcome += " The notebook's objects are updated." if updated else ""
         if not isinstance(failure, Reply):

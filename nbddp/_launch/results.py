@@ -116,6 +116,6 @@ class Results:
         skipped: set[Entry] = set().union(*(held[top] for top in changed))
         skipped.difference_update(*(held[top] for top in tops if top not in changed))
         delivery.updates = [update for update in delivery.updates if update[0] not in skipped]
-        names = {id(value): name for name, value in reversed(code.namespace().items()) if name[0] != "_"}
+        names = {id(value): name for name, value in reversed(code.namespace().copy().items()) if name[0] != "_"}
         names.update({id(model): name for name, model in self._payload.models.items()})
         return [names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed]

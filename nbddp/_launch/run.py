@@ -244,8 +244,9 @@ _post_mortem: PostMortem | None = None
 
 def begin(state: RunState) -> Run:
     global _last, _post_mortem
-    _last, _post_mortem = Run(state), None
-    return _last
+    run = Run(state)
+    _last, _post_mortem = run, None  # freeing the last ones lets other threads in, which may begin their own
+    return run
 
 
 def note_failure(post_mortem: PostMortem) -> None:

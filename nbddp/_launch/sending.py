@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import re
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -25,6 +26,9 @@ from nbddp._transfer.segment import Span
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
 _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
+
+# Held while the notebook's objects are read or updated, so that no thread's launch sends half of another's update.
+notebook_lock = threading.RLock()
 
 
 def pack_call(
@@ -132,7 +136,8 @@ def add_names_looked_up(
         by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
         if by_name or ("load" in used.words and not _UNPICKLERS.isdisjoint(used.words)):
             sorts = (type, types.FunctionType) if by_name else (type,)
-            wanted += (name for name, value in namespace.items() if issubclass(type(value), sorts) and name[0] != "_")
+            variables = namespace.copy().items()  # the cell goes on beside a launch from a thread
+            wanted += (name for name, value in variables if issubclass(type(value), sorts) and name[0] != "_")
         if by_name:
             wanted += (*sorted(used.strings), *strings)
     for name in dict.fromkeys(wanted):

@@ -51,20 +51,21 @@ _last_look = (0, 0)  # the number of modules, and the id of the newest
 
 def look() -> None:
     """Note the modules that were imported or reloaded since the last look."""
-    global _last_look
+    global _last_look, _seen
     # Going through torch's thousands of modules takes milliseconds, after every cell and in every launch.
+    now = 0, 0
     with contextlib.suppress(RuntimeError):  # another thread is importing
-        now, before = (len(sys.modules), id(next(reversed(sys.modules.values())))), _last_look
-        _last_look = now
-        if now == before and all(_is_as_seen(seen, sys.modules.get(name)) for name, seen in _seen.items()):
+        now = len(sys.modules), id(next(reversed(sys.modules.values())))
+        if now == _last_look and all(_is_as_seen(seen, sys.modules.get(name)) for name, seen in _seen.items()):
             return
+    found = {name: seen for name, seen in _seen.items() if name in sys.modules}  # another thread may be reading `_seen`
     for name, module in list(sys.modules.items()):
         if _others.get(name) == id(module):
             continue
         # A lazy module would import itself at any ordinary attribute access.
         attributes = object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
         file, spec = attributes.get("__file__"), attributes.get("__spec__")
-        if name in _seen and _is_as_seen(_seen[name], module):
+        if name in found and _is_as_seen(found[name], module):
             continue
         is_own = isinstance(file, str) and file.endswith(".py") and attributes.get("__name__") == name
         if not is_own or name == "__main__" or name.partition(".")[0] == "torch" or code.is_library_file(file):
@@ -73,9 +74,8 @@ def look() -> None:
         file = os.path.abspath(str(file))
         source = None if _edited_since_import(file, attributes.get("__cached__")) else _read(file)
         values = {path: _fingerprint(value) for path, value in _attributes(module)}
-        _seen[name] = _Seen(module, spec, file, source, _stamp(file), values)
-    for name in _seen.keys() - sys.modules.keys():
-        del _seen[name]
+        found[name] = _Seen(module, spec, file, source, _stamp(file), values)
+    _seen, _last_look = found, now
 
 
 def _is_as_seen(seen: _Seen, module: object) -> bool:
@@ -146,7 +146,7 @@ def _is_autoreloaded(name: str, file: str) -> bool:
 
 
 def _is_notebooks(value: Any) -> bool:
-    held = any(value is variable for variable in code.namespace().values())
+    held = any(value is variable for variable in code.namespace().copy().values())
     return held or "__main__" in (getattr(value, "__module__", None), type(value).__module__)
 
 
@@ -254,7 +254,7 @@ def _assigned_in_cells() -> dict[str, set[_Path]]:
     """For each module that the notebook has a name for, the attributes that its code assigns to."""
     if not _seen:
         return {}
-    namespace = code.namespace()
+    namespace = code.namespace().copy()
     modules = {id(seen.module): name for name, seen in _seen.items()}
     assigned: dict[str, set[_Path]] = {modules[id(each)]: set() for each in namespace.values() if id(each) in modules}
     if not assigned:

@@ -8,6 +8,8 @@ plain pickle finds their classes.
 from __future__ import annotations
 
 import builtins
+import contextlib
+import contextvars
 import dis
 import functools
 import importlib
@@ -81,6 +83,25 @@ def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
 def namespace() -> dict[str, Any]:
     """The notebook's variables, in the kernel; their counterparts, in a rank."""
     return vars(sys.modules["__main__"])
+
+
+_displaced: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("displaced", default=None)
+
+
+@contextlib.contextmanager
+def namespace_kept() -> Iterator[None]:
+    """Undo the variables that functions set as they load, and not those that another thread assigns meanwhile."""
+    displaced: dict[str, Any] = {}
+    token = _displaced.set(displaced)
+    try:
+        yield
+    finally:
+        _displaced.reset(token)
+        for name, value in displaced.items():
+            if value is _Empty:
+                namespace().pop(name, None)
+            else:
+                namespace()[name] = value
 
 
 @functools.cache
@@ -165,6 +186,9 @@ def _finish_function(function: types.FunctionType, state: tuple[Any, ...]) -> No
     for name, value in fields.items():
         setattr(function, name, value)
     vars(function).update(attributes)
+    if function.__globals__ is namespace() and (displaced := _displaced.get()) is not None:
+        for name in bindings:
+            displaced.setdefault(name, namespace().get(name, _Empty))
     # Loading may run this very function, as a __setstate__ or __init_subclass__, so these cannot wait.
     function.__globals__.update(bindings)
     for name in imports:
@@ -184,7 +208,7 @@ def remember_source(filename: str, lines: list[str]) -> None:
 
 
 class _Empty:
-    """The content of a closure cell that has none."""
+    """The content of a closure cell or a variable that has none."""
 
 
 def cell_content(cell: types.CellType) -> Any:

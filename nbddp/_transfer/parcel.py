@@ -198,7 +198,7 @@ def unpack(
 ) -> Delivery:
     file = io.BytesIO(segment.read(span))
     loader = Unpickler(file, segment, gpu=gpu, copy=copy, known=mirror.object_for, earlier=earlier)
-    with without_gc(), torch.inference_mode(False), _namespace_kept():
+    with without_gc(), torch.inference_mode(False), code.namespace_kept():
         bindings, states, value, keys, objects = loader.load()
     loader.memo.clear()
     updates = []
@@ -218,19 +218,6 @@ def _within_the_stack() -> Iterator[None]:
         yield
     finally:
         sys.setrecursionlimit(limit)
-
-
-@contextlib.contextmanager
-def _namespace_kept() -> Iterator[None]:
-    """A function sets the variables that it reads while it loads. They count only once `apply` is through."""
-    namespace = code.namespace()
-    before = dict(namespace)
-    try:
-        yield
-    finally:
-        for name in namespace.keys() - before.keys():
-            del namespace[name]
-        namespace.update(before)
 
 
 def dumps(obj: Any) -> bytes:
