@@ -102,6 +102,7 @@ class TestWithFourGpusReported:
             options.resolve(devices=[0, 0], backend="nccl")
 
 
+@pytest.mark.slow
 def test_what_the_machine_cannot_hold_is_refused_and_the_kernel_lives(nb):
     nb.run("""
         import mmap

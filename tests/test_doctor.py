@@ -13,6 +13,7 @@ def doctor(*arguments, prefix=(), **env):
     return subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=150)
 
 
+@pytest.mark.slow
 def test_on_a_machine_that_works():
     done = doctor()
     assert (done.returncode, done.stderr) == (0, "") and done.stdout.endswith("nbddp works here.\n")

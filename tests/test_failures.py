@@ -154,6 +154,7 @@ def test_a_collective_times_out(nb):
     assert "Timed out" in cell.error["evalue"] and "rank 0" in cell.traceback
 
 
+@pytest.mark.slow
 def test_an_interrupt_while_the_host_warms(new_kernel):
     kernel = new_kernel({"NBDDP_WARM": "0"})
     cell = kernel.start("launch(time.sleep, 600)")
@@ -164,6 +165,7 @@ def test_an_interrupt_while_the_host_warms(new_kernel):
     kernel.check_clean()
 
 
+@pytest.mark.slow
 def test_the_host_killed_during_a_run(trainer):
     trainer.run(HANG)
     cell = trainer.start("launch(hang)")

@@ -6,6 +6,8 @@ import stat
 import subprocess
 import sys
 
+import pytest
+
 
 def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
     cell = trainer.start("""
@@ -35,6 +37,7 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
     assert trainer.finish(cell).error is None
 
 
+@pytest.mark.slow
 def test_a_launch_with_no_network_asks_no_name_server_and_the_job_still_can(loopback_only):
     script = """
 import socket, nbddp

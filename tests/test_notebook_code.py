@@ -31,6 +31,7 @@ def test_arguments_and_spawn(nb):
     """)
 
 
+@pytest.mark.slow
 def test_torch_settings_made_in_the_notebook(new_kernel):
     new_kernel().run("""
         import warnings, torch._dynamo

@@ -100,6 +100,7 @@ def test_without_a_seed_the_notebooks_generator_decides(nb):
 
 
 @pytest.mark.anywhere
+@pytest.mark.slow
 def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
     cell = new_kernel().run("""
         def flags():

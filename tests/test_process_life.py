@@ -52,6 +52,7 @@ def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
 
 
 @pytest.mark.forked
+@pytest.mark.slow
 def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new_kernel, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, tempfile\n"
