@@ -4,6 +4,7 @@ import os
 import sys
 
 import pytest
+from kernels import wait_until
 
 
 @pytest.mark.parametrize("init", ["'gloo'", "backend='gloo', init_method='tcp://127.0.0.1:1', rank=rank, world_size=2"])
@@ -64,6 +65,32 @@ def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new
     kernel.run("os.environ['TORCH_CPP_LOG_LEVEL'] = 'ERROR'\nlaunch(int)")  # which takes a new host
     (second,) = kernel.temp.glob("hosts*")
     assert second != first
+
+
+KILLS_THE_HOST = """
+import os, shutil, sys
+
+def die_if(moment, path):
+    if os.path.basename(path).startswith("nbddp-") and os.path.exists(flag := os.path.join(HERE, moment)):
+        os.remove(flag), os.kill(os.getpid(), 9)
+
+if "nbddp._host.main" in " ".join(sys.orig_argv):
+    HERE, mkdir, rmtree = os.path.dirname(__file__), os.mkdir, shutil.rmtree
+    os.mkdir = lambda path, *args, **kwargs: mkdir(path, *args, **kwargs) or die_if("made", path)
+    shutil.rmtree = lambda path, **kwargs: die_if("to be removed", path) or rmtree(path, **kwargs)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["made", "to be removed"])
+def test_a_host_killed_while_it_handles_a_groups_folder_leaves_none(new_kernel, tmp_path, moment):
+    (tmp_path / "sitecustomize.py").write_text(KILLS_THE_HOST)
+    (tmp_path / moment).touch()
+    kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
+    kernel.finish(kernel.start("launch(int)"))
+    wait_until(lambda: not (tmp_path / moment).exists())
+    kernel.check_clean()
+    assert kernel.value("launch(nbddp.rank).rank_values") == [0, 1]
 
 
 def test_gloos_threads_do_not_preempt_and_the_jobs_own_are_as_ever(nb):

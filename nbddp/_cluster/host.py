@@ -147,8 +147,8 @@ def preload(modules: list[str]) -> None:
             _host.channel.send(messages.Preload(new))
 
 
-def open_group(request: Request, waiting: Callable[[], None]) -> tuple[Host, Channel]:
-    """A host, and a new group's channel to it. `waiting` may raise."""
+def open_group(request: Request, waiting: Callable[[], None]) -> tuple[Host, Channel, str]:
+    """A host, a new group's channel to it, and the group's folder. `waiting` may raise."""
     env, imports, complaint = host_env({**request.inherited, **request.env}), request.imports, ""
     for _ in range(3):  # one host may be stale, and the next killed
         with _lock:
@@ -164,7 +164,7 @@ def open_group(request: Request, waiting: Callable[[], None]) -> tuple[Host, Cha
             reply = channel.receive()
             if reply is not None and isinstance(reply[0], messages.GroupOpened):
                 host.scratch = [*filter(os.path.exists, host.scratch), reply[0].scratch]
-                return host, channel
+                return host, channel, reply[0].scratch
             complaint = host.last_words()
             imports = imports if reply is not None else []  # one of them may have ended it
             host.retired = True

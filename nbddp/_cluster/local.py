@@ -7,6 +7,7 @@ import contextlib
 import os
 import select
 import selectors
+import shutil
 import signal
 import socket
 import sys
@@ -75,7 +76,7 @@ class LocalRanks:
         self._exits: list[messages.RankExited] = []  # heard of, and not yet passed on
         self._pipe_polls: dict[int, select.poll] = {}  # one call in place of three reads that find nothing
         self._selector = selectors.PollSelector()
-        self._host, self._group = hosts.open_group(request, waiting)
+        self._host, self._group, self._scratch = hosts.open_group(request, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
@@ -189,6 +190,7 @@ class LocalRanks:
             for pipes in self._pipes.values():
                 for pipe in pipes:
                     os.close(pipe.fd)
+            shutil.rmtree(self._scratch, ignore_errors=True)  # the host does too, unless it is killed first
             if host_died:
                 self._host.retired = True
             self._host.group_closed()

@@ -21,6 +21,7 @@ import contextlib
 import ctypes
 import math
 import os
+import secrets
 import selectors
 import shutil
 import signal
@@ -122,9 +123,12 @@ class _Host:
             return
         self._imports.want(order.modules)
         self._preload()
-        group = self._groups[channel] = _Group(channel, tempfile.mkdtemp(prefix="nbddp-"))
+        # Named before it is made, so that the kernel can remove it at whatever moment this process is killed.
+        scratch = os.path.join(tempfile.gettempdir(), f"nbddp-{secrets.token_urlsafe(6)}")
+        channel.send(messages.GroupOpened(scratch))
+        os.mkdir(scratch, 0o700)
+        group = self._groups[channel] = _Group(channel, scratch)
         self._selector.register(channel, selectors.EVENT_READ, group)
-        channel.send(messages.GroupOpened(group.scratch))
 
     def _hear_group(self, group: _Group) -> None:
         received = group.channel.drain()
