@@ -98,8 +98,8 @@ def test_a_rank_that_cannot_be_freed_is_ended(nb):
 
 def test_a_death_that_follows_an_error_is_named_beside_it(nb):
     body = "if nbddp.is_main():\n    dist.barrier(), tpyo\ntry:\n    dist.barrier(), time.sleep(60)\nfinally:\n"
-    notes = nb.fail(f"{DDP}{body}    os._exit(3)", "NameError").notes
-    assert any(note.startswith("Then rank 1 exited with status 3") for note in notes), notes
+    notes = nb.fail(f"{DDP}{body}    nbddp.rank() == 2 and os._exit(3)", "NameError").notes
+    assert any(note.startswith("Then rank 2 exited with status 3") for note in notes), notes
 
 
 def test_a_value_that_does_not_load_on_the_ranks_leaves_them_usable(nb):
