@@ -37,7 +37,7 @@ test-browser: $(VENV)/has-browser-$(TORCH)
 
 # Installs several GB, in an environment of its own. It needs a C compiler, but no GPU.
 test-cuda-build:
-	$(MAKE) test VENV=.venv-cuda TORCH=$(CUDA_TORCH) ARGS="-m cuda_build"
+	$(MAKE) test VENV=.venv-cuda TORCH=$(CUDA_TORCH) ARGS="-m cuda_build $(ARGS)"
 
 # As macOS starts ranks. Every launch imports torch, so this is slow.
 test-exec: $(VENV)/has-test-$(TORCH)
