@@ -21,9 +21,10 @@ if _typing.TYPE_CHECKING:
     from nbddp._launch.run import Run, last_run
     from nbddp._launch.stored import load_run
     from nbddp._training.checkpoints import restore, save
-    from nbddp._training.collectives import barrier, broadcast, gather, main_first, mean
+    from nbddp._training.collectives import barrier, broadcast, gather, mean
     from nbddp._training.loading import loader
     from nbddp._training.logging import log
+    from nbddp._training.meeting import main_first
     from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
     from nbddp._training.wrapping import prepare
 
@@ -64,7 +65,8 @@ _HOMES = {
     "_launch.run": ("Run", "last_run"),
     "_launch.stored": ("load_run",),
     "_training.checkpoints": ("restore", "save"),
-    "_training.collectives": ("barrier", "broadcast", "gather", "main_first", "mean"),
+    "_training.collectives": ("barrier", "broadcast", "gather", "mean"),
+    "_training.meeting": ("main_first",),
     "_training.loading": ("loader",),
     "_training.logging": ("log",),
     "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),

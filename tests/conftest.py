@@ -3,9 +3,9 @@ import itertools
 import pathlib
 import subprocess
 
+import accelerator
 import local_ray
 import pytest
-import torch
 from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
 
 from nbddp._protocol.start_method import uses_exec
@@ -31,24 +31,32 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("forked") and uses_exec():
         pytest.skip("the ranks are not forked")
     for mark in item.iter_markers("gpu"):
-        needed = mark.kwargs.get("count", 1)
-        if torch.cuda.device_count() < needed:
-            pytest.skip(f"needs {needed} GPU{'s' * (needed > 1)}")
+        if reason := accelerator.why_not(**mark.kwargs):
+            pytest.skip(reason)
 
 
 @pytest.fixture(scope="session")
 def shared_kernel(tmp_path_factory, ray):
     """Starting a kernel and its host takes seconds, so tests share one, and replace it after a failure."""
-    kernels = []
+    kernels = {}
 
-    def get():
-        if not kernels or not is_running(kernels[-1].process):
-            kernels.append(Kernel(tmp_path_factory.mktemp("kernel"), ray=ray))
-        return kernels[-1]
+    def get(env):
+        key = tuple(env.items())
+        if key not in kernels or not is_running(kernels[key].process):
+            folder = tmp_path_factory.mktemp("kernel")
+            kernels[key] = Kernel(folder, {**env, "SIM_STATS_DIR": str(folder / "counters")}, ray)
+        return kernels[key]
 
     yield get
-    if kernels and is_running(kernels[-1].process):
-        kernels[-1].close()
+    for kernel in kernels.values():
+        if is_running(kernel.process):
+            kernel.close()
+
+
+@pytest.fixture
+def device(request):
+    """A kernel's variables and first lines, for a test with the mark `gpu`."""
+    return (accelerator.ENV, accelerator.PRELUDE) if request.node.get_closest_marker("gpu") else ({}, "")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -59,11 +67,11 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture
-def nb(shared_kernel, tmp_path, request):
+def nb(shared_kernel, device, tmp_path, request):
     """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
-    kernel = shared_kernel()
+    kernel = shared_kernel(device[0])
     kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
-    kernel.run(PRELUDE + ON_RAY * bool(kernel.ray))
+    kernel.run(PRELUDE + ON_RAY * bool(kernel.ray) + device[1])
     kernel.folder = tmp_path
     yield kernel
     with contextlib.ExitStack() as unless_clean:
@@ -82,15 +90,16 @@ def trainer(nb):
 
 
 @pytest.fixture
-def new_kernel(tmp_path, ray):
+def new_kernel(tmp_path, device, ray):
     """Starts kernels of the test's own, for what would spoil a shared one."""
     numbers = itertools.count()
     with contextlib.ExitStack() as cleanup:
 
         def start(env=None, prelude=PRELUDE):
-            kernel = Kernel(tmp_path / f"kernel{next(numbers)}", env, ray)
+            folder = tmp_path / f"kernel{next(numbers)}"
+            kernel = Kernel(folder, {**device[0], "SIM_STATS_DIR": str(folder / "counters"), **(env or {})}, ray)
             cleanup.callback(kernel.close)
-            kernel.run(prelude)
+            kernel.run(prelude and prelude + device[1])
             return kernel
 
         yield start

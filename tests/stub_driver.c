@@ -43,3 +43,20 @@ int nvmlDeviceGetCount_v2(int *count) {
     *count = 2;
     return 0;
 }
+
+
+int nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
+
+static int tell(const char *variable, const char *otherwise, char *text, unsigned size) {
+    snprintf(text, size, "%s", getenv(variable) ? getenv(variable) : otherwise);
+    return 0;
+}
+
+int nvmlSystemGetDriverVersion(char *text, unsigned size) { return tell("STUB_DRIVER_VERSION", "580.1", text, size); }
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
+    *handle = &started;
+    return 0;
+}
+
+int nvmlDeviceGetName(void *handle, char *text, unsigned size) { return tell("STUB_GPU_NAME", "Stub", text, size); }

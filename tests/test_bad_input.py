@@ -80,8 +80,8 @@ class TestWithFourGpusReported:
 
     @pytest.fixture(autouse=True)
     def four_gpus(self, monkeypatch):
-        monkeypatch.setattr(options.machine, "visible_gpus", lambda: ["4", "5", "6", "7"])
-        monkeypatch.setattr(options.dist, "is_nccl_available", lambda: True)
+        monkeypatch.setattr(options.visible, "devices", lambda: ["4", "5", "6", "7"])
+        monkeypatch.setattr(options.dist, "is_backend_available", lambda _: True)
 
     def test_defaults(self):
         chosen = options.resolve()
@@ -92,6 +92,11 @@ class TestWithFourGpusReported:
     def test_more_ranks_than_gpus_gives_both_counts_and_the_ways_out(self):
         with pytest.raises(ValueError, match=r'6 GPUs, but only 4 .* nprocs=4.*"cpu".*\[0, 1, 2, 3, 0, 1\]'):
             options.resolve(6)
+
+    def test_other_visible_gpus_are_other_options(self, monkeypatch):
+        before = options.resolve(2)
+        monkeypatch.setattr(options.visible, "devices", lambda: ["6", "7"])
+        assert (before.gpu_names, options.resolve(2).gpu_names) == (("4", "5"), ("6", "7"))
 
     def test_devices_must_fit(self):
         with pytest.raises(ValueError, match="from 0 to 3"):

@@ -114,21 +114,6 @@ def test_a_value_that_does_not_load_on_the_ranks_leaves_them_usable(nb):
     nb.run("%%ddp\nassert fine == [1] and mine == nbddp.rank()")
 
 
-def test_where_collectives_are_queued_the_replicas_follow_the_rank_that_is_least_ahead(trainer):
-    """As over NCCL, where rank 0's steps after an aborted all-reduce would have used unreduced gradients."""
-    trainer.run("%%ddp 2 --devices cpu\nnet = nbddp.prepare(model)\nfit(net, opt, 3)")
-    trainer.run("""
-        from nbddp._launch.run import RunState
-        before, RunState.queues_collectives = snapshot(model), property(lambda _: True, lambda *_: None)
-        moments = copy.deepcopy(opt.state_dict())
-    """)
-    try:
-        trainer.fail("%%ddp\nassert nbddp.is_main()\nopt.step(), dist.barrier()", "AssertionError")
-    finally:
-        trainer.run("RunState.queues_collectives = False")
-    trainer.run("assert same(before, snapshot(model)); assert_close(opt.state_dict()['state'], moments['state'])")
-
-
 def test_an_interrupt_that_lands_as_the_cell_is_ending(nb):
     nb.run(f"{DDP}import ctypes, functools, operator\nmine = nbddp.rank()")
     # No Python code runs between the sleep, which the signal cuts short, and the error.

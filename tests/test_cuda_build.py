@@ -63,3 +63,21 @@ def test_a_library_that_starts_the_driver_is_not_preloaded(new_kernel, stub, tmp
     kernel.run("def job(): return ('peft' in sys.modules, __import__('peft'))[0]\nlaunch(job)")
     wait_until(lambda: len(starters()) >= 3 and not kernel.descendants())  # two ranks, and the host, which then ends
     assert kernel.value("launch(job).value") is False and kernel.hosts()[0].pid not in starters()
+
+
+def test_the_ranks_get_the_visible_gpus_and_nccls_workarounds(new_kernel, stub):
+    """The stub takes a rank no further than its first call to the driver, so this reads what they are told."""
+    kernel = new_kernel({**stub[0], "STUB_GPU_NAME": "GeForce RTX 4090", "STUB_DRIVER_VERSION": "535.1"})
+    kernel.run("""
+        from nbddp._launch import start
+        told, make = [], start._setup
+        start._setup = lambda *arguments: told.append(make(*arguments)) or told[-1]
+    """)
+    notes = kernel.finish(kernel.start("%%ddp\npass")).notes
+    assert any("RTX 40" in note for note in notes)
+    kernel.run("os.environ['CUDA_VISIBLE_DEVICES'] = '1'")
+    kernel.finish(kernel.start("%%ddp\npass"))
+    seen = kernel.value(
+        "[(each.gpu, each.env['CUDA_VISIBLE_DEVICES'], each.env.get('NCCL_P2P_DISABLE')) for each in told]"
+    )
+    assert seen == [(0, "0,1", "1"), (1, "0,1", "1"), (0, "1", None)]

@@ -10,7 +10,7 @@ import pytest
 
 def doctor(*arguments, prefix=(), **env):
     command = [*prefix, sys.executable, "-m", "nbddp", "doctor", *arguments]
-    return subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=150)
+    return subprocess.run(command, env={**os.environ, **env}, capture_output=True, text=True, timeout=350)
 
 
 @pytest.mark.slow
@@ -36,3 +36,24 @@ def test_wrong_sums_are_a_problem(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("import torch.distributed as dist\ndist.all_reduce = lambda *_: None")
     done = doctor(PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]), CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 1 and "PROBLEM  all-reduce  The ranks got [1.0, 2.0], not 3.0" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.timeout(400)
+def test_the_full_check(device):
+    done = doctor("--full", "--width=128", **device[0])
+    assert done.returncode == 0, done.stdout + done.stderr
+    topics = re.findall(r"^ok +(.+?)  ", done.stdout, re.MULTILINE)
+    assert set(topics) >= {
+        "GPU 0",
+        "plain DDP",
+        "launches",
+        "cells",
+        "folds",
+        "recovery",
+        "new layer",
+        "helpers",
+        "assert",
+    }
+    assert re.search(r"Copied to the CPU: 4.00P", done.stdout) and re.search(r"A rank's peak: [56]\.", done.stdout)

@@ -33,12 +33,12 @@ def test_private_names_of_torch_are_reached_only_through_find():
 def test_without_any_of_them_a_job_still_trains_stops_resumes_and_recovers(new_kernel, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(
-        "from nbddp._transfer import internals\ninternals.find = lambda owner, path, default=None: default"
+        "from nbddp._compat import internals\ninternals.find = lambda owner, path, default=None: default"
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])}
     kernel = new_kernel(env, f"{PRELUDE}%load_ext nbddp\n{TRAINING}")
     kernel.run("""
-        assert launch(lambda: sys.modules["nbddp._transfer.internals"].find(torch, "_C")).value is None
+        assert launch(lambda: sys.modules["nbddp._compat.internals"].find(torch, "_C")).value is None
         alone, alone_opt = copy.deepcopy((model, opt))
         fit(alone, alone_opt, 12)
         launch(train, 2), launch(train, 2, 2)

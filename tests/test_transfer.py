@@ -54,9 +54,13 @@ def test_ranks_hold_a_dataset_once(nb):
 
 def test_a_small_result_does_not_keep_the_dataset_in_memory(nb):
     nb.run("""
-        import psutil
+        def mapped_segments():
+            # The bytes that they keep in memory, whether this process has touched them or not.
+            paths = [each.path for each in os.scandir("/proc/self/map_files") if "memfd:nbddp" in os.readlink(each)]
+            return sum(os.stat(path).st_blocks * 512 for path in paths)
+
         data, table = torch.ones(64 << 20), torch.ones(10_000)
-        before = psutil.virtual_memory().shared
+        before = mapped_segments()
         run = launch(lambda: (data.sum(), table)[1])
-        assert psutil.virtual_memory().shared - before < data.nbytes / 2 and run.value.sum() == 10_000
+        assert table.nbytes <= mapped_segments() - before < data.nbytes / 2 and run.value.sum() == 10_000
     """)

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from nbddp._devices import nccl
 from nbddp._protocol import messages
 
 # Called while there is nothing to do but wait, with the reason if the user should know it. It may raise to give up.
@@ -22,7 +23,7 @@ class Event(NamedTuple):
 
 class Request(NamedTuple):
     nprocs: int  # on each node
-    gpus: int  # on each node
+    gpus: list[str]  # of each node; a cluster chooses its own, and gives as many
     env: dict[str, str]  # the user's own, for the ranks
     inherited: dict[str, str]  # the notebook's, as it was at the launch
     imports: list[str]  # as in `messages.Preload`
@@ -41,8 +42,9 @@ class Seat(NamedTuple):
     """One node, as its ranks find it."""
 
     network: dict[str, str]  # environment variables
-    gpus: list[str]  # as CUDA_VISIBLE_DEVICES names them
+    gpus: list[str]  # as the variable that chooses them names them
     cores: int
+    workarounds: list[nccl.Workaround]
     home: Home | None = None
 
     def adapt(self, surroundings: messages.Surroundings) -> messages.Surroundings:

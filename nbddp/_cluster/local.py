@@ -18,11 +18,12 @@ from dataclasses import dataclass
 from nbddp._cluster import host as hosts
 from nbddp._cluster import machine
 from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
+from nbddp._devices import nccl
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 from nbddp._protocol.start_method import uses_exec
 
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _MOST_READS = 16  # per pipe and poll: a rank that prints without pause must not starve the others
 _REAPING = 5.0  # seconds; a rank stuck in a GPU driver can outlast SIGKILL
 
@@ -50,15 +51,18 @@ class ThisMachine:
     _is_this_machine = True
 
     def _gpus_per_node(self) -> int:
-        return len(machine.visible_gpus())
+        from nbddp._devices import visible  # a Ray node imports this file, and needs no torch
+
+        return len(visible.devices())
 
     def _start(self, request: Request, waiting: Waiting) -> LocalRanks:
-        gpus = machine.visible_gpus() if request.gpus else []
         ranks = LocalRanks(request, lambda: waiting(None), "127.0.0.1")
         # Nothing listens beyond loopback.
-        network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
-        ranks.seats = [Seat(network, gpus, machine.usable_cores())] * request.nprocs
-        ranks.holds_gpus = request.gpus > 0
+        network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": LOOPBACK, nccl.INTERFACE: LOOPBACK}
+        ranks.seats = [
+            Seat(network, request.gpus, machine.usable_cores(), nccl.workarounds(request.gpus))
+        ] * request.nprocs
+        ranks.holds_gpus = bool(request.gpus)
         return ranks
 
 

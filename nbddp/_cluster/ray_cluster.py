@@ -67,7 +67,7 @@ class RayCluster:
         from nbddp._cluster.ray_ranks import RayRanks
         from nbddp._cluster.ray_reservation import Reservation, job_id
 
-        bundle = {"GPU": float(request.gpus)} if request.gpus else {"CPU": float(request.nprocs)}
+        bundle = {"GPU": float(len(request.gpus))} if request.gpus else {"CPU": float(request.nprocs)}
         kept = _idle.take()
         if kept is not None and (kept.bundle, kept.job, len(kept.agents)) != (bundle, job_id(), self.nodes):
             kept.release()

@@ -15,6 +15,7 @@ import ray
 from nbddp._cluster import host, machine
 from nbddp._cluster.base import Event, Home, Request, Seat
 from nbddp._cluster.local import LocalRanks
+from nbddp._devices import nccl
 from nbddp._transfer.segment import Segment
 
 Carried = tuple[int, Any, Any]  # the local rank, the message, and its segment's bytes or None
@@ -59,13 +60,13 @@ class Node:
         env = dict(os.environ)
         self._ranks = LocalRanks(request._replace(inherited=env), lambda: None, address if serves else None)
         # Left to itself, gloo listens wherever the host's name leads, which is often loopback.
-        names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if address == "127.0.0.1" else ("GLOO_SOCKET_IFNAME",)
+        names = ("GLOO_SOCKET_IFNAME", nccl.INTERFACE) if address == "127.0.0.1" else ("GLOO_SOCKET_IFNAME",)
         network = {name: interface for name in names if name not in env and (interface := _interface_of(address))}
         gpus = sorted(map(str, ray.get_gpu_ids()))
         total = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == _node_id()) if gpus else {}
         cores = int(machine.usable_cores() * len(gpus) / total["GPU"]) if gpus else request.nprocs
         home = Home(os.getcwd(), [entry for entry in sys.path if os.path.exists(entry)], env)
-        return Seat({**network, **self._ranks.meeting_point}, gpus, cores, home)
+        return Seat({**network, **self._ranks.meeting_point}, gpus, cores, nccl.workarounds(gpus), home)
 
     def deliver(self, number: int, rank: int, message: bytes, stored: list[Any]) -> None:
         """`stored` has the reference of the message's segment, in a list, so that Ray leaves the fetching to us."""

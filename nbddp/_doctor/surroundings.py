@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._cluster import machine
+from nbddp._devices import backends, nccl, visible
 from nbddp._transfer import room
 
 
@@ -45,23 +46,13 @@ def versions() -> Iterator[Finding]:
 
 def gpus() -> Iterator[Finding]:
     """Each visible one is described by its rank, in the trial."""
-    visible, listed = machine.visible_gpus(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    has_device = os.path.exists("/dev/nvidiactl")
-    if visible:
-        nccl = "with NCCL" if dist.is_nccl_available() else "without NCCL, so over gloo"
-        yield Finding("GPUs", f"{len(visible)} visible, CUDA {torch.version.cuda or torch.version.hip}, {nccl}")
-    elif not has_device:
-        yield Finding("GPUs", "None, so ranks run on the CPU.")
-    elif not torch.backends.cuda.is_built():
-        yield Finding(
-            "GPUs", "There is an NVIDIA driver, but this torch is for the CPU.", "Install a CUDA build of torch.", True
-        )
-    elif listed is not None:
-        yield Finding("GPUs", f"CUDA_VISIBLE_DEVICES={listed!r} leaves none visible.", "Unset it, to use the GPUs.")
+    if names := visible.devices():
+        backend = backends.for_devices()
+        yield Finding("GPUs", f"{len(names)} visible, {visible.platform()}, over {backend}")
+        for workaround in nccl.workarounds(names) if backends.is_nccl(backend) else ():
+            yield Finding("NCCL", workaround.note, "None is needed: nbddp sets this for its ranks.")
     else:
-        yield Finding(
-            "GPUs", "There is an NVIDIA driver, but CUDA finds no GPU.", "See whether nvidia-smi works.", True
-        )
+        yield Finding("GPUs", *(visible.why_none() or ("None, so ranks run on the CPU.", "", False)))
 
 
 def limits() -> Iterator[Finding]:
@@ -73,7 +64,11 @@ def limits() -> Iterator[Finding]:
     )
     if os.path.isdir("/dev/shm"):
         size = shutil.disk_usage("/dev/shm").total
-        fix = "nbddp does without it, but NCCL may not. In Docker, pass --shm-size=8g." if size < 2**30 else ""
+        fix = (
+            "nbddp does without it, but GPUs with no direct link are slower. In Docker, pass --shm-size=8g."
+            if size < 2**30
+            else ""
+        )
         yield Finding("/dev/shm", f"{size / 2**30:.2f} GiB", fix)
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     fix = "Run `ulimit -n 4096` before starting Jupyter." if 0 < descriptors < 1024 else ""

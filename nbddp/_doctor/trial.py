@@ -11,15 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import nbddp
+from nbddp._devices import accelerator, nccl
 from nbddp._doctor.surroundings import Finding
 
 _PER_RANK, _STEPS = 8, 20
-_TOLERANCE = 1e-9  # in float64, where no GPU takes short cuts
+_TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # in float64 no GPU takes short cuts
 
-_NCCL_FIX = (
-    "Run this again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 helps, the machine's GPU-to-GPU copies are broken, as "
-    "with IOMMU or ACS on: keep it set, or use backend='gloo'."
-)
 _CPU_FIX = "Check that the loopback interface is up, and that no firewall or sandbox blocks connections to 127.0.0.1."
 
 
@@ -34,20 +31,21 @@ def _train(model: nn.Module, data: Any, batch_size: int, *, alone: bool = False)
 
 def _job(model: nn.Module, data: Any) -> tuple[float, str]:
     device, described = nbddp.device(), ""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        described = f"{torch.cuda.get_device_name(device)}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    if device != accelerator.CPU:
+        free, total = accelerator.free_and_total(device)
+        described = f"{accelerator.name(device)}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
     summed = torch.full([1 << 20], nbddp.rank() + 1.0, device=device)
-    dist.all_reduce(summed)
+    if nbddp.world_size() > 1 or accelerator.traits().has_collectives:
+        dist.all_reduce(summed)
     _train(model, data, _PER_RANK)
     return summed.min().item() if summed.min() == summed.max() else float("nan"), described
 
 
 def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Finding]:
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)).double()
-    data = torch.utils.data.TensorDataset(*torch.randn(_STEPS * _PER_RANK * size, 17, dtype=torch.float64).split(16, 1))
-    expected, fix = copy.deepcopy(model), _CPU_FIX if devices is None else _NCCL_FIX
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)).to(dtype := accelerator.traits().widest_float)
+    data = torch.utils.data.TensorDataset(*torch.randn(_STEPS * _PER_RANK * size, 17, dtype=dtype).split(16, 1))
+    expected, fix = copy.deepcopy(model), _CPU_FIX if devices is None else nccl.DOCTORS_ADVICE
     _train(expected, data, _PER_RANK * size, alone=True)
     try:
         run = nbddp.notebook_launch(
@@ -71,7 +69,7 @@ def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Fi
     )
     pairs = zip(model.parameters(), expected.parameters(), strict=True)
     difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
-    wrong = not difference <= _TOLERANCE
+    wrong = not difference <= _TOLERANCES[dtype]
     yield Finding(
         "training", f"After {_STEPS} steps the weights are {difference:.0e} from one process's.", fix * wrong, wrong
     )

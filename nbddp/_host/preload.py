@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import importlib
 import os
 import re
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from nbddp._devices import nccl, nvidia
 from nbddp._host import forking
 from nbddp._protocol.start_method import uses_exec
 
@@ -33,7 +33,7 @@ _READ_EARLY = (
     *("PYTHON", "PYTORCH_", "TORCH", "TQDM_", "NBDDP_START_METHOD"),
 )
 _READ_LATE = (
-    *("CUDA_VISIBLE_DEVICES", "MPLBACKEND", "TORCH_HOME", "TORCH_NCCL_", "TORCHELASTIC_", *_PER_RANK),
+    *("MPLBACKEND", "TORCH_HOME", "TORCHELASTIC_", *nccl.READ_AFTER_FORK, *_PER_RANK),
     *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),  # scikit-learn sets these in the kernel
 )
 
@@ -81,7 +81,7 @@ class Imports:
             announce(library)
             threads = _thread_count()
             read = self._load(modules)
-            if _thread_count() > threads or read & _PER_RANK or _driver_started():
+            if _thread_count() > threads or read & _PER_RANK or nvidia.driver_started():
                 return False
         announce(None)
         return True
@@ -104,15 +104,6 @@ def _is_loaded(wanted: str) -> bool:
 
 def _thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
-
-
-def _driver_started() -> bool:
-    # torch.cuda.is_initialized() stays False after torch.cuda.is_available() has started the driver.
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
 
 
 @contextlib.contextmanager

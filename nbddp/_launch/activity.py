@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nbddp._launch import places
 from nbddp._protocol import messages
-from nbddp._protocol.start_method import uses_exec
 
 _NOTICE_AFTER = 5.0  # seconds without progress on any rank
-_IMPORT_TIME = 60.0  # for ranks that are not forked, and import torch before their first pulse
+_START_TIME = 60.0  # while a rank imports torch, starts its device and its process group, or loads the job
 _SILENT_AFTER = 3.0
 _SUSPECT_AFTER = 0.3
 _INSPECT_EVERY = 2.0
@@ -30,6 +29,7 @@ class RankView:
     dump: str = ""  # by faulthandler, since the last pulse
     inspection: messages.Inspection | None = None  # since its counts last changed
     inspected: float = 0.0
+    is_unaveraged: bool = False  # see `messages.Unaveraged`
     rate: float | None = None  # iterations a second
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
     _first: tuple[float, int] | None = None
@@ -40,23 +40,20 @@ class RankView:
 
     @property
     def awaits_all(self) -> bool:
-        """At the start of `save` or `restore`, which no rank leaves before all have come."""
+        """At the start of `save`, `restore` or `main_first`, which no rank leaves before all have come."""
         return self.state == "running" and any(
             each.function == "_arrive" and "nbddp" in each.file for each in self.stack
         )
 
     def feel(self, pulse: messages.Pulse) -> None:
         old, now = self.pulse, time.monotonic()
-        if old is None or (old.iterations, old.draws, old.collectives) != (
-            pulse.iterations,
-            pulse.draws,
-            pulse.collectives,
-        ):
+        if old is None or _counts(old) != _counts(pulse):
             self.moved, self.inspection, self.inspected = now, None, 0.0
             self._count(now, pulse.iterations)
         elif self._counts and now - self._counts[-1][0] > max(_RATE_WINDOW, 3 / (self.rate or 1)):
             self.rate = None
-        self.state, self.pulse, self.stack, self.heard, self.dump = "running", pulse, pulse.stack, now, ""
+        state = "starting" if pulse.starting else "running"
+        self.state, self.pulse, self.stack, self.heard, self.dump = state, pulse, pulse.stack, now, ""
 
     def _count(self, now: float, iterations: int) -> None:
         if not iterations or (self._counts and self._counts[-1][1] == iterations):
@@ -109,6 +106,10 @@ class RankView:
         return [group for group, count in self.pulse.collectives.items() if count > theirs.get(group, count)]
 
 
+def _counts(pulse: messages.Pulse) -> object:
+    return pulse.iterations, pulse.draws, pulse.collectives, pulse.starting
+
+
 def to_inspect(views: Sequence[RankView]) -> list[int]:
     """The ranks to ask what they wait for. Their answer costs them milliseconds, so only those that stand still."""
     now, due = time.monotonic(), []
@@ -127,8 +128,7 @@ def still_for(views: Sequence[RankView]) -> float:
 
 
 def seem_to_hang(views: Sequence[RankView]) -> bool:
-    importing = uses_exec() and any(view.pulse is None for view in views)
-    patience = _IMPORT_TIME if importing else _NOTICE_AFTER
+    patience = _START_TIME if any(view.state == "starting" for view in views) else _NOTICE_AFTER
     return still_for(views) > patience and any(view.is_running for view in views)
 
 
@@ -159,13 +159,9 @@ def alone_at_checkpoint(views: Sequence[RankView]) -> tuple[int, int] | None:
     return None
 
 
-def least_ahead(counts: Sequence[Mapping[str, int]]) -> int:
-    """The first rank that has begun no collective which another has not, in the groups that span them all.
-
-    Over NCCL the others have queued optimizer steps behind such collectives, and an abort lets those run.
-    """
-    common = [group for group in counts[0] if all(group in each for each in counts)]
-    return min(range(len(counts)), key=lambda rank: sum(counts[rank][group] for group in common))
+def first_sound(views: Sequence[RankView]) -> int | None:
+    """The first rank all of whose steps used averaged gradients."""
+    return next((rank for rank, view in enumerate(views) if not view.is_unaveraged), None)
 
 
 def whereabouts(views: Sequence[RankView]) -> str:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 
 from torch import nn
@@ -72,6 +72,15 @@ def notes_for_a_launch() -> list[str]:
     return [f"The %%ddp ranks are still up, and hold {held}. `%ddp stop` frees it."]
 
 
+def refuse_older_values(objects: Iterable[Any]) -> None:
+    """For a launch, which may reach by another name what has a newer value on the ranks."""
+    if _session is not None and (names := _session.ledger.newer_on_ranks(objects)):
+        raise RuntimeError(
+            f"This launch uses {names[0]}, whose newer value stayed on the %%ddp ranks. Choose one: `%ddp pull {names[0]}` "
+            f"takes the ranks' value, and `%ddp push {names[0]}` the notebook's."
+        )
+
+
 def stop() -> str:
     """End the ranks, and say what went with them."""
     _given.clear()
@@ -135,12 +144,12 @@ def run_cell(
     *,
     seed: int | None,
     shown: Collection[int],
+    keep: Collection[str],
     folder: FolderOptions,
     watch: Watch,
 ) -> Watcher:
     is_new, where = session.ranks is None, session.options
     state = RunState("%%ddp", where.where, where.size, session.seed, where.gpus, shown, is_cell=True)
-    state.queues_collectives = "nccl" in where.backend
     watcher = watch(state)
     recorder = Recorder(state, where, watcher.note)
     with Interrupts() as interrupts, parcel.Outbox(session.ledger.mirror) as outbox, contextlib.closing(recorder):
@@ -159,6 +168,7 @@ def run_cell(
                 seed = state.seed = session.seed = start.draw_seed(resumed if seed is None else seed)
             recorder.begin_attempt()
         run = runs.begin(state)
+        session.ledger.kept.names.update(keep)
         with contextlib.closing(watcher):
             for note in (*_news, *notes, *(start.opening_notes(where) if is_new else ())):
                 watcher.note(note)
@@ -263,6 +273,7 @@ def push(name: str, watch: Watch) -> None:
         return  # the next cell that uses it sends it
     if name in session.ledger.placeholders() and not session.ledger.restore_older(name):
         raise RuntimeError(f"The notebook has no value of {name} to push: it is only on the ranks.")
+    session.ledger.kept.names.discard(name)
     shipment = session.ledger.prepare(Needs([name]), push=True)
     with parcel.Outbox(session.ledger.mirror) as outbox:
         spans = session.ledger.pack(shipment, outbox, None)

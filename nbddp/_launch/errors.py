@@ -7,6 +7,7 @@ import re
 import signal
 from typing import TYPE_CHECKING, Any
 
+from nbddp._devices import accelerator, nccl
 from nbddp._launch import places, tracebacks
 from nbddp._protocol import messages
 from nbddp._transfer import parcel
@@ -22,6 +23,7 @@ _LAST_LINES = 20
 _ADVICE = {
     "Too many open files|items of ancdata": "Raise the limit with `ulimit -n` before starting Jupyter, or use "
     "nbddp.loader, whose batches hold no descriptors.",
+    **nccl.ADVICE,
     "shared memory|Bus error": "Enlarge /dev/shm (--shm-size in Docker), or use nbddp.loader, which does not need it.",
 }
 
@@ -61,6 +63,8 @@ def death(exited: messages.RankExited, output: str) -> WorkerError:
         cause += (
             " That is often the system running out of memory: try a smaller batch, or fewer ranks or loader workers."
         )
+    if accelerator.is_broken_by(output[-20_000:]):
+        cause += f" Its device had reported an error. {accelerator.BROKEN_ADVICE}"
     printed, crashed, dump = output[-20_000:].partition("Fatal Python error")
     if crashed and (stack := places.listing(places.from_dump(dump.partition("\n\nThread 0x")[0]))):
         cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
@@ -83,10 +87,15 @@ def raised(remote: messages.RemoteError, rank: int, size: int, mirror: Mirror, s
         stand_in = WorkerError(f"rank {rank} called sys.exit({error.code!r}). To end early, return.", rank)
         return stand_in.with_traceback(error.__traceback__)
     error.add_note(f"Raised on rank {rank} of {size}.")
-    for pattern, advice in _ADVICE.items():
-        if re.search(pattern, remote.text):
-            error.add_note(advice)
+    if advice := _advice_on(remote.text):
+        error.add_note(advice)
     return error
+
+
+def _advice_on(text: str) -> str:
+    if accelerator.is_broken_by(text):
+        return accelerator.BROKEN_ADVICE
+    return next((advice for pattern, advice in _ADVICE.items() if re.search(pattern, text)), "")
 
 
 def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Segment) -> BaseException:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import math
+import time
 
-from nbddp._launch import activity, sending
+import torch
+
+from nbddp._launch import activity, salvage, sending
 from nbddp._launch.errors import Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Shipment
@@ -14,9 +19,10 @@ from nbddp._launch.session import Session
 from nbddp._launch.stopping import Stopping
 from nbddp._launch.supervisor import Supervisor
 from nbddp._protocol import messages
-from nbddp._transfer import parcel
+from nbddp._transfer import code, parcel
 
-_RECOVERY_WAIT = 120.0
+_SLOW_RETURN = 5.0  # seconds
+_UNAVERAGED = "Every rank had made a step with gradients that were never averaged, so none is kept."
 
 
 class RanksLost(Exception):
@@ -74,15 +80,45 @@ class Exchange:
         )
         regroup = error is not None and (unblocked or unmatched or supervisor.failures.lost_a_connection())
         supervisor.failures.clear()
-        counts = [replies[rank].message.collectives for rank in self._everyone]
-        source = activity.least_ahead(counts) if regroup and state.queues_collectives else 0
-        supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source))
+        if (source := activity.first_sound(state.ranks) if regroup else 0) is None:
+            assert error is not None
+            supervisor.watcher.note(_UNAVERAGED)
+            raise RanksLost(error)
+        kept, began = sorted(self._ledger.kept.names), time.monotonic()
+        supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept))
         replies = self._await(messages.Changes, self._everyone, error)
         with sending.notebook_lock:
             self._take(replies)
+            self._ledger.watch_kept()
+        if error is None:
+            self._mention_keep(time.monotonic() - began, replies[0].message)
         if error is None and self._interrupts.count:
             return Interrupted("The cell had just finished.")
         return error
+
+    def _mention_keep(self, seconds: float, changes: messages.Changes) -> None:
+        if seconds < _SLOW_RETURN or self._session.has_mentioned_keep:
+            return
+        changed = {name: code.namespace().get(name) for name in changes.digests if name not in changes.wrapped}
+        sorts = (torch.nn.Module, torch.optim.Optimizer)
+        if names := [name for name, each in changed.items() if issubclass(type(each), sorts)] or changes.wrapped:
+            self._session.has_mentioned_keep = True
+            self._supervisor.watcher.note(
+                f"Bringing back this cell's changes took {seconds:.0f} s. `%%ddp --keep {','.join(names)}` leaves "
+                "those on the ranks until `%ddp pull`."
+            )
+
+    def _salvage(self) -> None:
+        """The ranks are about to be lost."""
+        reply = salvage.weights(self._supervisor, self._interrupts)
+        weights = None if reply is None else reply.message.weights
+        if reply is None or reply.segment is None or not isinstance(weights, messages.Weights) or not weights.trained:
+            return
+        with contextlib.suppress(Exception), sending.notebook_lock:  # the cell's own error matters more
+            state = self._supervisor.state
+            state.weights = parcel.unpack(self._ledger.mirror, reply.segment, weights.parcel).value
+            state.trained = weights.trained
+            self._supervisor.watcher.note(f"nbddp.last_run().weights has the weights as rank {reply.rank} had them.")
 
     def _until_ended(self) -> tuple[BaseException | None, bool]:
         """The error to raise, and whether collectives were broken to get there."""
@@ -105,6 +141,7 @@ class Exchange:
             if error is not None and (fatal := supervisor.failures.fatal()) is not None:
                 if fatal.rank != self._blamed:
                     supervisor.watcher.note(f"Then {supervisor.failures.log_text(fatal)}")
+                self._salvage()
                 raise RanksLost(error)
             if over and stopping is None:
                 return None, False
@@ -136,7 +173,7 @@ class Exchange:
 
     def _await(self, kind: type, ranks: range | list[int], error: BaseException | None = None) -> dict[int, Reply]:
         supervisor, interrupts = self._supervisor, self._interrupts.count
-        for _ in supervisor.ticks(_RECOVERY_WAIT if error is not None else float("inf")):
+        for _ in supervisor.ticks(math.inf) if error is None else supervisor.ticks_while_working():
             if supervisor.replies(kind).keys() >= set(ranks):
                 return supervisor.take(kind)
             if (failure := supervisor.failures.first()) is not None:
@@ -181,10 +218,12 @@ class Exchange:
         """Gives the reason if the changes could not be taken."""
         assert reply.segment is not None
         try:
-            self._ledger.take(reply.message, reply.segment, ranks_on_gpus=self._session.options.gpus is not None)
+            notes = self._ledger.take(reply.message, reply.segment, self._session.options)
         except Exception as error:
             self._supervisor.send(messages.Retract(), [0])
             return reply.message.parcel if isinstance(reply.message.parcel, str) else f"{type(error).__name__}: {error}"
+        for note in notes:
+            self._supervisor.watcher.note(note)
         return None
 
     def _take_weights(self, reply: Reply) -> None:
@@ -204,6 +243,7 @@ class Exchange:
 
     def pull(self, name: str, rank: int) -> str | None:
         """Gives the reason if the variable could not be brought."""
+        was_kept = bool(self._ledger.kept.names) or name in self._ledger.placeholders()
         self._supervisor.send(messages.Pull(name), [rank])
         reply = self._await(messages.Changes, [rank])[rank]
         assert reply.segment is not None
@@ -212,6 +252,9 @@ class Exchange:
             why = self._try_to_take(reply)
             if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
                 return str(reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0])
+            if why is None and was_kept:
+                self._supervisor.send(messages.Settle(name), self._everyone[1:])
+                self._ledger.release_kept(name)
             return why
         try:
             self._ledger.take_copy(name, reply.message, reply.segment)

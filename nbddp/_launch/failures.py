@@ -49,6 +49,9 @@ class Failures:
         """One after which its rank cannot go on."""
         return next((failure for failure in self._all if getattr(failure.message, "fatal", True)), None)
 
+    def with_broken_devices(self) -> set[int]:
+        return {failure.rank for failure in self._all if getattr(failure.message, "broke_device", False)}
+
     def lost_a_connection(self) -> bool:
         return any(getattr(failure.message, "from_peer", False) for failure in self._all)
 

@@ -7,11 +7,10 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
-
+from nbddp._devices import accelerator
 from nbddp._protocol.messages import GpuMemory
 
-_KERNEL = "this notebook's kernel (move its models to the CPU or delete them, then torch.cuda.empty_cache())"
+_KERNEL = "this notebook's kernel (move its models to the CPU or delete them, then empty torch's cache)"
 _IDLE = "the %%ddp ranks (`%ddp stop` frees it)"
 
 
@@ -27,13 +26,13 @@ def explain(
     }
     held = dict(memory.processes)
     if pids.get(rank) not in held:  # in a container the driver gives the ids of the machine outside, or none
-        in_kernel = torch.cuda.memory_reserved(gpu) if here and torch.cuda.is_initialized() else 0
+        in_kernel = accelerator.reserved(accelerator.at(gpu)) if here and accelerator.is_in_use() else 0
         held = {pids.get(rank, 0): memory.own, os.getpid(): in_kernel, **idle}
     sizes: dict[str, int] = {}
     for pid, size in held.items():
         name = names.get(pid) or (_process(pid) if here else f"process {pid}")
         sizes[name] = sizes.get(name, 0) + size
-    sizes["other processes and CUDA itself"] = memory.total - memory.free - sum(sizes.values())
+    sizes["other processes and the driver"] = memory.total - memory.free - sum(sizes.values())
     lines = [
         f"  {size / 2**30:6.1f} GiB  {name}"
         for name, size in sorted(sizes.items(), key=lambda item: -item[1])

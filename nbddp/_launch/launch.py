@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from nbddp._launch import arguments, cells, sending, start, writeback
+from nbddp._launch import activity, arguments, cells, salvage, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.background import Background
 from nbddp._launch.errors import Interrupted
@@ -25,16 +25,12 @@ from nbddp._transfer import parcel
 from nbddp._transfer.mirror import Mirror
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
-_SALVAGE_WAIT = 1.0  # seconds for a stuck rank to answer
-_PACKING_WAIT = 120.0  # for one that has answered to write its weights
+_LOCALS_WAIT = 1.0  # seconds for a failed rank to copy its frames' variables
 
 _Ending = tuple[runs.Status, str]  # with the outcome in words
 
 _TOO_EARLY = "Stopped before the function had started."
-_UNREDUCED = (
-    "Rank 0 was ahead of another rank when NCCL was aborted, so its last optimizer steps may have used gradients "
-    "that were not averaged. For an exact state, go on from a checkpoint."
-)
+_UNAVERAGED = "Its last steps on rank 0 used gradients that were never averaged."
 _UNTOUCHED = "The notebook's objects are as they were."
 
 
@@ -53,7 +49,7 @@ def launch(
 ) -> Run:
     roots = arguments.check_call(fn, args, kwargs, pass_rank=pass_rank)
     state = RunState(arguments.name_of(fn), options.where, options.size, options.seed or 0, options.gpus)
-    state.in_background, state.queues_collectives = background, "nccl" in options.backend
+    state.in_background = background
     mirror = Mirror(in_kernel=True, watch=background and in_place)
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
@@ -62,6 +58,7 @@ def launch(
         with sending.showing_progress(state, outbox, watcher, interrupts), sending.notebook_lock:
             payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
             writeback.refuse_spread(payload.models)
+            cells.refuse_older_values(entry.obj for entry in mirror.entries())
             recorder = Recorder(state, options, watcher.note)
             cleanup.callback(recorder.close)
             resumed = recorder.open(folder)
@@ -109,7 +106,7 @@ class Launch:
         self._interrupts = interrupts
         self._sent = sent
         self._cleanup = cleanup
-        self._results = Results(state, sent, watcher.note)
+        self._results = Results(state, sent, plan.options, watcher.note)
         self._supervisor: Supervisor | None = None
         self._returned: dict[int, Reply] = {}
         self._with_weights: Reply | None = None
@@ -156,23 +153,36 @@ class Launch:
                 stopping.advance()
                 if stopping.too_early:
                     return "stopped", f"{_TOO_EARLY} {_UNTOUCHED}"
-                if (why := stopping.defeat()) is not None and 0 in returned:
+                if (why := stopping.defeat()) is not None and 0 in returned and not self._state.ranks[0].is_unaveraged:
                     self._returned, self._with_weights = returned, returned[0]
                     return "stopped", why
-                if why is not None and self._state.ranks[0].is_running:
+                if why is not None and (self._state.ranks[0].is_running or 0 in returned):
                     self._salvage(supervisor, None)
                     kept = " run.weights has the weights." * (self._with_weights is not None)
                     return "stopped", f"{why} {_UNTOUCHED}{kept}"
             supervisor.listen()
+        if stopping is not None and self._state.ranks[0].is_unaveraged and not (returned := self._repaired(supervisor)):
+            self._salvage(supervisor, None)
+            kept = " run.weights has another rank's weights." if self._with_weights is not None else ""
+            return "stopped", f"{stopping.report()} {_UNAVERAGED} {_UNTOUCHED}{kept}"
         self._returned, self._with_weights = returned, returned[0]
         supervisor.send(messages.Exit())
         if stopping is None:
             return "finished", ""
-        views = self._state.ranks
-        if stopping.unblocked and self._state.queues_collectives and any(map(views[0].is_ahead_of, views)):
-            self._watcher.note(_UNREDUCED)
         all_finished = all(view.state == "finished" for view in self._state.ranks)
         return ("finished" if all_finished else "stopped"), stopping.report()
+
+    def _repaired(self, supervisor: Supervisor) -> dict[int, Reply]:
+        """What the ranks return once they have a sound rank's state. Empty if that cannot be had."""
+        supervisor.take(messages.Returned)
+        if (source := activity.first_sound(self._state.ranks)) is not None:
+            supervisor.send(messages.Repair(source))
+            for _ in supervisor.ticks_while_working():
+                if len(returned := supervisor.replies(messages.Returned)) == supervisor.ranks.size:
+                    return returned
+                if supervisor.failures or self._interrupts.count > 1:
+                    break
+        return {}
 
     def _after_failure(self, supervisor: Supervisor, failure: Reply, stopping: Stopping | None) -> _Ending | None:
         plan, summary = self._plan, supervisor.failures.summary_of(failure)
@@ -192,31 +202,16 @@ class Launch:
 
     def _salvage(self, supervisor: Supervisor, failure: Reply | None) -> None:
         """Keep the weights of a run that will not finish, if a rank still has them, and the frames that failed."""
-        ranks, views = supervisor.ranks, self._state.ranks
-        self._state.weights = Lost("no rank still held them")
-        self._with_weights = supervisor.replies(messages.Returned).get(0)
-        wanted: list[tuple[type, int]] = []
-        if failure is not None and isinstance(failure.message, messages.Raised) and "IPython" in sys.modules:
-            ranks.send(failure.rank, messages.SendLocals())
-            wanted.append((messages.Locals, failure.rank))
-        if self._with_weights is None and (alive := ranks.alive & ranks.pids.keys()):
-            # A rank that has ended is idle. The others may be in the middle of a step, or hold the GIL.
-            source = min(alive, key=lambda rank: (views[rank].is_running, bool(views[rank].dump), rank))
-            ranks.send(source, messages.Salvage())
-            wanted.append((messages.Salvaged, source))
-
-        interrupts = self._interrupts.count
-        for patience in (_SALVAGE_WAIT, _PACKING_WAIT):
-            for _ in supervisor.ticks(patience):
-                wanted = [(kind, at) for kind, at in wanted if at in ranks.alive and at not in supervisor.replies(kind)]
-                if not wanted or self._interrupts.count > interrupts:
-                    break
-            wanted = [
-                (kind, at)
-                for kind, at in wanted
-                if kind is messages.Salvaged and supervisor.replies(messages.Salvaging)
-            ]
-        self._with_weights = self._with_weights or next(iter(supervisor.replies(messages.Salvaged).values()), None)
+        self._state.weights, interrupts = Lost("no rank still held them"), self._interrupts.count
+        has_frames = failure is not None and isinstance(failure.message, messages.Raised) and "IPython" in sys.modules
+        if failure is not None and has_frames:
+            supervisor.ranks.send(failure.rank, messages.SendLocals())
+        returned = {} if self._state.ranks[0].is_unaveraged else supervisor.replies(messages.Returned)
+        self._with_weights = returned.get(0) or salvage.weights(supervisor, self._interrupts)
+        for _ in supervisor.ticks(_LOCALS_WAIT) if failure is not None and has_frames else ():
+            is_gone = failure is not None and failure.rank not in supervisor.ranks.alive
+            if supervisor.replies(messages.Locals) or is_gone or self._interrupts.count > interrupts:
+                break
 
     def wind_down(self) -> None:
         """Let ranks that have returned run their exit handlers, and kill the rest."""

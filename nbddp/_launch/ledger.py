@@ -8,7 +8,10 @@ from typing import Any
 
 from torch import nn
 
+from nbddp._devices import accelerator
 from nbddp._launch import placeholder, sending, user_modules, writeback
+from nbddp._launch.kept import Kept
+from nbddp._launch.options import Options
 from nbddp._launch.placeholder import NOTHING, Placeholder
 from nbddp._protocol import messages
 from nbddp._transfer import code, kinds, parcel, settings
@@ -43,6 +46,7 @@ class Ledger:
         self.differing: set[str] = set()  # variables whose value is not the same on all ranks
         self.wrapped: set[str] = set()  # variables that are a wrapper there and the bare model here
         self.behind: dict[int, str] = {}  # objects whose newer value stayed on the ranks, and a name for each
+        self.kept = Kept()
         self._up_to_date: set[str] = set()  # sharded models that are behind in form only
         self._variables = Variables(self.mirror)
         self._lacking: list[set[int]] = [set() for _ in range(size)]  # keys that a rank does not know
@@ -52,6 +56,11 @@ class Ledger:
         namespace = code.namespace()
         return {name: namespace[name] for name in self._variables if _is_placeholder(name, namespace.get(name))}
 
+    def newer_on_ranks(self, objects: Iterable[Any]) -> list[str]:
+        """The variables that stayed there with a newer value of any of these."""
+        entries = self.mirror.entries_of(objects) if self.behind else ()
+        return sorted({self.behind.get(entry.key, "") for entry in entries} & self.placeholders().keys())
+
     def sweep(self, assigned: Collection[str] = ()) -> messages.Forget | None:
         """Let go of the variables that the notebook has assigned or deleted. The ranks must do the same."""
         names = [name for name in self._variables if name in assigned or self._variables.is_rebound(name)]
@@ -60,6 +69,7 @@ class Ledger:
             self._variables.forget(name)
         self.differing.difference_update(names)
         self.wrapped.difference_update(names)
+        self.kept.names.difference_update(names)
         self.mirror.collect()
         keys, self.mirror.dropped, self.mirror.added = self.mirror.dropped, set(), set()
         for key in keys:
@@ -74,7 +84,11 @@ class Ledger:
         mirror = self.mirror
         mirror.round += 1
         patches = user_modules.patches()
-        survey = self._survey(needs, [value for *_, value in patches])
+        mirror.resting = () if push else self.kept.unchanged_memory()
+        try:
+            survey = self._survey(needs, [value for *_, value in patches])
+        finally:
+            mirror.resting = ()
         reached = set(survey.entries)
         patches += user_modules.sharing(
             lambda each: mirror.entry_of(each) in reached and sending.is_sent_model(mirror, each)
@@ -177,6 +191,8 @@ class Ledger:
         self.differing.difference_update(shipment.bindings)
 
     def note_keys(self, rank: int, changes: messages.Changes) -> None:
+        for entry in filter(None, map(self.mirror.entry_for, changes.moved)):
+            entry.obj.moved_on_ranks = True
         self._extra[rank] |= changes.added
         self._extra[rank] -= changes.dropped
         self._lacking[rank] |= {key for key in changes.dropped - changes.added if self.mirror.entry_for(key)}
@@ -192,15 +208,15 @@ class Ledger:
                 self.differing.discard(name)
         return differ
 
-    def take(self, changes: messages.Changes, segment: Segment, *, ranks_on_gpus: bool) -> None:
-        """Bring rank 0's changes into the notebook: all of them or, if this raises, none."""
+    def take(self, changes: messages.Changes, segment: Segment, ranks: Options) -> list[str]:
+        """Bring rank 0's changes into the notebook: all of them or, if this raises, none. Gives lines to show."""
         if not isinstance(changes.parcel, tuple):
             raise ValueError(changes.parcel)
         mirror = self.mirror
         delivery = parcel.unpack(mirror, segment, changes.parcel, copy=True)
-        may_move = delivery.loader.new_memory and (ranks_on_gpus or writeback.uses_gpus())
+        may_move = delivery.loader.new_memory and (ranks.gpus is not None or accelerator.is_in_use())
         owners = [entry.obj for entry in mirror.entries() if kinds.is_stateful(type(entry.obj))] if may_move else []
-        writeback.apply(delivery, owners, ranks_on_gpus=ranks_on_gpus)
+        notes = writeback.apply(delivery, owners, ranks, changes.gpu_peak)
         delivery.enter()
         settings.write(delivery.value or {})
         for lacking, extra in zip(self._lacking, self._extra, strict=True):
@@ -213,6 +229,18 @@ class Ledger:
         for name in delivery.bindings:
             self._variables.agree(name)
         self.wrapped = self.wrapped.difference(delivery.bindings).union(changes.wrapped)
+        return notes
+
+    def watch_kept(self) -> None:
+        """After a cell."""
+        self.kept.watch(held_by(self._variables.held(self.kept.names)))
+
+    def release_kept(self, name: str) -> None:
+        """The notebook and the ranks have the same value of it again."""
+        self.kept.names.discard(name)
+        for entry in below(self._variables.held([name])):
+            self.behind.pop(entry.key, None)
+        self.watch_kept()
 
     def take_weights(self, name: str, weights: dict[str, Any]) -> str | None:
         """Of a model that stays sharded on the ranks. Gives the reason if the notebook's cannot take them."""
@@ -271,7 +299,7 @@ class Ledger:
             else:
                 placeholder.mark_lost(held)
                 lost.append(name)
-        self._variables = Variables(self.mirror)
+        self._variables, self.kept = Variables(self.mirror), Kept()
         self.mirror.clear()
         return lost, sorted(outdated.difference(lost))
 

@@ -18,6 +18,7 @@ from nbddp._cluster import machine
 from nbddp._cluster.base import Cluster
 from nbddp._cluster.local import ThisMachine
 from nbddp._cluster.ray_cluster import RayCluster
+from nbddp._devices import accelerator, backends, visible
 from nbddp._transfer import room
 
 DISPLAYS = ("auto", "widget", "html", "text", "none")
@@ -36,6 +37,8 @@ class Options:
     seed: int | None
     deterministic: bool
     env: dict[str, str]
+    gpu_names: tuple[str, ...] = ()  # of the different local GPUs; so a change of the visible ones shows
+    note: str = ""  # on a choice that the user may not expect
 
     @property
     def size(self) -> int:
@@ -141,6 +144,13 @@ def resolve(
         raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
     place: Cluster = cluster or ThisMachine()
     gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
+    note = ""
+    if place._is_this_machine and not accelerator.traits().has_collectives and str(devices) != "cpu":
+        if (nprocs or 1) > 1 and devices is None:
+            note = f"Several ranks cannot share the {visible.platform()} GPU, so they run on the CPU. nprocs=1 uses it."
+        elif gpus is not None and len(gpus) > 1:
+            raise ValueError(f'Ranks cannot share the {visible.platform()} GPU. Use nprocs=1, or devices="cpu".')
+    names = visible.devices() if gpus is not None and place._is_this_machine else None
     if place._is_this_machine:
         _check_room(len(gpus) if gpus is not None else int(nprocs or 1))
     return Options(
@@ -152,6 +162,8 @@ def resolve(
         seed=check_seed(seed),
         deterministic=check_flag("deterministic", deterministic),
         env=_env(env),
+        gpu_names=tuple(str(index) if names is None else names[index] for index in dict.fromkeys(gpus or ())),
+        note=note,
     )
 
 
@@ -179,7 +191,7 @@ def _gpu_count(place: Cluster, devices: Any, nprocs: int | None) -> int:
     """Whether a cluster can supply what is asked for shows as it is reserved, since it may grow."""
     count = place._gpus_per_node()
     if place._is_this_machine:
-        return count
+        return count if accelerator.traits().has_collectives or devices is not None or (nprocs or 1) == 1 else 0
     return max(count, len(devices)) if isinstance(devices, (list, tuple)) else count and max(count, nprocs or 0)
 
 
@@ -187,15 +199,15 @@ def _count(gpus: int) -> str:
     return {0: "no GPU is", 1: "only 1 GPU is"}.get(gpus, f"only {gpus} GPUs are") + " visible"
 
 
-def _gpus(devices: Any, nprocs: int | None, visible: int) -> tuple[int, ...] | None:
+def _gpus(devices: Any, nprocs: int | None, available: int) -> tuple[int, ...] | None:
     if devices is None:
-        if nprocs is not None and 0 < visible < nprocs:
-            shared = [rank % visible for rank in range(min(nprocs, 16))]
+        if nprocs is not None and 0 < available < nprocs:
+            shared = [rank % available for rank in range(min(nprocs, 16))]
             raise ValueError(
-                f"nprocs={nprocs} needs {nprocs} GPUs, but {_count(visible)}. Use nprocs={visible}, or "
+                f"nprocs={nprocs} needs {nprocs} GPUs, but {_count(available)}. Use nprocs={available}, or "
                 f'devices="cpu", or let ranks share a GPU with devices={shared}.'
             )
-        return tuple(range(nprocs or visible)) if visible else None
+        return tuple(range(nprocs or available)) if available else None
     if isinstance(devices, (str, bytes)) or not isinstance(devices, Sequence) or not all(map(_is_whole, devices)):
         raise TypeError(
             f'devices must be "cpu" or a list of GPU indices, such as [0, 1], not {devices!r}. '
@@ -204,9 +216,9 @@ def _gpus(devices: Any, nprocs: int | None, visible: int) -> tuple[int, ...] | N
     if not devices:
         raise ValueError('devices is empty. List GPU indices, such as [0, 1], or use devices="cpu".')
     for index in devices:
-        if not 0 <= index < visible:
-            choice = f"Use indices from 0 to {visible - 1}" if visible else 'Use devices="cpu", or leave it out'
-            raise ValueError(f"devices has the index {index}, but {_count(visible)}. {choice}.")
+        if not 0 <= index < available:
+            choice = f"Use indices from 0 to {available - 1}" if available else 'Use devices="cpu", or leave it out'
+            raise ValueError(f"devices has the index {index}, but {_count(available)}. {choice}.")
     if nprocs not in (None, len(devices)):
         raise ValueError(
             f"nprocs={nprocs} does not match the {len(devices)} entries of devices={list(devices)}. "
@@ -219,19 +231,16 @@ def _backend(backend: Any, gpus: tuple[int, ...] | None, *, remote: bool) -> str
     """The notebook's own torch may be a CPU build where the cluster's is not."""
     shared = gpus is not None and len(set(gpus)) < len(gpus)
     if backend is None:
-        return "nccl" if gpus is not None and not shared and (remote or dist.is_nccl_available()) else "gloo"
+        return backends.for_devices(remote=remote) if gpus is not None and not shared else "gloo"
     if not isinstance(backend, str):
-        raise TypeError(f'backend must be a name, such as "gloo" or "nccl", not {backend!r}.')
+        raise TypeError(f'backend must be a name, such as "gloo", not {backend!r}.')
     for name in (part.rpartition(":")[2] for part in backend.lower().split(",")):
-        if name == "nccl" and (gpus is None or shared):
-            why = "NCCL refuses two ranks on one GPU" if shared else "NCCL needs GPUs, and these ranks are on the CPU"
-            raise ValueError(f'{why}. Use backend="gloo", or leave it out.')
-        if (
-            name not in dist.Backend.backend_list
-            or name == "undefined"
-            or not (remote or dist.is_backend_available(name))
-        ):
-            raise ValueError(f'This torch has no backend {name!r}. Use "gloo", or "nccl" on GPUs.')
+        is_known = name in dist.Backend.backend_list and name != "undefined"
+        if is_known and backends.needs_own_device(name) and (gpus is None or shared):
+            why = "refuses two ranks on one GPU" if shared else "needs GPUs, and these ranks are on the CPU"
+            raise ValueError(f'{name.upper()} {why}. Use backend="gloo", or leave it out.')
+        if not is_known or not (remote or dist.is_backend_available(name)):
+            raise ValueError(f'This torch has no backend {name!r}. Use "gloo", or leave it out.')
     return backend.lower()
 
 
@@ -250,7 +259,7 @@ def _env(env: Any) -> dict[str, str]:
     if env is None:
         return {}
     if not isinstance(env, Mapping):
-        raise TypeError(f'env must be a dict, such as {{"NCCL_DEBUG": "INFO"}}, not {env!r}.')
+        raise TypeError(f'env must be a dict, such as {{"HF_HOME": "/data"}}, not {env!r}.')
     checked = {}
     for name, value in env.items():
         if not isinstance(name, str) or not isinstance(value, (str, int, float, os.PathLike)):
@@ -258,7 +267,7 @@ def _env(env: Any) -> dict[str, str]:
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         if not name or "=" in name or "\0" in name + text:
             raise ValueError(f"env has {name!r}: {value!r}, which cannot be an environment variable.")
-        if name in _SET_PER_RANK or name == "CUDA_VISIBLE_DEVICES":
+        if name in _SET_PER_RANK or name in accelerator.traits().visibility:
             raise ValueError(f"nbddp sets {name} for each rank. Take it out of env, and use nprocs or devices.")
         checked[name] = text
     return checked

@@ -39,6 +39,8 @@ def collective(stack: Sequence[Place]) -> str | None:
     for place in stack:
         if place.file.endswith("nbddp/_training/checkpoints.py") and place.function in ("save", "restore"):
             return f"nbddp.{place.function}"
+        if place.file.endswith("nbddp/_training/meeting.py") and place.function == "main_first":
+            return "nbddp.main_first"
         if place.file.endswith("distributed_c10d.py"):
             return place.function
     if stack and stack[-1].file.endswith("torch/autograd/graph.py"):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from nbddp._launch import writeback
+from nbddp._launch.options import Options
 from nbddp._launch.reply import Reply
 from nbddp._launch.run import Lost, RunState
 from nbddp._protocol import messages
@@ -30,9 +31,10 @@ class Sent(NamedTuple):
 
 
 class Results:
-    def __init__(self, state: RunState, sent: Sent, note: Callable[[str], None]) -> None:
+    def __init__(self, state: RunState, sent: Sent, options: Options, note: Callable[[str], None]) -> None:
         self._state = state
         _, self._payload, self._mirror, self._sent = sent
+        self._options = options
         self._note = note
 
     def take_weights(self, reply: Reply) -> None:
@@ -89,13 +91,15 @@ class Results:
             try:
                 delivery = self._load(reply, update, copy=True)
                 left_out = self._leave_out_changed(delivery) if self._mirror.watch else []
-                writeback.apply(delivery, self._payload.stateful, ranks_on_gpus=self._state.gpus is not None)
+                notes = writeback.apply(delivery, self._payload.stateful, self._options, reply.message.gpu_peak)
             except Exception as error:
                 update = f"{type(error).__name__}: {error}"
         if isinstance(update, str):
             self._note(f"The notebook's objects were not updated, because of {update}.{kept}")
             return False
         settings.write(delivery.value)
+        for note in notes:
+            self._note(note)
         if left_out:
             self._note(f"Not updated, since the notebook made changes during the run: {', '.join(left_out)}.{kept}")
         for name, model in models.items():

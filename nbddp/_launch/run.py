@@ -8,6 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
+
+from nbddp._devices import copies
 from nbddp._launch import places, tracebacks
 from nbddp._launch.activity import RankView
 from nbddp._launch.metrics import Metrics, Record
@@ -43,7 +46,6 @@ class RunState:
     gpus: Sequence[int] | None
     shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     is_cell: bool = False
-    queues_collectives: bool = False  # as NCCL does: the code goes on while they wait
     status: Status = "running"
     phase: str = "starting"  # while it is running: "sending", "starting", "running" or "stopping"
     sent: tuple[int, int] = (0, 0)  # bytes written, of those to write
@@ -170,7 +172,8 @@ class Run:
             raise RuntimeError(f"This run has no weights: {self._state.weights.why}.")
         for state in self._state.weights.values():
             # A cell's run shares what did not change with the notebook's model, which may be on a GPU.
-            state.update({key: value.cpu() for key, value in state.items() if getattr(value, "is_cuda", False)})
+            on_device = (key for key, value in state.items() if torch.is_tensor(value) and not value.is_cpu)
+            state.update({key: copies.to_cpu(state[key]) for key in on_device})
         return self._state.weights
 
     @property

@@ -23,6 +23,7 @@ class Session:
         self.ledger = Ledger(options.size)
         self.ranks: Ranks | None = None
         self.seed = 0
+        self.has_mentioned_keep = False
         self.memory = [(0, 0)] * options.size
         self.with_frames: list[int] = []  # the ranks that can debug the last cell; the one that was blamed is first
         self._surroundings: messages.Surroundings | None = None

@@ -7,13 +7,14 @@ import os
 import sys
 import uuid
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import torch
 
-from nbddp._cluster import host, machine
+from nbddp._cluster import host
 from nbddp._cluster.base import Ranks, Request, Seat
+from nbddp._devices import backends, nccl, visible
 from nbddp._launch import module_sources, user_modules
 from nbddp._launch.errors import WorkerError
 from nbddp._launch.interrupts import Interrupts
@@ -23,7 +24,7 @@ from nbddp._launch.supervisor import Watcher
 from nbddp._protocol import messages
 from nbddp._transfer import settings
 
-_warned_of_determinism = False
+_said: set[str] = set()  # the notes that a kernel gets once
 _last_environment: tuple[dict[object, object], dict[str, str]] = {}, {}
 
 
@@ -39,17 +40,21 @@ class Plan(NamedTuple):
 
 
 def opening_notes(options: Options) -> list[str]:
-    global _warned_of_determinism
-    notes = []
+    notes = [options.note] if options.note else []
     if edited := user_modules.edited():
         notes.append(
             f"{', '.join(edited)} changed on disk after the kernel imported {'it' if len(edited) == 1 else 'them'}. "
             "The ranks use the new version; the kernel has the older one until you reload it."
         )
-    if options.deterministic and not _warned_of_determinism:
-        _warned_of_determinism = True
-        notes.append("deterministic=True makes runs repeatable, but can slow training down.")
+    if options.deterministic:
+        notes += _unless_said(["deterministic=True makes runs repeatable, but can slow training down."])
     return notes
+
+
+def _unless_said(notes: Iterable[str]) -> list[str]:
+    new = [note for note in dict.fromkeys(notes) if note not in _said]
+    _said.update(new)
+    return new
 
 
 def draw_seed(given: int | None) -> int:
@@ -101,7 +106,7 @@ def start_ranks(plan: Plan, state: RunState, interrupts: Interrupts, watcher: Wa
         watcher.refresh()
 
     options = plan.options
-    gpus = len(set(options.local_gpus or ()))
+    gpus = list(options.gpu_names)
     try:
         request = Request(
             options.nprocs, gpus, options.env, plan.surroundings.env, list(plan.imports), plan.restarts > 0
@@ -111,6 +116,8 @@ def start_ranks(plan: Plan, state: RunState, interrupts: Interrupts, watcher: Wa
         raise WorkerError(str(error)) from None
     try:
         state.hang, run_id = None, uuid.uuid4().hex
+        for note in _unless_said(each.note for seat in ranks.seats for each in _workarounds(plan, seat)):
+            watcher.note(note)
         for rank in range(ranks.size):
             ranks.send(rank, _setup(plan, rank, ranks.seats[rank], run_id))
     except BaseException:
@@ -119,42 +126,44 @@ def start_ranks(plan: Plan, state: RunState, interrupts: Interrupts, watcher: Wa
     return ranks
 
 
+def _workarounds(plan: Plan, seat: Seat) -> list[nccl.Workaround]:
+    given = {*(plan.surroundings if seat.home is None else seat.home).env, *plan.options.env}
+    return [each for each in seat.workarounds if backends.is_nccl(plan.options.backend) and given.isdisjoint(each.env)]
+
+
 def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
     options, around = plan.options, seat.adapt(plan.surroundings)
     local_rank, given = rank % options.nprocs, {**around.env, **options.env}
     threads = None if any(name in given for name in host.THREAD_VARIABLES) else max(1, seat.cores // options.nprocs)
-    distinct = list(dict.fromkeys(options.local_gpus or ()))
-    # A cluster chooses the GPUs itself, and gives as many as were asked for.
-    names = [seat.gpus[index] for index in distinct] if seat.home is None else seat.gpus
+    shown = visible.showing_only(seat.gpus, given)
+    gpu = None if options.local_gpus is None else options.local_gpus[local_rank]
+    if options.local_gpus is not None and shown:
+        gpu = list(dict.fromkeys(options.local_gpus)).index(options.local_gpus[local_rank])
     env = {**_defaults(options, threads, given), **seat.network, **_torchrun_env(plan, rank, run_id), **options.env}
+    for workaround in _workarounds(plan, seat):
+        env.update(workaround.env)
     return messages.Setup(
         rank=rank,
         local_rank=local_rank,
         world_size=options.size,
-        gpu=None if options.local_gpus is None else distinct.index(options.local_gpus[local_rank]),
+        gpu=gpu,
         backend=options.backend,
         timeout=options.timeout,
         seed=plan.seed,
         deterministic=options.deterministic,
         threads=threads,
-        env={**env, **dict.fromkeys(machine.visibility_variables(given), ",".join(names))},
+        env={**env, **shown},
         surroundings=around,
     )
 
 
 def _defaults(options: Options, threads: int | None, given: dict[str, str]) -> dict[str, str]:
     """Variables that give way to the user's own."""
-    env = {"PYTHONHASHSEED": "0", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    env = {"PYTHONHASHSEED": "0", **backends.environment(options.backend, deterministic=options.deterministic)}
     if threads is not None:
         env["OMP_NUM_THREADS"] = str(threads)
     if options.gpus is None:
         env["ACCELERATE_USE_CPU"] = "true"  # or accelerate trains each rank alone, without a word
-    if "nccl" in options.backend:
-        env["TORCH_NCCL_USE_COMM_NONBLOCKING"] = "0"  # torch's default from 2.7.1; before, `device_id` could hang
-        if torch.__version__ < "2.7":  # later, the flight recorder is on, and the variable has another name
-            env["TORCH_NCCL_TRACE_BUFFER_SIZE"] = "2000"
-    if options.deterministic:
-        env["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     return {name: value for name, value in env.items() if name not in given}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from nbddp._protocol import messages
 from nbddp._transfer.segment import Segment
 
 TICK = 0.1
+SILENCE = 120.0  # seconds
 _CHATTY = 20  # reads of output in a row, after which the pipes may fill a little between reads
 
 
@@ -57,6 +59,7 @@ class Supervisor:
         self._mistakes = Mistakes(ranks.size)
         self._prompts = Prompts(ranks.size, interrupts)
         self._chatter = 0
+        self._worked_at = 0.0
         self._note_progress()
 
     def close(self) -> None:
@@ -131,6 +134,10 @@ class Supervisor:
                 pass
             case messages.Done():
                 view.end(message)
+            case messages.Working():
+                self._worked_at = time.monotonic()
+            case messages.Unaveraged():
+                view.is_unaveraged = True
             case messages.Inspection():
                 view.inspection = message
             case messages.Prompt():
@@ -176,6 +183,14 @@ class Supervisor:
             if (left := deadline - time.monotonic()) <= 0:
                 return
             self.listen(min(TICK, left))
+
+    def ticks_while_working(self) -> Iterator[None]:
+        """Listen until the caller stops iterating, or no rank has got further for a long time."""
+        self._worked_at = time.monotonic()
+        for _ in self.ticks(math.inf):
+            if time.monotonic() > self._worked_at + SILENCE:
+                return
+            yield
 
     def log_error(self, failure: Reply) -> None:
         self._recorder.add_error(self.failures.log_text(failure))

@@ -8,50 +8,69 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from nbddp._devices import accelerator
+from nbddp._launch import gpu_room
+from nbddp._launch.options import Options
 from nbddp._transfer import kinds, optimizers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.mirror import Mirror, held_by
 from nbddp._transfer.parcel import Delivery
 
 
-def apply(delivery: Delivery, stateful: Sequence[Any], *, ranks_on_gpus: bool) -> None:
-    """Whole or not at all. A tensor that is new to a model or an optimizer joins its owner's device."""
+def apply(delivery: Delivery, stateful: Sequence[Any], ranks: Options, peak: int) -> list[str]:
+    """Whole or not at all. A tensor that is new to a model or an optimizer joins its owner's device, if there is room.
+
+    `peak` is the device memory that a rank needed. Gives the lines that say what found no room.
+    """
+    loader, ranks_on_gpus = delivery.loader, ranks.gpus is not None
     homes = _gpu_homes(delivery.mirror, stateful)
+    notes = gpu_room.make_for_weights(delivery, homes)
+    homes = _gpu_homes(delivery.mirror, stateful) if notes else homes
     models = [obj for obj in wrappers.not_submodules(stateful) if ranks_on_gpus and isinstance(obj, nn.Module)]
     on_cpu = [model for model in models if not any(each.belongs_on_gpu for each in _memories(model))]
+    gradients = loader.held_back = []
 
     def place() -> None:
+        own = [owner for owner, _ in homes if isinstance(owner, torch.optim.Optimizer)]
+        state = [each for optimizer in own for each in optimizers.misplaced(optimizer)]
+        crowded = gpu_room.crowded([*state, *((grad, tensor.device) for tensor, grad in gradients)], ranks, peak)
+        staying = {id(tensor) for tensor, device in state if device in crowded}
         for owner, home in homes:
             scratch = Mirror(in_kernel=True, watch=False)
             scratch.survey([owner])
             for entry in held_by(scratch.entries_of([owner])):
-                arrival = delivery.loader.arrivals.get(id(entry.obj))
-                if arrival is not None and (arrival.was_on_gpu or not ranks_on_gpus):
-                    delivery.loader.move(entry.obj, home)
+                arrival = loader.arrivals.get(id(entry.obj))
+                if arrival is not None and (arrival.was_on_gpu or not ranks_on_gpus) and id(entry.obj) not in staying:
+                    loader.move(entry.obj, home)
             scratch.clear()
-        for owner, _ in homes:
-            if isinstance(owner, torch.optim.Optimizer):
-                optimizers.follow_parameters(owner)
+        for tensor, grad in gradients:
+            if tensor.device not in crowded:
+                loader.move(grad, tensor.device)
+                tensor.grad = grad.to(tensor.device)
+        waiting = [each for each in own if any(device in crowded for _, device in optimizers.misplaced(each))]
+        for optimizer in own:
+            if optimizer not in waiting:
+                optimizers.follow_parameters(optimizer)
+        dropped = [tensor for tensor, _ in gradients if tensor.device in crowded]
+        notes.extend(gpu_room.leave_on_the_cpu(waiting, dropped, crowded))
 
     delivery.apply(then=place)
     # `Module.to` makes buffers anew. Were those alone to go back to a GPU, the next job would get a split model.
     for memory in (each for model in on_cpu for each in _memories(model)):
         if memory.belongs_on_gpu:
             memory.note_from_gpu(False)
+    return notes
 
 
 def _memories(model: nn.Module) -> list[Memory]:
-    dense = filter(tensors.is_dense, (*model.parameters(), *model.buffers()))
+    gradients = (each.grad for each in model.parameters() if not nn.parameter.is_lazy(each) and each.grad is not None)
+    dense = filter(tensors.is_dense, (*model.parameters(), *model.buffers(), *gradients))
     storages = (each.untyped_storage() for each in dense if not nn.parameter.is_lazy(each) and not each.is_meta)
     return [Memory.of(storage) for storage in storages if storage.nbytes()]
 
 
-def uses_gpus() -> bool:
-    return bool(torch.cuda.is_initialized())
-
-
 def _gpu_homes(mirror: Mirror, stateful: Sequence[Any]) -> list[tuple[Any, torch.device]]:
-    if not uses_gpus():
+    if not accelerator.is_in_use():
         return []
     homes = []
     for obj in wrappers.not_submodules(stateful):
@@ -63,7 +82,11 @@ def _gpu_homes(mirror: Mirror, stateful: Sequence[Any]) -> list[tuple[Any, torch
 
 def refuse_spread(models: Mapping[str, nn.Module]) -> None:
     for name, model in models.items():
-        gpus = {str(tensor.device) for tensor in (*model.parameters(), *model.buffers()) if tensor.is_cuda}
+        gpus = {
+            str(tensor.device)
+            for tensor in (*model.parameters(), *model.buffers())
+            if accelerator.is_device(tensor.device)
+        }
         if len(gpus) > 1:
             raise ValueError(
                 f"{name} is spread over {', '.join(sorted(gpus))}, but each rank holds a whole model on one "

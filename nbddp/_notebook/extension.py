@@ -23,8 +23,8 @@ def _after_cell(_: object) -> None:
 def ddp(line: str, cell: str | None = None) -> Any:
     """Run a cell on several ranks, with the notebook's variables in and out.
 
-    %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--seed S] [--deterministic]
-          [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
+    %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--keep NAME[,NAME]] [--env NAME=VALUE]
+          [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
           [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
@@ -33,12 +33,14 @@ def ddp(line: str, cell: str | None = None) -> Any:
 
       --ranks    whose output is shown (default: rank 0's)
       --fresh    start new ranks first
+      --keep     leave these models and optimizers on the ranks, until %ddp pull
+      --env      an environment variable for the ranks; give it once for each
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
       --cluster  the variable that holds an nbddp.RayCluster; N is then per node
 
     The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,
-    --deterministic or --cluster restarts the ranks.
+    --deterministic, --env or --cluster restarts the ranks.
 
     %ddp status                the ranks, their memory and their variables
     %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size

@@ -48,11 +48,26 @@ def _numbers_or(word: str) -> Any:
     return parse
 
 
+def _names(text: str) -> list[str]:
+    if not all(name.isidentifier() for name in text.split(",")):
+        raise argparse.ArgumentTypeError(f"must be names of variables, such as model,opt, not {text!r}")
+    return text.split(",")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be a name and a value, such as HF_HOME=/data, not {text!r}")
+    return name, value
+
+
 _CELL = _Parser(prog="%%ddp")
 _CELL.add_argument("nprocs", nargs="?", type=_count, metavar="N")
 _CELL.add_argument("--devices", type=_numbers_or("cpu"), metavar="cpu|0,1")
 _CELL.add_argument("--ranks", type=_numbers_or("all"), default=[0], metavar="all|0,2")
 _CELL.add_argument("--fresh", action="store_true")
+_CELL.add_argument("--keep", type=_names, action="extend", default=[], metavar="NAME[,NAME]")
+_CELL.add_argument("--env", type=_variable, action="append", metavar="NAME=VALUE")
 _CELL.add_argument("--seed", type=int)
 _CELL.add_argument("--deterministic", action="store_true", default=None)
 _CELL.add_argument("--backend")
@@ -89,6 +104,7 @@ def run_cell(line: str, text: str) -> _Result | None:
     options.check_platform()
     arguments = _cell_arguments(line)
     given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
+    given["env"] = arguments.env and dict(arguments.env)
     cell, needs = cell_source.compile_cell(ipython, line, text)
     try:
         if arguments.cluster is not None:
@@ -99,6 +115,11 @@ def run_cell(line: str, text: str) -> _Result | None:
         shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
         if max(shown) >= wanted.size:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
+        for name in arguments.keep:
+            if name not in ipython.user_ns and name not in needs.stores:
+                raise ValueError(
+                    f"--keep names {name!r}, which the notebook does not have and the cell does not assign."
+                )
         options.check_seed(arguments.seed)
         folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
         watch = display.choose(options.check_display(arguments.display))
@@ -107,7 +128,9 @@ def run_cell(line: str, text: str) -> _Result | None:
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
     session = cells.session_for(given, wanted, fresh=arguments.fresh)
-    watcher: Any = cells.run_cell(session, cell, needs, seed=arguments.seed, shown=shown, folder=folder, watch=watch)
+    watcher: Any = cells.run_cell(
+        session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
+    )
     return watcher.result and _Result(watcher.result)
 
 
@@ -162,6 +185,7 @@ def _status() -> None:
         )
     flags = (
         (ledger.placeholders(), "only on the ranks"),
+        (ledger.kept.names, "kept"),
         (ledger.differing, "differs between ranks"),
         (ledger.wrapped, "bare in the notebook"),
         (set(ledger.behind.values()), "newer on the ranks"),

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from nbddp._protocol import messages
-from nbddp._rank import context, imports, models, recovery, setup, unshard
+from nbddp._rank import context, imports, models, recovery, setup, unshard, usage
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
@@ -19,7 +17,17 @@ from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey, held_by
 from nbddp._transfer.parcel import Outbox
 from nbddp._transfer.payload import Payload
+from nbddp._transfer.pruning import Pruner
 from nbddp._transfer.segment import Segment, Span
+
+
+class _Loaded(NamedTuple):
+    """What arrived. It holds tensors only through the table, which lets go of those that the job drops."""
+
+    payload: Payload
+    bindings: dict[str, Any]
+    entries: set[Entry]
+    spans: dict[Entry, Span]  # where in the kernel's segment each buffer lies
 
 
 class CallJob:
@@ -32,25 +40,24 @@ class CallJob:
         self._loop = loop
         self._world = world
         self._found = loop.models
-        self._sent_models: dict[nn.Module, str] = {}
+        self.sent_models: dict[nn.Module, str] = {}
         self._stepped: set[str] = set()
+        self._result: tuple[Any, _Loaded, list[str]] | None = None
 
     def run(self, segment: Segment) -> None:
         preloaded = len(sys.modules)
-        with segment:
-            delivery = parcel.unpack(self._mirror, segment, self._call.parcel, gpu=self._rank.device)
-            delivery.apply()
-        delivery.enter(snapshot=self._rank.rank == 0)
-        payload: Payload = delivery.value
-        self._sent_models = {model: name for name, model in payload.models.items()}
-        originals = {module: dict(module._parameters) for model in self._sent_models for module in model.modules()}
+        loaded = self._load(segment)
+        payload = loaded.payload
+        self.sent_models = {model: name for name, model in payload.models.items()}
+        originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
         for module, name, replacement in payload.patches:
             setattr(module, name, replacement)
         setup.seed()
 
         arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
         value = None
-        with self._loop.job(self._world, delivery.new[1]):
+        roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values()]
+        with self._loop.reclaimer.during(Pruner(self._mirror, lambda: roots, keeps_changed=False)), self._loop.job():
             value = payload.fn(*arguments, **payload.kwargs)
         if self._loop.how != "finished":
             for obj in (*payload.stateful, *self._found.trained):
@@ -62,39 +69,56 @@ class CallJob:
             for key, parameter in model.named_parameters()
             if id(parameter) in self._found.held
         }
-        unshard.unshard([*self._sent_models, *self._found.trained], originals)
+        unshard.unshard([*self.sent_models, *self._found.trained], originals)
+        self._result = value, loaded, imports.since(preloaded)
+        self._return(*self._result)
+
+    def _load(self, segment: Segment) -> _Loaded:
+        with segment:
+            delivery = parcel.unpack(self._mirror, segment, self._call.parcel, gpu=self._rank.device)
+            delivery.apply()
+        self._loop.expect(self._world, delivery.new[1])
+        if self._rank.rank != 0:  # it sends back no changes
+            delivery.enter_code()
+            return _Loaded(delivery.value, delivery.bindings, set(), {})
+        delivery.enter()
+        buffers = delivery.loader.new_memory
+        spans = {entry: buffers[entry.obj] for entry in self._mirror.entries_of(buffers)}
+        return _Loaded(delivery.value, delivery.bindings, set(self._mirror.entries_of(delivery.new[1])), spans)
+
+    def repair(self, source: int) -> None:
+        assert self._result is not None
+        self._world.replace()
+        unsent = (model for model in self._found.trained if model not in self.sent_models)
+        replicas = dict(enumerate([*self._result[1].payload.stateful, *unsent]))
+        recovery.make_replicas_equal(replicas, source, self._link.still_working)
+        self._return(*self._result)
+
+    def _return(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         if self._rank.rank == 0:
-            self._return_all(value, delivery, imports.since(preloaded))
-            return
+            return self._return_all(value, loaded, imported)
         with Outbox(self._mirror) as outbox:
             self._link.send(messages.Returned(self._pack_value(outbox, value), stepped=self._stepped), outbox.segment)
 
-    def salvage(self) -> None:
-        """Runs in a thread, while the job may be stuck."""
-        context.select_device()
-        with Outbox(self._mirror) as outbox, _beside_the_job(self._rank.device):
-            torch.zeros((), device=self._rank.device).item()  # a GPU that is stuck does not get past this
-            self._link.send(messages.Salvaging())
-            stepped = list(self._found.trained) or list(self._sent_models)
-            self._link.send(messages.Salvaged(self._pack_weights(outbox, stepped)), outbox.segment)
-
-    def _return_all(self, value: Any, delivery: parcel.Delivery, imported: list[str]) -> None:
-        mirror, payload = self._mirror, delivery.value
+    def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
+        mirror, payload = self._mirror, loaded.payload
         mirror.watch_new = False
-        survey = mirror.survey([*payload.roots.values(), *payload.stateful, *delivery.bindings.values()])
+        survey = mirror.survey([*payload.roots.values(), *payload.stateful, *loaded.bindings.values()])
         owned = held_by(mirror.entries_of(payload.stateful))
-        unchanged = {entry.obj for entry in survey.entries if entry.kind is kinds.BYTES and not entry.dirty}
-        as_sent = {memory: span for memory, span in delivery.loader.new_memory.items() if memory in unchanged}
-        changed_models = [model for model in self._sent_models if self._has_new_weights(model)]
+        as_sent = {
+            entry.obj: loaded.spans[entry] for entry in survey.entries if entry in loaded.spans and not entry.dirty
+        }
+        changed_models = [model for model in self.sent_models if self._has_new_weights(model)]
 
         with Outbox(mirror, as_sent=as_sent) as outbox:
             result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
+            result.gpu_peak, outbox.progress = usage.gpu_peak(), self._link.still_working
             result.weights = self._pack_weights(outbox, changed_models)
             if self._call.in_place:
                 result.update = self._pack_update(outbox, payload, owned)
                 result.own_value = self._pack_own_value(outbox, value, payload, result)
-                result.notes += _left_behind(mirror, survey, set(owned), delivery)
-            if unsent := [model for model in self._found.trained if model not in self._sent_models]:
+                result.notes += _left_behind(mirror, survey, set(owned), loaded)
+            if unsent := [model for model in self._found.trained if model not in self.sent_models]:
                 result.notes += [
                     f"{name} was made anew as the ranks imported its module, and the notebook's is untouched. "
                     "Pass it to the function to have it updated; run.weights has the result."
@@ -140,14 +164,14 @@ class CallJob:
 
     def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
         trained = dict(self._found.trained)
-        names = {model: self._sent_models.get(model) or trained[model] for model in (*trained, *changed)}
-        return models.pack_weights(outbox, names, list(trained), parcel.is_shared_code)
+        names = {model: self.sent_models.get(model) or trained[model] for model in (*trained, *changed)}
+        return models.pack_weights(outbox, names, list(trained), parcel.is_shared_code, retired=self._found.retired)
 
 
-def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], delivery: parcel.Delivery) -> list[str]:
+def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], loaded: _Loaded) -> list[str]:
     """One line for whatever else the job changed, which the notebook will not see."""
-    namespace, sent = code.namespace(), delivery.bindings
-    roots = {**delivery.value.roots, **sent}
+    namespace, sent = code.namespace(), loaded.bindings
+    roots = {**loaded.payload.roots, **sent}
     writes = {
         name
         for entry in survey.entries
@@ -155,11 +179,10 @@ def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], delivery: pa
         for name in code.uses(entry.obj.__code__).writes
     }
     names = [name for name in sorted(writes) if name in namespace and _is_rebound(name, namespace[name], sent)]
-    arrived = {id(obj) for obj in delivery.new[1]}
     changed = [
         entry
         for entry in survey.entries
-        if entry.dirty and id(entry.obj) in arrived and entry not in owned and _is_worth_a_word(entry)
+        if entry.dirty and entry in loaded.entries and entry not in owned and _is_worth_a_word(entry)
     ]
     names += [paths.variable_in(path) for path in paths.paths_to(mirror, roots, changed[:100]).values()]
     names = [name for name in dict.fromkeys(names) if "._" not in name]  # not private caches
@@ -179,10 +202,3 @@ def _is_worth_a_word(entry: Entry) -> bool:
     if entry.kind is kinds.FUNCTION or isinstance(entry.obj, torch.utils.data.Sampler):
         return False
     return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp._training"))
-
-
-@contextlib.contextmanager
-def _beside_the_job(device: torch.device) -> Iterator[None]:
-    # The job's stream may be waiting for a collective that will never end.
-    with torch.cuda.stream(torch.cuda.Stream(device)) if device.type == "cuda" else contextlib.nullcontext():
-        yield

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import itertools
 import os
 import traceback
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
+from nbddp._devices import accelerator
 from nbddp._protocol import messages
-from nbddp._rank import context, ddp, failure, imports, recovery, rich_output, setup, unshard, usage
+from nbddp._rank import context, ddp, failure, imports, placement, recovery, rich_output, setup, unshard, usage
 from nbddp._rank.changes import ChangeReporter
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
@@ -22,6 +23,7 @@ from nbddp._rank.patch_prompts import Debugger
 from nbddp._transfer import code, kinds, parcel
 from nbddp._transfer.mirror import Entry, Mirror, below, held_by
 from nbddp._transfer.payload import CellCode
+from nbddp._transfer.pruning import Pruner
 from nbddp._transfer.segment import Segment
 from nbddp._transfer.variables import Variables
 
@@ -53,6 +55,8 @@ class Cells:
                 self._collect(message)
             case messages.Pull(name):
                 self._reporter.pull(name)
+            case messages.Settle(name):
+                self._reporter.settle(name)
             case messages.Retract():
                 self._reporter.retract()
             case messages.Describe():
@@ -75,11 +79,10 @@ class Cells:
                 entry.shared = False
         self._free()
 
-    def _free(self) -> None:
-        if self._reporter.collect_garbage():
+    def _free(self, *, after_a_model: bool = False) -> None:
+        if self._reporter.collect_garbage() or after_a_model:
             gc.collect()  # a model and its wrapper hold each other
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
+            accelerator.empty_cache()
 
     def _run(self, message: messages.RunCell, segment: Segment) -> None:
         loaded = False
@@ -100,6 +103,7 @@ class Cells:
             # Frames that filled the GPU would leave no room to recover in.
             if failure.user_frames(error) and not failure.is_out_of_memory(error):
                 self._failure = error
+            self._loop.before_an_abort()
         self._link.send(messages.Ended(loaded, self._world.collectives(), self._failure is not None))
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
@@ -110,7 +114,8 @@ class Cells:
             old, self._surroundings = self._surroundings, message.surroundings
             setup.follow(old, self._surroundings, self._fixed_env)
         delivery = parcel.unpack(self._mirror, segment, message.parcel, gpu=self._rank.device)
-        delivery.apply()
+        with placement.keeping_models_whole(delivery):
+            delivery.apply()
         delivery.enter()
         for name in delivery.bindings:
             self._reporter.received(name)
@@ -127,9 +132,11 @@ class Cells:
         if self._rank.rank == 0 and (edited := imports.edited()):
             note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
             self._link.send(messages.Note(note))
-        used = [cell.body, cell.last, *(entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)]
+        used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
+        self._loop.expect(self._world, itertools.chain([cell.body, cell.last], used))
+        pruner = Pruner(self._mirror, lambda: list(code.namespace().values()), keeps_changed=True)
         try:
-            with self._loop.job(self._world, used):
+            with self._loop.reclaimer.during(pruner, self._variables.let_go), self._loop.job():
                 for name in cell.imports:
                     importlib.import_module(name)
                 for module, name, replacement in cell.patches:
@@ -146,24 +153,30 @@ class Cells:
             rich_output.show_figures()
 
     def _collect(self, message: messages.Collect) -> None:
-        objects, self._in_reach = [entry.obj for entry in self._in_reach], []
+        objects, self._in_reach = [entry.obj for entry in self._in_reach if entry.obj is not None], []
+        self._reporter.kept = message.keep
         notes = []
         if message.regroup:
             self._world.replace()
         if message.recover:
             survey = self._reporter.survey(objects, self._reached)
-            for entry in survey.entries if message.stopped else ():
-                recovery.clear_half_step(entry.obj)
+            for entry in survey.entries:
+                (recovery.clear_half_step if message.stopped else recovery.forget_scaling)(entry.obj)
+            del survey
         if message.recover and dist.is_initialized():
-            objects += recovery.make_replicas_equal(self._mirror, message.source)
+            known = {entry.key: entry.obj for entry in self._mirror.entries()}
+            objects += recovery.make_replicas_equal(known, message.source, self._link.still_working)
+            del known
         if message.regroup:
             notes += recovery.name_stale_holders(self._mirror)
         in_step = not message.recover or (message.stopped and not message.regroup)
         gathered = unshard.whole_weights(self._models.trained if in_step else (), keep=self._rank.rank == 0)
-        self._reporter.report(objects, self._reached, self._models.trained, gathered, notes)
+        self._reporter.report(objects, self._reached, self._models, gathered, notes)
+        # A model that the cell trained or pruned, and that no variable holds, is in no entry that could be collected.
+        dropped = self._loop.reclaimer.has_let_go or not all(map(self._mirror.entry_of, self._models.trained))
         self._models.reset()
         del objects
-        self._free()
+        self._free(after_a_model=dropped and self._rank.device != accelerator.CPU)
 
     def _describe(self) -> messages.Description:
         variables = []

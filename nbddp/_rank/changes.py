@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -31,6 +31,8 @@ def _is_pending(entry: Entry) -> bool:
 class ChangeReporter:
     def __init__(self, mirror: Mirror, variables: Variables, link: Link) -> None:
         assert context.current is not None
+        self.kept: Collection[str] = ()  # variables that stay on the ranks until they are pulled
+        self._kept_entries: set[Entry] = set()
         self._is_main = context.current.rank == 0
         self._mirror = mirror
         self._variables = variables
@@ -53,13 +55,26 @@ class ChangeReporter:
     def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
         namespace = code.namespace()
         rebound = [name for name in namespace if not _is_own(name) and self._variables.is_rebound(name)]
-        return self._mirror.survey(objects, sorted({*reached, *rebound}))
+        mirror, names = self._mirror, sorted({*reached, *rebound})
+        kept = [namespace[name] for name in self.kept if name in namespace]
+        if kept:
+            mirror.survey(kept, read=False)
+        mirror.resting = self._kept_entries = set(held_by(mirror.entries_of(kept)))
+        try:
+            return mirror.survey(objects, names)
+        finally:
+            mirror.resting = ()
+
+    def _holds_kept(self, entries: Iterable[Entry]) -> bool:
+        """Their bytes were not read, so they count as changed."""
+        kept = self._kept_entries
+        return bool(kept) and any(entry.kind is kinds.BYTES and entry in kept for entry in entries)
 
     def report(
         self,
         objects: list[Any],
         reached: list[str],
-        trained: Mapping[nn.Module, str],
+        found: models.Models,
         gathered: Mapping[nn.Module, dict[str, Any]],
         notes: list[str],
     ) -> None:
@@ -68,21 +83,26 @@ class ChangeReporter:
         closures = {
             name: below(mirror.entries_of([value])) for name, value in survey.names.items() if not _is_own(name)
         }
+        keeping = {name for name, entries in closures.items() if self._holds_kept(entries)}
         changed = [
             name
             for name, entries in closures.items()
-            if variables.must_be_sent(name) or any(entry.dirty for entry in entries)
+            if name in keeping or variables.must_be_sent(name) or any(entry.dirty for entry in entries)
         ]
-        summary: dict[str, int | None] = {name: digests.digest(mirror, survey.names[name]) for name in changed}
+        summary: dict[str, int | None] = {
+            name: 0 if name in keeping else digests.digest(mirror, survey.names[name]) for name in changed
+        }
         for name in variables:
             if name not in code.namespace():
                 summary[name] = None
                 self.forget(name)
-        changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes)
+        changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes, gpu_peak=usage.gpu_peak())
         with parcel.Outbox(mirror) if self._is_main else contextlib.nullcontext() as outbox:
             if outbox is not None:
                 to_send = {name: closures[name] for name in changed}
-                self._pack(outbox, changes, survey, to_send, MOST_DATA, trained, gathered)
+                outbox.progress = self._link.still_working
+                if self._pack(outbox, changes, survey, to_send, MOST_DATA, gathered):
+                    self._pack_weights(outbox, changes, found, gathered)
             else:
                 mirror.agree(survey.entries)
                 for entry in survey.entries:
@@ -90,9 +110,14 @@ class ChangeReporter:
             for name in changed:
                 variables.agree(name)
             self._send(changes, outbox)
+        self._kept_entries = set()
+
+    def settle(self, name: str) -> None:
+        if name in code.namespace():
+            self._mirror.agree(self._mirror.survey([code.namespace()[name]]).entries)
 
     def pull(self, name: str) -> None:
-        mirror, changes = self._mirror, messages.Changes({}, set(), set(), usage.memory())
+        mirror, changes = self._mirror, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
         with parcel.Outbox(mirror) as outbox:
             if name not in code.namespace():
                 changes.parcel = "the rank has no such variable"
@@ -101,7 +126,7 @@ class ChangeReporter:
                 mirror.survey([value])
                 entries = below(mirror.entries_of([value]))
                 self._staying.add(name)
-                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {}, {})
+                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
             else:
                 try:
                     changes.parcel = outbox.pack(bindings={name: code.namespace()[name]}, has=parcel.is_shared_code)
@@ -119,6 +144,7 @@ class ChangeReporter:
     def _send(self, changes: messages.Changes, outbox: parcel.Outbox | None) -> None:
         mirror = self._mirror
         changes.added, changes.dropped, mirror.added, mirror.dropped = mirror.added, mirror.dropped, set(), set()
+        changes.moved, mirror.moved = mirror.moved, set()
         self._link.send(changes, None if outbox is None else outbox.segment)
 
     def _pack(
@@ -128,9 +154,9 @@ class ChangeReporter:
         survey: Survey,
         changed: dict[str, list[Entry]],
         limit: int | None,
-        trained: Mapping[nn.Module, str],
         gathered: Mapping[nn.Module, dict[str, Any]],
-    ) -> None:
+    ) -> bool:
+        """Says whether it could."""
         mirror = self._mirror
         stuck = _stuck(survey.entries)
         of_models = set(held_by(entry for entry in survey.entries if kinds.is_stateful(type(entry.obj))))
@@ -143,6 +169,10 @@ class ChangeReporter:
             root = mirror.entry_of(value)
             if root in stuck and not root.shared:
                 changes.stays[name] = self._stays(name, value, entries, stuck[root], can_pull=False)
+            elif self._holds_kept(entries):
+                changes.stays[name] = self._stays(name, value, entries, "under --keep", can_pull=True)
+                withheld.update(held_by(entries[:1]))
+                pending = [entry for entry in entries if _is_pending(entry) or entry.kind is kinds.BYTES]
             elif limit is not None and size > limit:
                 changes.stays[name] = self._stays(name, value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
                 withheld.update(data)
@@ -164,14 +194,34 @@ class ChangeReporter:
             changes.parcel = f"{type(error).__name__}: {error}"
             self._staying.update(bindings, changes.stays)
             self._last_sent = [], [], []
-            return
-        if trained:
-            changes.weights = models.pack_weights(outbox, trained, list(trained), _is_at_home, gathered)
+            return False
         self._staying = self._staying.difference(bindings).union(changes.stays)
         self._last_sent = list(bindings), [entry.key for entry in updates], [entry.key for entry in new]
         mirror.agree(entry for entry in survey.entries if not (entry.shared and entry.dirty and entry in withheld))
         for entry in new:
             entry.shared = True
+        return True
+
+    def _pack_weights(
+        self,
+        outbox: parcel.Outbox,
+        changes: messages.Changes,
+        found: models.Models,
+        gathered: Mapping[nn.Module, dict[str, Any]],
+    ) -> None:
+        def is_at_home(entry: Entry) -> bool:
+            """A frozen backbone is not sent again."""
+            if entry.kind is kinds.BYTES:
+                return entry.shared and not entry.dirty and not outbox.has_written(entry.obj)
+            return parcel.is_shared_code(entry)
+
+        trained = found.trained
+        if kept := [
+            name for model, name in trained.items() if self._holds_kept(below(self._mirror.entries_of([model])))
+        ]:
+            changes.weights = f"{kept[0]} is kept on the ranks. `%ddp pull {kept[0]}` brings it"
+        elif trained or found.retired:
+            changes.weights = models.pack_weights(outbox, trained, list(trained), is_at_home, gathered, found.retired)
 
     def _why(self, name: str, value: Any, cause: Entry) -> str:
         return paths.explain(self._mirror, {name: value}, cause)
@@ -189,11 +239,6 @@ class ChangeReporter:
         keys = [entry.key for entry in dict.fromkeys(shared) if entry.shared]
         reason = why if isinstance(why, str) else self._why(name, value, why)
         return messages.Stays(type(value).__name__, reason, can_pull, keys, sorted(reads))
-
-
-def _is_at_home(entry: Entry) -> bool:
-    """A frozen backbone is not sent again for `run.weights`."""
-    return entry.shared and not entry.dirty if entry.kind is kinds.BYTES else parcel.is_shared_code(entry)
 
 
 def _stuck(entries: list[Entry]) -> dict[Entry, Entry]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import random
 import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO, Protocol
 
 import torch
 
+from nbddp._devices import scalars
 from nbddp._rank.ddp import broadcast_values, note_built, refit, release
 from nbddp._storage.checkpoints import Standing
 
@@ -40,26 +42,34 @@ class Journal:
     """What was logged and is not yet sent."""
 
     logged: deque[tuple[str, int, float, float]] = field(default_factory=deque)  # name, step, value and time
-    # The same with a tensor that is still on its way from the GPU, and the event that marks its arrival.
-    in_flight: deque[tuple[str, int, Any, float, Any]] = field(default_factory=deque)
     next_step: dict[str, int] = field(default_factory=dict)
+    _in_flight: deque[tuple[str, int, scalars.Scalar, float]] = field(default_factory=deque)  # from a device
+    _slots: scalars.Slots = field(default_factory=scalars.Slots)
+    _landing: threading.RLock = field(default_factory=threading.RLock)
 
-    def add(self, name: str, step: int | None, value: Any, arrived: Any = None) -> None:
+    def add(self, name: str, step: int | None, value: float | torch.Tensor) -> None:
+        """A tensor is on a device, and is not waited for."""
         at = self.next_step.get(name, 0) if step is None else step
         self.next_step[name] = at + 1
-        if arrived is None:
+        if isinstance(value, float):
             self.logged.append((name, at, value, time.time()))
-        else:
-            self.in_flight.append((name, at, value, time.time(), arrived))
+            return
+        if len(self._in_flight) >= scalars.SLOTS - 1:
+            self.land(wait=False)
+            self.land(wait=len(self._in_flight) >= scalars.SLOTS - 1)
+        self._in_flight.append((name, at, self._slots.fetch(value), time.time()))
 
     def land(self, *, wait: bool) -> None:
-        """For the job's own thread: asking about an event from another would break a CUDA graph's capture."""
-        while self.in_flight and (wait or self.in_flight[0][4].query()):
-            name, step, value, when, arrived = self.in_flight.popleft()
-            arrived.synchronize()
-            self.logged.append((name, step, float(value), when))
+        """Only the job's own thread may wait."""
+        for _, _, scalar, _ in self._in_flight.copy() if wait else ():
+            scalar.wait()
+        with self._landing:
+            while self._in_flight and (wait or self._in_flight[0][2].has_arrived):
+                name, step, scalar, when = self._in_flight.popleft()
+                self.logged.append((name, step, float(scalar), when))
 
     def take(self) -> list[tuple[str, int, float, float]]:
+        self.land(wait=False)
         return [self.logged.popleft() for _ in range(len(self.logged))]
 
 
@@ -76,6 +86,7 @@ class Context:
     job: int = 0  # the number of the cell, the same on all ranks
     steps: int = 0  # of all optimizers
     journal: Journal = field(default_factory=Journal)
+    reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
 
 
 current: Context | None = None
@@ -86,9 +97,3 @@ def seed_the_cpu(number: int) -> None:
     torch.default_generator.manual_seed(number)  # torch.manual_seed spends milliseconds on absent devices
     if "numpy" in sys.modules:
         sys.modules["numpy"].random.seed(number % 2**32)
-
-
-def select_device() -> None:
-    """For a thread of nbddp's. A new thread is on GPU 0, where its first CUDA call would leave a context."""
-    if current is not None and current.device.type == "cuda":
-        torch.cuda.set_device(current.device)

@@ -6,7 +6,9 @@ with no error. Rebuilding the wrapper in place leaves every variable that holds 
 
 from __future__ import annotations
 
+import inspect
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,9 +16,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbddp._transfer import internals, wrappers
+from nbddp._compat import internals
+from nbddp._devices import backends, copies
+from nbddp._transfer import wrappers
 
 _BUILT = "_nbddp_built"
+_CAN_SKIP_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters
 
 _live: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
 
@@ -58,7 +63,7 @@ def spans_all_ranks(wrapper: DistributedDataParallel) -> bool:
 
 def release(wrapper: DistributedDataParallel) -> None:
     """Take the wrapper's hooks off the parameters, or a later wrapper would reduce each gradient twice."""
-    if (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:
+    if "reducer" in vars(wrapper) and (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:
         return remove()  # type: ignore[no-any-return]
     for name in ("logger", "reducer"):  # the reducer's destructor removes them too
         vars(wrapper).pop(name, None)
@@ -81,18 +86,25 @@ def refit(
 
 
 def rebuild(
-    wrapper: DistributedDataParallel, module: nn.Module | None = None, options: dict[str, Any] | None = None
+    wrapper: DistributedDataParallel,
+    module: nn.Module | None = None,
+    options: dict[str, Any] | None = None,
+    *,
+    are_equal: bool = False,
 ) -> None:
-    """This is a collective."""
+    """This is a collective. Replicas that `are_equal` need no broadcast."""
     module = wrapper.module if module is None else module
     options = vars(wrapper)[_BUILT].options if options is None else options
     if not any(parameter.requires_grad for parameter in module.parameters()):
         return  # DDP would refuse, and there is nothing to keep in step
     hooks = comm_hooks(wrapper)
     release(wrapper)
+    for name in ("logger", "reducer"):  # the old buckets must go before the new come
+        vars(wrapper).pop(name, None)
+    quickly = {"init_sync": False} if are_equal and _CAN_SKIP_SYNC else {}
     ready = vars(wrapper).pop("_ready", None)  # prepare's wrapper must not pass DDP's own attributes on
     try:
-        DistributedDataParallel.__init__(wrapper, module, **options)
+        DistributedDataParallel.__init__(wrapper, module, **{**options, **quickly})
     finally:
         if ready:
             vars(wrapper)["_ready"] = ready
@@ -102,11 +114,10 @@ def rebuild(
     note_built(wrapper, options)
 
 
-def broadcast_values(module: nn.Module, source: int = 0) -> None:
+def broadcast_values(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
     """A collective."""
-    for tensor in (*module.parameters(), *module.buffers()):
-        device = torch.device("cuda") if dist.get_backend() == "nccl" else tensor.device
-        dense = tensor.detach().to(device).contiguous()
-        dist.broadcast(dense.reshape(-1).view(torch.uint8), src=source)  # as bytes, which every backend takes
+    for tensor in tensors if dist.get_world_size() > 1 else ():
+        dense = tensor.detach().to(backends.device_for(tensor.device)).contiguous()
+        dist.broadcast(copies.flat_bytes(dense), src=source)  # as bytes, which every backend takes
         if dense.data_ptr() != tensor.data_ptr():
             tensor.detach().copy_(dense)

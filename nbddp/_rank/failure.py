@@ -8,6 +8,7 @@ import time
 import traceback
 import types
 
+from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import usage
 from nbddp._rank.link import Link
@@ -28,8 +29,12 @@ _LOST_PEER = re.compile(
 def report(error: BaseException, mirror: Mirror, link: Link, *, fatal: bool) -> None:
     at = time.time()
     gpu = usage.gpu_memory() if is_out_of_memory(error) else None
+    broke = any(isinstance(each, RuntimeError) and accelerator.is_broken_by(text_of(each)) for each in _chain(error))
     with parcel.Outbox(mirror) as outbox:
-        link.send(messages.Raised(describe(error, outbox), at, lost_peer(error), fatal, gpu), outbox.segment)
+        raised = messages.Raised(
+            describe(error, outbox), at, lost_peer(error) and not broke, fatal or broke, gpu, broke
+        )
+        link.send(raised, outbox.segment)
 
 
 def mention(error: BaseException, link: Link) -> None:
@@ -41,12 +46,14 @@ def mention(error: BaseException, link: Link) -> None:
 
 def lost_peer(error: BaseException) -> bool:
     """Whether it is a lost connection, or a framework's own exception on top of one."""
-    cause: BaseException | None = error
-    for _ in range(_MOST_CAUSES):
-        if isinstance(cause, RuntimeError) and _LOST_PEER.search(text_of(cause)):
-            return True
-        cause = None if cause is None else cause.__cause__ or cause.__context__
-    return False
+    return any(isinstance(each, RuntimeError) and _LOST_PEER.search(text_of(each)) for each in _chain(error))
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while len(chain) < _MOST_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__) is not None:
+        chain.append(cause)
+    return chain
 
 
 def is_out_of_memory(error: BaseException) -> bool:

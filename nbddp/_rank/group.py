@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -15,15 +14,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+from nbddp._compat import internals
+from nbddp._devices import backends
 from nbddp._protocol import messages
 from nbddp._rank import context, transports
-from nbddp._transfer import internals
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
 
 _STORE_TIMEOUT = timedelta(minutes=30)
-_NCCL_TIMEOUT = timedelta(minutes=10)  # torch's default
 _PATIENCE = timedelta(days=1)
 
 
@@ -57,8 +56,8 @@ class World:
         backend = self.backend = str(backend or self.backend).lower()
         if options.get("timeout") is None:
             options["timeout"] = self._timeout
-        if backend == "nccl" and options.get("device_id") is None and context.current.device.type == "cuda":
-            options["device_id"] = context.current.device
+        if options.get("device_id") is None:
+            options.update(backends.group_options(backend, context.current.device))
         store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
         with self.making_a_group(backend):
             _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
@@ -66,7 +65,9 @@ class World:
     @contextlib.contextmanager
     def making_a_group(self, backend: object) -> Iterator[None]:
         with contextlib.ExitStack() as over_gloo:
-            if str(backend).lower() != "nccl":  # which closes its own sockets when it is aborted
+            if (
+                not backends.needs_own_device(str(backend)) or "gloo" in str(backend).lower()
+            ):  # NCCL closes its own sockets when it is aborted
                 over_gloo.enter_context(self.connections.noting())
                 over_gloo.enter_context(transports.without_greeting())
             if str(backend).lower() == "gloo":
@@ -91,15 +92,14 @@ class World:
 
     def inspect(self) -> messages.Inspection:
         """Any thread may ask."""
-        return messages.Inspection(self._pending(), {} if self.backend == "nccl" else dict(self._sends))
+        return messages.Inspection(
+            self._pending(), {} if backends.needs_own_device(self.backend) else dict(self._sends)
+        )
 
     def _pending(self) -> dict[str, str] | None:
         """The oldest collective in each group that has not ended, if the flight recorder tells."""
-        on_nccl = "nccl" in self.backend
-        if on_nccl:
-            context.select_device()  # the recorder queries CUDA events
-        with contextlib.suppress(TypeError, LookupError, RuntimeError):  # no such function, or another form of it
-            entries = pickle.loads(_flight_record(on_nccl))["entries"]
+        entries = backends.flight_record(self.backend)
+        with contextlib.suppress(TypeError, LookupError):  # another form of it
             pending = {
                 self._key(entry["process_group"][0]): entry["profiling_name"].partition(":")[2].strip("_")
                 for entry in reversed(entries)
@@ -113,14 +113,14 @@ class World:
         set_timeout = getattr(dist, "set_timeout", None) or internals.find(distributed_c10d, "_set_pg_timeout")
         if patient != self._patient and set_timeout is not None and dist.is_initialized():
             self._patient = patient
-            usual = self._timeout or (_NCCL_TIMEOUT if self.backend == "nccl" else dist.default_pg_timeout)
+            usual = self._timeout or backends.default_timeout(self.backend)
             set_timeout(max(usual, _PATIENCE) if patient else usual)
 
     def unblock(self) -> None:
         """Make every collective in flight fail. The groups are useless afterwards. Any thread may call."""
         # All at once, since the abort of one communicator may wait for that of another.
-        over_nccl = (group for group in _groups() if "nccl" in _backend_of(group))
-        aborts = [threading.Thread(target=_abort, args=[group], daemon=True) for group in over_nccl]
+        on_devices = (group for group in _groups() if backends.needs_own_device(_backend_of(group)))
+        aborts = [threading.Thread(target=backends.abort, args=[group], daemon=True) for group in on_devices]
         for thread in aborts:
             thread.start()
         for thread in aborts:
@@ -131,8 +131,8 @@ class World:
         """A new default group, in place of all groups. All ranks must call this."""
         self.unblock()
         if dist.is_initialized():
-            abort = internals.find(distributed_c10d, "_abort_process_group") if "nccl" in self.backend else None
-            (abort or _destroy_process_group)(dist.group.WORLD)  # torch 2.6 takes no None for it
+            discard = backends.way_to_discard(self.backend) or _destroy_process_group
+            discard(dist.group.WORLD)  # torch 2.6 takes no None for it
         self.start()
 
 
@@ -141,24 +141,7 @@ def _groups() -> list[Any]:
     return list(internals.find(distributed_c10d, "_world.pg_names", [] if default is None else [default]))
 
 
-def _flight_record(on_nccl: bool) -> Any:
-    c10d = internals.find(torch, "_C._distributed_c10d")
-    if not on_nccl:
-        return internals.find(c10d, "_dump_fr_trace")(True, False, False)
-    name = internals.find(dist.group.WORLD, "_get_backend")(torch.device("cuda")).name()
-    if name == "nccl":
-        return internals.find(c10d, "_dump_nccl_trace")(True, False, True)
-    return internals.find(c10d, "_dump_fr_trace")(True, False, True, backend=name)  # "nccl2" has its own
-
-
 def _backend_of(group: Any) -> str:
     with contextlib.suppress(ValueError):  # the job has just destroyed it
         return str(dist.get_backend(group))
-    return ""
-
-
-def _abort(group: Any) -> None:
-    context.select_device()
-    backend_for = internals.find(group, "_get_backend")
-    with contextlib.suppress(AttributeError, RuntimeError):  # the kernel kills a rank that stays stuck
-        (group if backend_for is None else backend_for(torch.device("cuda"))).abort()  # in torch 2.6 the group has none
+    return "gloo"

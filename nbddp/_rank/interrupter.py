@@ -9,6 +9,7 @@ import types
 from collections.abc import Iterator
 
 _AGAIN_AFTER = 0.002
+_BOOKKEEPING = (__name__, "nbddp._protocol.channel", "nbddp._rank.reclaiming")
 
 
 class Interrupter:
@@ -57,11 +58,11 @@ def _is_at_the_jobs_edge(frame: types.FrameType | None) -> bool:
 
 
 def _is_uninterruptible(frame: types.FrameType | None) -> bool:
-    """In an optimizer's step, in the middle of a message, or in a finalizer, which would swallow it."""
+    """In an optimizer's step, in the middle of a message or of pruning, or in a finalizer, which would swallow it."""
     while frame is not None:
         name, module = frame.f_code.co_qualname, frame.f_globals.get("__name__")
         in_step = module == "torch.optim.optimizer" and name.startswith("Optimizer.profile_hook_step.")
-        if in_step or name.endswith(".__del__") or module in (__name__, "nbddp._protocol.channel"):
+        if in_step or name.endswith(".__del__") or module in _BOOKKEEPING:
             return True
         frame = frame.f_back
     return False

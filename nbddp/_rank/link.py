@@ -41,7 +41,7 @@ class Link:
         self._beating = threading.Lock()
         self._busy = threading.Event()
         self._watching = threading.Event()  # from the start of a job until the reporter has seen its end
-        self._armed_at = -math.inf
+        self._armed_at = self._worked_at = -math.inf
         threading.Thread(target=self._report, name="nbddp-reporter", daemon=True).start()
 
     @property
@@ -79,6 +79,12 @@ class Link:
         if answer.refusal is not None:
             raise answer.refusal
         return answer.value if answer.fd is None else (answer.value, Segment(answer.fd))
+
+    def still_working(self, *_: object) -> None:
+        """After a job there are no pulses, and the kernel gives up on ranks that stay silent."""
+        if time.monotonic() > self._worked_at + _INTERVAL:
+            self._worked_at = time.monotonic()
+            self._send(messages.Working())
 
     def show_bar(self, bar: messages.Bar) -> None:
         self._bars[bar.id] = bar

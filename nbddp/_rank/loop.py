@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -12,23 +13,27 @@ from typing import Any
 
 import torch
 
+from nbddp._devices import accelerator
 from nbddp._protocol import messages
-from nbddp._rank import context, failure
+from nbddp._rank import context, failure, recovery
 from nbddp._rank.group import World
 from nbddp._rank.interrupter import Interrupter
 from nbddp._rank.link import Link
 from nbddp._rank.models import Models
+from nbddp._rank.reclaiming import Reclaimer
 from nbddp._rank.stopper import Stopper
 from nbddp._rank.witness import Witness
 from nbddp._transfer import code
 
 _MOST_STEPS_BETWEEN = 16  # of other optimizers; beyond that, the leading one's phase is over
+_STEP_WAIT = 2.0  # seconds for the device to catch up with the job's last step
 _DEBUGS = frozenset(["breakpoint", "set_trace", "input"])
 
 
 class Loop:
     def __init__(self, link: Link) -> None:
         self.models = Models()
+        self.reclaimer = Reclaimer(self.models)
         self.stopper = Stopper()
         self.interrupter = Interrupter()
         self.witness = Witness(link)
@@ -44,10 +49,10 @@ class Loop:
         self.how = "failed"
         self._leader: Any = lambda: None
         self._since_leader = 0
+        self._last_step: Any = None  # an event on the device
 
-    @contextlib.contextmanager
-    def job(self, world: World, objects: Iterable[Any]) -> Iterator[None]:
-        """Around the user's code, which uses these objects. A stop ends the block without an exception."""
+    def expect(self, world: World, objects: Iterable[Any]) -> None:
+        """The next job uses these objects."""
         debugs = False
         for obj in objects:
             if type(obj) is types.FunctionType or type(obj) is types.CodeType:
@@ -56,6 +61,10 @@ class Loop:
             elif issubclass(type(obj), torch.optim.Optimizer):
                 self.stopper.has_optimizer = True
         world.be_patient(debugs)
+
+    @contextlib.contextmanager
+    def job(self) -> Iterator[None]:
+        """Around the user's code. A stop ends the block without an exception."""
         self.witness.reset()
         self.stopper.begun = True
         try:
@@ -98,17 +107,38 @@ class Loop:
         if (leader := self._leader()) is None or self._since_leader > _MOST_STEPS_BETWEEN:
             leader, self._leader = optimizer, weakref.ref(optimizer)
         leads = leader is optimizer
-        self.stopper.before_step(leads=leads)
+        try:
+            self.stopper.before_step(leads=leads)
+        except KeyboardInterrupt:
+            recovery.forget_scaling(optimizer)  # the job may catch this, and go on to save or to train
+            raise
         self.iterations += leads
         self._since_leader = 0 if leads else self._since_leader + 1
         if context.current is not None:
             context.current.steps += 1
+        if self.models.is_new(optimizer):
+            self.reclaimer.reclaim()
         known = self.models.before_step(optimizer)
-        self.witness.before_step(optimizer, known.steps, self.models.trained)
+        self.witness.before_step(optimizer, known.steps, self.models)
         known.steps += 1
+
+    def after_step(self, *_: Any) -> None:
+        """On a device only."""
+        if self._link.is_open:
+            self._last_step = accelerator.mark(accelerator.current())
+
+    def before_an_abort(self) -> None:
+        """Any thread may call. NCCL queues its collectives, and an abort lets the steps behind them run."""
+        deadline = time.monotonic() + _STEP_WAIT
+        with contextlib.suppress(RuntimeError):  # a broken device, which has its own report
+            accelerator.select_in_thread()
+            while (step := self._last_step) is not None and not step.query():
+                if time.monotonic() > deadline:
+                    return self._link.send(messages.Unaveraged())
+                time.sleep(0.005)
 
 
 def _wait_for_the_gpu() -> None:
     """NCCL's calls return before they are done. A rank whose GPU waits for a peer must not pass for finished."""
-    if context.current is not None and context.current.device.type == "cuda" and context.current.pid == os.getpid():
-        torch.cuda.current_stream(context.current.device).synchronize()
+    if context.current is not None and context.current.pid == os.getpid():
+        accelerator.wait_for_stream(context.current.device)

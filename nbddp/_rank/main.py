@@ -19,12 +19,14 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
+from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import failure, post_mortem, setup, usage
+from nbddp._rank import failure, models, post_mortem, setup, usage
 from nbddp._rank.call import CallJob
 from nbddp._rank.cell import Cells
 from nbddp._rank.group import World
+from nbddp._rank.late_variables import LateVariables
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
 from nbddp._transfer.mirror import Mirror
@@ -61,6 +63,7 @@ class _Rank:
         self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._cells: Cells | None = None
         self._job: CallJob | None = None
+        self._late: LateVariables | None = None
         self._failure: BaseException | None = None
 
     def serve(self) -> None:
@@ -84,6 +87,8 @@ class _Rank:
         if isinstance(message, messages.Setup):
             with self._link.reporting():
                 self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
+            if message.rank == 0 and message.gpu is not None:
+                self._late = LateVariables(self._link)
             self._cells = Cells(message, self._mirror, self._link, self._loop, self._world)
         elif isinstance(message, messages.SendLocals) and self._failure is not None:
             post_mortem.send(self._failure, self._mirror, self._link)
@@ -93,6 +98,8 @@ class _Rank:
             self._job = CallJob(message, self._mirror, self._link, self._loop, self._world)
             with self._link.reporting():
                 self._job.run(Segment(fds[0]))
+        elif isinstance(message, messages.Repair) and self._job is not None:
+            self._job.repair(message.source)
         else:
             self._cells.handle(message, fds)
 
@@ -110,6 +117,7 @@ class _Rank:
                 case messages.Interrupt(unblock):
                     loop.interrupter.interrupt()
                     if unblock and self._world is not None:
+                        loop.before_an_abort()
                         self._world.unblock()
                 case messages.Inspect():
                     self._link.send(messages.Inspection(None, {}) if self._world is None else self._world.inspect())
@@ -123,14 +131,17 @@ class _Rank:
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
 
     def _pulse(self) -> messages.Pulse:
-        collectives = {} if self._world is None else self._world.collectives()
-        return messages.Pulse(self._loop.iterations, self._loop.draws, collectives, usage.now(), *_where_the_job_is())
+        loop, collectives = self._loop, {} if self._world is None else self._world.collectives()
+        if self._late is not None:
+            self._late.check()
+        starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
+        return messages.Pulse(loop.iterations, loop.draws, collectives, usage.now(), *_where_the_job_is(), starting)
 
     def _salvage(self) -> None:
-        if self._job is None:
+        if self._world is None:
             self._link.send(messages.Salvaged("the job had not started"))
         else:
-            self._job.salvage()
+            models.salvage(self._mirror, self._link, self._loop.models, self._job.sent_models if self._job else {})
 
 
 def _where_the_job_is() -> tuple[list[messages.Place], str | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import shutil
@@ -14,14 +15,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DistributedSampler, dataloader
 
+from nbddp._compat import internals
+from nbddp._devices import accelerator, backends
 from nbddp._rank import ddp
 from nbddp._rank.group import World
 from nbddp._rank.loop import Loop
 from nbddp._rank.patching import after, before
-from nbddp._transfer import internals, workers
+from nbddp._transfer import workers
 
 _init = dist.init_process_group
 _destroy = dist.destroy_process_group
@@ -36,6 +39,8 @@ def install(world: World, loop: Loop) -> None:
     _patch_sends(world)
     _patch_training(loop)
     _patch_loader_workers()
+    if accelerator.current() != accelerator.CPU:
+        _patch_for_the_device(loop)
 
 
 def _patch_process_group(world: World) -> None:
@@ -99,7 +104,7 @@ def _patch_new_group(world: World) -> None:
         backend, default = str(given.get("backend") or world.backend).lower(), dist.group.WORLD
         with world.making_a_group(backend), contextlib.ExitStack() as afterwards:
             # Given a `device_id`, torch splits the default communicator. In these cases only some ranks would.
-            if default is not None and ("nccl" not in backend or given.get("use_local_synchronization")):
+            if default is not None and (not backends.is_nccl(backend) or given.get("use_local_synchronization")):
                 afterwards.callback(setattr, default, "bound_device_id", default.bound_device_id)
                 default.bound_device_id = None
             return new_group(*args, **kwargs)
@@ -126,6 +131,23 @@ def _patch_training(loop: Loop) -> None:
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
     after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
+
+
+def _patch_for_the_device(loop: Loop) -> None:
+    """At these places a job drops what is large, or is about to need the room. See `reclaiming.py`."""
+    reclaimer, uncompiled, collect = loop.reclaimer, torch.compiler.disable, gc.collect
+
+    @functools.wraps(collect)
+    def collect_ours_too(*args: Any, **kwargs: Any) -> int:
+        return reclaimer.reclaim() + collect(*args, **kwargs)
+
+    gc.collect = collect_ours_too
+    for cls in (torch.optim.Optimizer, torch.nn.Module):
+        after(cls, "zero_grad", uncompiled(lambda owner, *_, **__: reclaimer.prune(once_for=owner)))
+    after(torch.optim.Optimizer, "load_state_dict", uncompiled(lambda *_, **__: reclaimer.prune()))
+    before(DistributedDataParallel, "__init__", lambda *_, **__: reclaimer.reclaim())
+    after(DistributedDataParallel, "_pre_forward", uncompiled(lambda net, *_, **__: reclaimer.reclaim(once_for=net)))
+    register_optimizer_step_post_hook(uncompiled(loop.after_step))
 
 
 def _patch_loader_workers() -> None:

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
 
 
-def after(cls: type | None, name: str, then: Callable[..., None]) -> None:
+def after(cls: type | None, name: str, then: Callable[..., object]) -> None:
     """After each call of a method, call `then` with the instance, the result and the arguments."""
     if (method := _method(cls, name)) is None:
         return
@@ -23,7 +23,7 @@ def after(cls: type | None, name: str, then: Callable[..., None]) -> None:
     setattr(cls, name, followed)
 
 
-def before(cls: type | None, name: str, first: Callable[..., None]) -> None:
+def before(cls: type | None, name: str, first: Callable[..., object]) -> None:
     """Before each call of a method, call `first` with the instance and the arguments."""
     if (method := _method(cls, name)) is None:
         return

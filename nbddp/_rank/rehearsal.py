@@ -11,6 +11,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from nbddp._devices import accelerator
 from nbddp._rank import ddp, transports, usage
 from nbddp._transfer import code, parcel, settings
 from nbddp._transfer.mirror import Mirror
@@ -18,9 +19,8 @@ from nbddp._transfer.mirror import Mirror
 
 def rehearse() -> None:
     _rehearse_set_up()
-    # A backward pass starts the GPU driver, which must wait for the job's CUDA_VISIBLE_DEVICES. So does asking torch
-    # for its accelerator.
-    if any(getattr(torch.version, kind, None) for kind in ("cuda", "hip", "xpu")) or not dist.is_gloo_available():
+    # A backward pass starts the accelerator's driver, which must wait until the job has chosen its devices.
+    if accelerator.kind() is not None or not dist.is_gloo_available():
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job replaces the whole environment
     model = parcel.loads(parcel.dumps(torch.nn.Linear(2, 2)))

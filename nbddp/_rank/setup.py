@@ -13,6 +13,7 @@ from collections.abc import Collection
 
 import torch
 
+from nbddp._devices import accelerator, flags
 from nbddp._protocol import messages
 from nbddp._rank import (
     context,
@@ -46,22 +47,18 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     for name in os.environ.keys() - env.keys():
         del os.environ[name]
     os.environ.update(env.items() - os.environ.items())
+    accelerator.select(device := accelerator.at(setup.gpu))
     adopt(setup.surroundings)
     if setup.threads is not None:
         torch.set_num_threads(setup.threads)
     if setup.deterministic:
-        torch.use_deterministic_algorithms(True)
-        torch.backends.cudnn.deterministic = True
-        torch.backends.cudnn.benchmark = False
-
-    device = torch.device("cpu") if setup.gpu is None else torch.device("cuda", setup.gpu)
-    if setup.gpu is not None:
-        torch.cuda.set_device(device)
+        flags.make_deterministic()
     local_size = int(setup.env["LOCAL_WORLD_SIZE"])
     context.current = context.Context(
         setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed, KernelsShelf(link)
     )
 
+    context.current.reclaim = loop.reclaimer.reclaim
     patch_tqdm.install(link)
     rich_output.install(link, shows=setup.rank == 0)
     patch_multiprocessing.install()
@@ -120,5 +117,4 @@ def seed() -> None:
     assert context.current is not None
     value = context.current.seed + context.current.rank
     context.seed_the_cpu(value)
-    if context.current.device.type == "cuda":
-        torch.cuda.manual_seed_all(value)
+    accelerator.seed(context.current.device, value)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbddp._transfer import internals, wrappers
+from nbddp._compat import internals
+from nbddp._transfer import wrappers
 
 _HOOK_TABLES = (
     *("_forward_pre_hooks", "_forward_hooks", "_state_dict_pre_hooks"),

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import mmap
 import os
 import resource
-from typing import Any
 
 import torch
 
+from nbddp._devices import accelerator, nvidia
 from nbddp._protocol import messages
 from nbddp._rank import context
 
 
-def _gpu() -> torch.device | None:
-    return context.current.device if context.current is not None and context.current.device.type == "cuda" else None
+def _device() -> torch.device:
+    return accelerator.CPU if context.current is None else context.current.device
 
 
 def memory() -> tuple[int, int]:
@@ -28,45 +26,26 @@ def memory() -> tuple[int, int]:
         resident = int(sizes.split()[1]) * mmap.PAGESIZE
     except OSError:
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS has only the peak, in bytes
-    return resident, 0 if _gpu() is None else torch.cuda.memory_reserved(_gpu())
+    return resident, accelerator.reserved(_device())
 
 
 def now() -> messages.Usage:
     resident, on_gpu = memory()
-    if _gpu() is None:
+    if _device() == accelerator.CPU:
         return messages.Usage(resident)
-    return messages.Usage(resident, on_gpu, getattr(_ask_nvml("nvmlDeviceGetUtilizationRates"), "gpu", None))
+    return messages.Usage(resident, on_gpu, nvidia.load(_device()))
+
+
+def gpu_peak() -> int:
+    """The most that this rank has needed of its device."""
+    return max(accelerator.peak(_device()), accelerator.reserved(_device()))
 
 
 def gpu_memory() -> messages.GpuMemory | None:
-    if _gpu() is None:
+    if _device() == accelerator.CPU:
         return None
     try:
-        free, total = torch.cuda.mem_get_info(_gpu())
+        free, total = accelerator.free_and_total(_device())
     except RuntimeError:  # there was not even room for a context
         return None
-    processes = _ask_nvml("nvmlDeviceGetComputeRunningProcesses") or ()
-    held = {each.pid: each.usedGpuMemory for each in processes if each.usedGpuMemory}
-    return messages.GpuMemory(total, free, torch.cuda.memory_reserved(_gpu()), held)
-
-
-@functools.cache
-def _nvml() -> tuple[Any, Any] | None:
-    """The library, and its handle on this rank's GPU. It numbers GPUs in its own way, so this goes by UUID."""
-    try:
-        import pynvml
-    except ImportError:
-        return None
-    for kind in ("GPU", "MIG"):
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()
-            return pynvml, pynvml.nvmlDeviceGetHandleByUUID(f"{kind}-{torch.cuda.get_device_properties(_gpu()).uuid}")
-    return None
-
-
-def _ask_nvml(question: str) -> Any:
-    """None where it has no answer, as under ROCm, or for the load of a MIG slice."""
-    if (found := _nvml()) is not None:
-        with contextlib.suppress(found[0].NVMLError):
-            return getattr(found[0], question)(found[1])
-    return None
+    return messages.GpuMemory(total, free, accelerator.reserved(_device()), nvidia.memory_by_process(_device()))

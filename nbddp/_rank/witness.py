@@ -14,10 +14,13 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
+from nbddp._compat import internals
+from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context, ddp, fingerprints
 from nbddp._rank.link import Link
-from nbddp._transfer import code, internals, wrappers
+from nbddp._rank.models import Models
+from nbddp._transfer import code, wrappers
 
 _COMPARED_AFTER = (1, 8, 64)  # steps; a warm-up hides the drift at first
 _THEN_EVERY = 128  # since layers are unfrozen late
@@ -103,7 +106,7 @@ class Witness:
             if this.draws > 1 or len(lengths) > 1:  # the loop picks this rank's batches or rows itself
                 this.whole = None
 
-    def before_step(self, optimizer: torch.optim.Optimizer, taken: int, trained: Mapping[nn.Module, str]) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, taken: int, found: Models) -> None:
         """`taken` counts this optimizer's earlier steps."""
         this = self._pass
         if this is not None and not this.trained:
@@ -116,7 +119,7 @@ class Witness:
         if (taken in _COMPARED_AFTER or (taken and not taken % _THEN_EVERY)) and not self._on_purpose:
             assert context.current is not None
             if context.current.world_size > 1 and _may_read_weights():
-                self._sample_weights(optimizer, trained, taken)
+                self._sample_weights(optimizer, found.trained, taken)
 
     def _check_order(self, earlier: set[Any], order: Any) -> None:
         if order in earlier and not self._said and context.current is not None and context.current.rank == 0:
@@ -137,7 +140,7 @@ class Witness:
 def _may_read_weights() -> bool:
     """Not under a hook for local SGD, not under Join, whose ranks count apart, nor in a CUDA graph."""
     hooks = (getattr(hook, "__name__", "") for each in ddp.live() for hook, _ in ddp.comm_hooks(each))
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    capturing = accelerator.is_capturing(accelerator.current())
     joins = any(internals.find(each, "_join_config.enable") for each in ddp.live())
     return not capturing and not joins and not any("localSGD" in name for name in hooks)
 

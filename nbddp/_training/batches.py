@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from nbddp._devices import accelerator
+
 
 def to_device(batch: Any, device: torch.device) -> Any:
     def move(item: Any) -> Any:
         if isinstance(item, torch.Tensor):
-            return item.to(device, non_blocking=device.type == "cuda")
+            return item.to(device, non_blocking=accelerator.is_device(device) and accelerator.traits().pins_memory)
         return item.to(device)
 
     return _map(batch, move, _can_move)

@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from nbddp._transfer import internals, wrappers
+from nbddp._compat import internals
+from nbddp._transfer import wrappers
 
 
 def _wrapped(model: nn.Module) -> Iterator[tuple[int, nn.Module, Any]]:

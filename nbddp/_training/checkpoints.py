@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
+from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._storage.checkpoints import FORMAT, OWN_KEY
 from nbddp._training import buckets, meeting, positions, randomness, ranks, standalone, states
@@ -164,8 +165,7 @@ def _go_on_from(facts: dict[str, Any]) -> None:
         return randomness.set_state(own["random"])
     seed = randomness.mix(int(torch.randint(2**31 - 1, (), device="cpu")), facts["save"], ranks.rank())
     context.seed_the_cpu(seed)
-    if ranks.device().type == "cuda":
-        torch.cuda.manual_seed(seed)
+    accelerator.seed(ranks.device(), seed)
     if ranks.is_main():
         _shelf().note(
             f"The checkpoint was saved by {len(saved)} rank{'s' * (len(saved) > 1)}, and this run has {size}. The "

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
+from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._training import collectives, positions, randomness, ranks
 from nbddp._training.batches import to_device
 from nbddp._training.positions import Position
-from nbddp._transfer import workers
+from nbddp._transfer import settings, workers
 
 
 class _Share(DistributedSampler[int]):
@@ -117,7 +118,15 @@ class Loader(DataLoader[Any]):
     _is_accelerate_prepared = True  # or accelerate would shard the share
 
     def __iter__(self) -> Any:
-        return self._next_pass() if self._positions else super().__iter__()
+        return self._next_pass() if self._positions else self._start_batches()
+
+    def _start_batches(self) -> Any:
+        """A default device is not for torch's own draw of a seed, for the workers, or for batches that are pinned."""
+        if settings.default_device() in (None, "cpu"):
+            return super().__iter__()
+        with torch.device("cpu"):
+            batches = super().__iter__()
+        return _drawn_on_the_cpu(batches) if self.pin_memory and not self.num_workers else batches
 
     def _next_pass(self) -> Iterator[Any]:
         position, device, latest = self._positions[not torch.is_grad_enabled()], ranks.device(), positions.latest_batch
@@ -131,7 +140,7 @@ class Loader(DataLoader[Any]):
             )
         this_pass = self._this_pass = object()
         try:
-            batches = super().__iter__()
+            batches = self._start_batches()
             for _ in itertools.islice(batches, given if isinstance(self.dataset, IterableDataset) else 0):
                 pass
             if position.resume_at is not None:
@@ -152,6 +161,15 @@ class Loader(DataLoader[Any]):
 
     def __len__(self) -> int:
         return super().__len__() if self.limit is None else min(super().__len__(), self.limit)
+
+
+def _drawn_on_the_cpu(batches: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        with torch.device("cpu"):
+            drawn = list(itertools.islice(batches, 1))
+        if not drawn:
+            return
+        yield drawn.pop()
 
 
 def loader(
@@ -180,8 +198,9 @@ def loader(
     options, device = dict(loader_options), ranks.device()
     options["num_workers"] = math.ceil(options.get("num_workers", 0) / ranks.local_world_size())
     options.setdefault("persistent_workers", options["num_workers"] > 0)
+    can_pin = device != accelerator.CPU and accelerator.traits().pins_memory
     # With no workers the dataset may be on the GPU already, and pinning such a batch is an error.
-    options.setdefault("pin_memory", device.type == "cuda" and options["num_workers"] > 0)
+    options.setdefault("pin_memory", can_pin and options["num_workers"] > 0)
     drop_last = bool(options.get("drop_last"))
     if options["num_workers"]:
         options["worker_init_fn"] = workers.StartWorker(options.get("worker_init_fn"))

@@ -9,6 +9,7 @@ from typing import Any, Never
 
 import torch
 
+from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._training import standalone
 
@@ -30,20 +31,18 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
             raise TypeError(f"step must be a whole number, not {step!r}.") from None
         if abs(step) >= 2**63:
             raise ValueError(f"step must fit in 64 bits, and {step} does not.")
-    readings = [(name, *_read(name, value)) for name, value in scalars.items()]
+    readings = [(name, _read(name, value)) for name, value in scalars.items()]
     journal = standalone.journal() if context.current is None else context.current.journal
     if context.current is not None and context.current.pid != os.getpid():
         return
-    for name, value, arrived in readings:
-        journal.add(name, step, value, arrived)
-    if journal.in_flight:
-        journal.land(wait=False)
+    for name, value in readings:
+        journal.add(name, step, value)
     if context.current is None:
         standalone.shelf().after_log()
 
 
-def _read(name: Any, value: Any) -> tuple[Any, Any]:
-    """The value and, if it is still on its way from the GPU, the event that marks its arrival."""
+def _read(name: Any, value: Any) -> float | torch.Tensor:
+    """A tensor on a device stays one."""
     if type(name) is not str:
         raise TypeError(f"A metric's name must be text, not {name!r}.")
     if isinstance(value, torch.Tensor):
@@ -51,17 +50,14 @@ def _read(name: Any, value: Any) -> tuple[Any, Any]:
             raise ValueError(
                 f"log takes one number per name, but {name} has the shape {tuple(value.shape)}. Log its mean()."
             )
-        if value.is_cuda:
-            on_host = value.detach().to("cpu", non_blocking=True)
-            copied = torch.cuda.Event()
-            copied.record(torch.cuda.current_stream(value.device))
-            return on_host, copied
+        if accelerator.is_device(value.device) and type(value) in (torch.Tensor, torch.nn.Parameter):
+            return value
         value = value.item()
     elif getattr(value, "size", None) == 1 and hasattr(value, "item"):
         value = value.item()
     if not isinstance(value, (str, bytes)):
         try:
-            return float(value), None
+            return float(value)
         except (TypeError, ValueError):
             pass
     raise TypeError(f"log takes numbers and one-element tensors, but {name} is a {type(value).__name__}.")

@@ -6,36 +6,54 @@ nothing. Here they just wait, which the kernel recognises by the name `_arrive` 
 
 from __future__ import annotations
 
+import contextlib
+import math
 import pickle
 import time
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
 
+from nbddp._compat import internals
 from nbddp._rank import context
 from nbddp._training import collectives, ranks
-from nbddp._transfer import internals
 
 _TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
 
 _meetings: Counter[int] = Counter()  # by job, since a cell's error leaves the ranks with different counts
 
 
+@contextlib.contextmanager
+def main_first() -> Iterator[None]:
+    """Rank 0 runs the block before the others do, so that it alone downloads or fills a cache. It may take any time."""
+
+    def meet() -> None:
+        _arrive("main_first", None, math.inf)
+        exchange(None)
+
+    if not ranks.is_main():
+        meet()
+    yield
+    if ranks.is_main():
+        meet()
+
+
 def begin(what: str, obj: Any = None) -> list[Any]:
     """The first meeting of `save` or `restore`. Another must follow, so that no rank leaves while one is still here."""
-    return _arrive(what, obj)
+    return _arrive(what, obj, _TIMEOUT)
 
 
-def _arrive(what: str, obj: Any) -> list[Any]:
-    everyones = exchange((what, obj))
+def _arrive(what: str, obj: Any, timeout: float) -> list[Any]:
+    everyones = exchange((what, obj), timeout)
     if len({each[0] for each in everyones}) > 1:
         calls = ", ".join(f"rank {rank} {each[0]}" for rank, each in enumerate(everyones))
         raise RuntimeError(f"All ranks must make the same call, but they did not: {calls}.")
     return [each[1] for each in everyones]
 
 
-def exchange(obj: Any) -> list[Any]:
+def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
     if not ranks.join_group() or ranks.world_size() == 1:
         return [obj]
     if (get_store := internals.find(dist, "distributed_c10d._get_default_store")) is None:
@@ -47,7 +65,7 @@ def exchange(obj: Any) -> list[Any]:
     since = time.monotonic()
     while not store.check(keys):  # the store's own wait cannot be interrupted
         waited = time.monotonic() - since
-        if waited > _TIMEOUT and context.current is None:
+        if waited > timeout and context.current is None:
             raise TimeoutError("Some ranks did not come to nbddp.save or nbddp.restore. Call it on all of them.")
         time.sleep(min(0.02, 0.0002 + waited / 10))
     store.delete_key(f"nbddp/meeting/{job}/{number - 1}/{ranks.rank()}")  # all have read it, as all are here

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import xxhash
 
+from nbddp._devices import accelerator
 from nbddp._training import ranks
 
 
@@ -17,8 +18,8 @@ def snapshot() -> dict[str, Any]:
     found = {"python": random.getstate(), "torch": torch.get_rng_state()}
     if "numpy" in sys.modules:
         found["numpy"] = sys.modules["numpy"].random.get_state()
-    if torch.cuda.is_initialized():
-        found["cuda"] = torch.cuda.get_rng_state(ranks.device())
+    if accelerator.is_in_use():
+        found.update(accelerator.random_state(ranks.device()))
     return found
 
 
@@ -40,8 +41,8 @@ def set_state(saved: dict[str, Any]) -> None:
     if "numpy" in saved and "numpy" in sys.modules:
         name, keys, *rest = saved["numpy"]
         sys.modules["numpy"].random.set_state((name, keys.tolist(), *rest))
-    if "cuda" in saved and ranks.device().type == "cuda":
-        torch.cuda.set_rng_state(saved["cuda"].clone(), ranks.device())
+    if accelerator.kind() in saved:
+        accelerator.set_random_state(ranks.device(), saved)
 
 
 def mix(*numbers: int) -> int:

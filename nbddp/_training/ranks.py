@@ -10,6 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from nbddp._devices import accelerator, backends
 from nbddp._rank import context
 
 
@@ -57,9 +58,10 @@ def device() -> torch.device:
     """This rank's device. Outside a launch it is the current GPU if there is one, or else the CPU."""
     if context.current is not None:
         return context.current.device
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", local_rank() if _under_torchrun() else torch.cuda.current_device())
+    if not _under_torchrun():
+        return accelerator.current()
+    fits = accelerator.count() and (accelerator.traits().has_collectives or world_size() == 1)
+    return accelerator.at(local_rank() if fits else None)
 
 
 def join_group() -> bool:
@@ -67,12 +69,10 @@ def join_group() -> bool:
     if not _has_group() and _under_torchrun():
         if context.current is not None:
             dist.init_process_group()  # the job destroyed the launch's group
-        elif (own := device()).type == "cuda":
-            torch.cuda.set_device(own)
-            dist.init_process_group("nccl", device_id=own)
         else:
-            dist.init_process_group("gloo")
-        if context.current is None:
+            accelerator.select(own := device())
+            backend = backends.for_devices() if own != accelerator.CPU else "gloo"
+            dist.init_process_group(backend, **backends.group_options(backend, own))
             atexit.register(_leave_group)
     return _has_group()
 

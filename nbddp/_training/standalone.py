@@ -44,7 +44,12 @@ class OwnShelf:
         self._started = False
         self._flushed = 0.0
         self._pid = os.getpid()
-        atexit.register(self.flush_metrics)
+        atexit.register(self._finish)
+
+    def _finish(self) -> None:
+        if self._pid == os.getpid() and not hasattr(sys, "last_value"):  # after an error, the device may be stuck
+            self.journal.land(wait=True)
+        self.flush_metrics()
 
     def _open(self) -> RunFolder:
         if self.folder is None:

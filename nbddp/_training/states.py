@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbddp._devices import copies
 from nbddp._training import ranks
 from nbddp._transfer import wrappers
 
@@ -34,17 +35,12 @@ def of(name: str, obj: Any) -> Any:
     state = obj
     if is_stateful(obj) and not isinstance(obj, nn.Parameter):
         state = wrappers.bare_state_dict(obj) if isinstance(obj, nn.Module) else obj.state_dict()
-    copies: dict[Any, torch.Tensor] = {}
+    copied = copies.Copied()
 
     def portable(item: Any, path: str) -> Any:
         if isinstance(item, torch.Tensor):
             item = _whole(item.detach())
-            if not ranks.is_main() or not item.is_cuda:
-                return item if ranks.is_main() else None
-            # Tied weights stay one tensor.
-            key = (item.data_ptr(), item.shape, item.stride(), item.dtype) if item.layout is torch.strided else path
-            copies[key, "source"] = item  # alive, so that its address stays its own
-            return copies[key] if key in copies else copies.setdefault(key, item.cpu())
+            return copied.to_cpu(item) if ranks.is_main() else None
         if "numpy" in sys.modules and isinstance(item, sys.modules["numpy"].generic):
             return item.item()
         if type(item) not in _PLAIN and not _loads_safely(item):

@@ -11,10 +11,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from nbddp._compat import internals
+from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
-from nbddp._transfer import internals, wrappers
+from nbddp._transfer import wrappers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -148,7 +150,7 @@ class Alone(_Prepared):
         if torch.is_grad_enabled():
             positions.latest_batch.used = True
         first = next(self.module.parameters(), None)
-        if first is not None and first.is_cuda:
+        if first is not None and accelerator.is_device(first.device):
             inputs, kwargs = to_device((inputs, kwargs), first.device)  # as DDP does
         return self.module(*inputs, **kwargs)
 
@@ -161,7 +163,7 @@ class Alone(_Prepared):
 
 def _arrive(module: nn.Module, asked: dict[str, Any]) -> Alone:
     wrapper = Alone(module, **asked)
-    if context.current is not None and context.current.device.type == "cuda":
+    if context.current is not None and context.current.device != accelerator.CPU:
         module.to(context.current.device)
     return wrapper
 
@@ -217,16 +219,18 @@ def prepare(
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
     device, asked = ranks.device(), {"sync_batchnorm": sync_batchnorm, **ddp_options}
+    if context.current is not None and wrappers.local_of(wrappers.unwrap(module)).wrapper is None:
+        context.current.reclaim()
     module.to(device)
-    if not ranks.join_group():
-        spread = data_parallel and torch.cuda.device_count() > 1
+    if not ranks.join_group() or (device != accelerator.CPU and not accelerator.traits().has_collectives):
+        spread = data_parallel and accelerator.count() > 1
         return _wrap(module, Parallel if spread else Alone, asked)
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        context.broadcast_values(module)
+        context.broadcast_values([*module.parameters(), *module.buffers()])
         return _wrap(module, Alone, asked)
-    return _wrap(module, Distributed, {"device_ids": [device] if device.type == "cuda" else None, **ddp_options})
+    return _wrap(module, Distributed, {"device_ids": None if device == accelerator.CPU else [device], **ddp_options})
 
 
 def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _Prepared:
@@ -255,7 +259,7 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
 def _sync_batchnorm(module: nn.Module, device: torch.device) -> None:
     """Changes the class of each layer, where torch would replace it: the notebook gets its own back."""
     layers = [inner for inner in module.modules() if type(inner) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]
-    if layers and device.type != "cuda":
+    if layers and device == accelerator.CPU:
         warnings.warn("sync_batchnorm needs GPUs. On the CPU each rank normalises its own batch.", stacklevel=3)
         return
     for layer in layers:

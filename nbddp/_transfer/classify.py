@@ -64,7 +64,7 @@ def _rule_for(cls: type) -> Kind | _Rule | None:
     if issubclass(cls, torch.Tensor):
         return lambda tensor: kinds.DENSE if tensors.is_dense(tensor) else kinds.OPAQUE
     if tensors.is_array_type(cls):
-        return lambda array: kinds.ARRAY if tensors.take_array_apart(array) else opaque.REDUCED
+        return _array
     if _is_value(cls):
         return None
     if wrappers.inner_name(cls):
@@ -78,6 +78,12 @@ def _rule_for(cls: type) -> Kind | _Rule | None:
     if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) and reducers.is_made_plainly(cls):
         return opaque.REDUCED
     return kinds.BY_STATE_DICT if kinds.is_stateful(cls) else opaque.REDUCED
+
+
+def _array(array: Any) -> Kind:
+    if tensors.take_array_apart(array):
+        return kinds.ARRAY
+    return kinds.OPAQUE if tensors.views_device_memory(array) else opaque.REDUCED
 
 
 def _tuple(items: tuple[Any, ...]) -> Kind | None:

@@ -208,6 +208,9 @@ class Dense(Kind):
                 obj.requires_grad_(requires_grad)
                 for name in tensors.hooks_of(obj):
                     getattr(obj, name).clear()
+                if loader.held_back is not None and id(grad) in loader.arrivals and grad.device != obj.device:
+                    loader.held_back.append((obj, grad))
+                    grad = None
                 loader.move(grad, obj.device)
                 tensors.finish_tensor(obj, (grad, attributes, hooks))
 

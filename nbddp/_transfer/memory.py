@@ -9,19 +9,15 @@ from typing import Any, ClassVar
 import torch
 import xxhash
 
+from nbddp._devices import checksum, copies
+from nbddp._devices.accelerator import CPU
 from nbddp._transfer import pages
 from nbddp._transfer.segment import MAPPED_FROM, Segment, Span, view_of
 
-CPU = torch.device("cpu")
 UNTOUCHED = "untouched"  # the digest of mapped memory that was never written
 
-_CHUNK = 64 << 20  # of GPU memory, on its way through the CPU's
 
 _Address = tuple[torch.device, int, int]
-
-
-def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _address_of(owner: Any) -> _Address:
@@ -33,7 +29,7 @@ def _address_of(owner: Any) -> _Address:
 class Memory:
     """One buffer, owned by a torch storage or by a contiguous NumPy array."""
 
-    __slots__ = ("__weakref__", "device", "nbytes", "often_rewritten", "owner", "pointer")
+    __slots__ = ("__weakref__", "device", "moved_on_ranks", "nbytes", "often_rewritten", "owner", "pointer")
 
     _by_address: ClassVar[weakref.WeakValueDictionary[_Address, Memory]] = weakref.WeakValueDictionary()
 
@@ -45,6 +41,7 @@ class Memory:
     def __init__(self) -> None:
         # DDP writes rank 0's weights over each rank's, mostly with the same bytes. Only a hash can tell.
         self.often_rewritten = False
+        self.moved_on_ranks = False  # to a device
 
     @classmethod
     def of(cls, owner: Any) -> Memory:
@@ -80,7 +77,7 @@ class Memory:
 
     def move_to(self, device: torch.device) -> None:
         if device != self.device:
-            self.move_into(as_bytes(self.storage()).to(device).untyped_storage())
+            self.move_into(copies.moved(self.storage(), device))
 
     def storage(self) -> torch.UntypedStorage:
         if isinstance(self.owner, torch.UntypedStorage):
@@ -90,7 +87,7 @@ class Memory:
     def array(self) -> Any:
         """The bytes as a flat NumPy array."""
         if isinstance(self.owner, torch.UntypedStorage):
-            return as_bytes(self.owner).numpy()
+            return copies.as_bytes(self.owner).numpy()
         return self.owner.ravel("K").view("u1")
 
     def chunks(self) -> Iterator[memoryview]:
@@ -98,19 +95,27 @@ class Memory:
         if self.device == CPU:
             yield view_of(self.pointer, self.nbytes)
             return
-        for part in as_bytes(self.owner).split(_CHUNK):
-            copy = part.cpu()
-            yield view_of(copy.data_ptr(), copy.numel())
+        yield from map(_view_of, copies.read(self.owner))
 
     def digest(self) -> int | str:
         may_be_mapped = self.device == CPU and self.nbytes >= MAPPED_FROM and not self.often_rewritten
         return UNTOUCHED if may_be_mapped and pages.untouched(self.pointer, self.nbytes) else self.hash()
 
     def hash(self) -> int:
-        hasher = xxhash.xxh3_128()
-        for chunk in self.chunks():
-            hasher.update(chunk)
-        return hasher.intdigest()
+        """Comparable with another only if both are on the CPU, or both on a device."""
+        if self.device == CPU:
+            return xxhash.xxh3_128_intdigest(view_of(self.pointer, self.nbytes))
+        return checksum.of(copies.as_bytes(self.owner))
+
+    def sample(self) -> bytes:
+        """A few hundred bytes from all over a buffer on the CPU."""
+        return bytes(view_of(self.pointer, self.nbytes)[:: self.nbytes // 256 | 1])
+
+    def is_copy_of(self, other: Memory) -> bool:
+        if (self.device == CPU) == (other.device == CPU):
+            return self.hash() == other.hash()
+        on_device, on_cpu = (other, self) if self.device == CPU else (self, other)
+        return checksum.is_copy(on_device.storage(), on_cpu.storage())
 
     def check_writable(self, nbytes: int) -> None:
         if not self.valid or nbytes != self.nbytes:
@@ -122,11 +127,11 @@ class Memory:
         if self.device == CPU:
             segment.read_into(offset, view_of(self.pointer, self.nbytes))
             return
-        staging = torch.empty(min(self.nbytes, _CHUNK), dtype=torch.uint8, device=CPU)
-        for part in as_bytes(self.owner).split(_CHUNK):
-            segment.read_into(offset, view_of(staging.data_ptr(), part.numel()))
-            part.copy_(staging[: part.numel()])
-            offset += part.numel()
+        copies.write(self.owner, lambda chunk, at: segment.read_into(offset + at, _view_of(chunk)))
+
+
+def _view_of(chunk: torch.Tensor) -> memoryview:
+    return view_of(chunk.data_ptr(), len(chunk))
 
 
 def copied(segment: Segment, span: Span, device: torch.device) -> Memory:

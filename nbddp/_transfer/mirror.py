@@ -11,18 +11,20 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from nbddp._transfer import code, internals, kinds, opaque, room
+from nbddp._compat import internals
+from nbddp._transfer import code, kinds, opaque, room
 from nbddp._transfer.classify import Classifier
 from nbddp._transfer.kinds import ATOMS, Kind, Look
-from nbddp._transfer.memory import UNTOUCHED, Memory
+from nbddp._transfer.memory import CPU, Memory
 
 _CODE = (kinds.CLASS, kinds.FUNCTION)
+_STALE = "stale"  # the mark of memory that has changed, and of memory that was not read
 
 
 class Entry:
@@ -92,9 +94,11 @@ class Mirror:
         self.in_kernel = in_kernel
         self.watch = watch
         self.watch_new = True  # False for a last survey, after which nothing will be compared
+        self.resting: Collection[Entry] = ()  # these keep their snapshots, and are not looked at
         self.round = 0  # part of each new key; the same on all ranks
         self.added: set[int] = set()  # keys, since the owner last cleared these
         self.dropped: set[int] = set()
+        self.moved: set[int] = set()  # of memory that went to a device
         self._by_id: dict[int, Entry] = {}
         self._by_key: dict[int, Entry] = {}
         self._singletons: dict[int, Any] = {}  # arrived under a key, but are not this table's to track
@@ -123,11 +127,14 @@ class Mirror:
         table._singletons = {key: each.obj for key, each in self._by_key.items() if each.kind in _CODE}
         return table
 
-    def survey(self, objects: Iterable[Any] = (), names: Iterable[str] = ()) -> Survey:
-        """Look at all that these objects and these variables of the notebook reach, and mark what changed."""
+    def survey(self, objects: Iterable[Any] = (), names: Iterable[str] = (), *, read: bool = True) -> Survey:
+        """Look at all that these objects and these variables of the notebook reach, and mark what changed.
+
+        Without `read`, changes to the bytes of tensors are left for a later survey to find.
+        """
         self._clock += 1
         with without_gc():
-            survey = _Walk(self, only_new=False).run(objects, names)
+            survey = _Walk(self, only_new=False, read=read).run(objects, names)
         self._spread_replacements(survey.entries)
         return survey
 
@@ -191,6 +198,23 @@ class Mirror:
             entry.children = ()
         return [entry.obj for entry in garbage]
 
+    def take_out(self, entry: Entry) -> None:
+        """Let go of an entry's object now. Those that hold the entry must do the same."""
+        del self._by_id[id(entry.obj)], self._by_key[entry.key]
+        self._note_dropped(entry.key)
+        for child in entry.children:
+            self.release(child)
+        entry.obj, entry.children, entry.holders, entry.error = None, (), 0, None
+        entry.look = entry.look if entry.kind is kinds.BYTES else Look((None,))
+
+    def put_back(self, entry: Entry, obj: Any) -> None:
+        """The object of an entry that was taken out is still in use."""
+        if id(obj) not in self._by_id and entry.key not in self._by_key:
+            entry.obj, entry.holders = obj, 0
+            self._by_id[id(obj)] = self._by_key[entry.key] = entry
+            self.dropped.discard(entry.key)
+            self._loose.append(entry)
+
     def clear(self) -> None:
         """Let go of all objects now, without waiting for the garbage collector."""
         for entry in self._by_key.values():
@@ -252,8 +276,9 @@ def updatable(entry: Entry) -> bool:
 class _Walk:
     """One pass over a graph of objects. It uses no recursion, and enters each object once."""
 
-    def __init__(self, mirror: Mirror, *, only_new: bool) -> None:
+    def __init__(self, mirror: Mirror, *, only_new: bool, read: bool = True) -> None:
         self._mirror = mirror
+        self._reads_bytes = read
         self._only_new = only_new  # take first snapshots, and enter nothing that has one
         self._classifier = Classifier()
         self._survey = Survey()
@@ -268,7 +293,8 @@ class _Walk:
         plain, hidden = self._queues
         while plain or hidden:
             entry = (plain or hidden).popleft()
-            self._refresh(entry)
+            if entry not in self._mirror.resting:
+                self._refresh(entry)
             for child in entry.children:
                 if child not in self._seen and not (self._only_new and child.look is not None):
                     self._visit(child)
@@ -319,6 +345,8 @@ class _Walk:
             if kind is kinds.BYTES:
                 if not obj.valid:
                     return entry.look or Look(())  # its tensors were resized, and have other memory now
+                if not self._reads_bytes:
+                    return entry.look or Look((), _STALE)
                 # What is too large to send is refused without being read.
                 watched = entry.shared or (mirror.watch_new and (not mirror.in_kernel or room.fits(obj.nbytes)))
                 return Look((), obj.digest() if mirror.watch and watched else None)
@@ -348,10 +376,17 @@ class _Walk:
         entry = mirror.entry_of(before)
         if entry is None or after is None or mirror.entry_of(after) or before.nbytes != after.nbytes:
             return False
-        if not _is_unused(before) or (before.device == after.device and before.hash() != after.hash()):
+        if not _is_unused(before):
             return False
-        if entry.look is not None and entry.look.mark == UNTOUCHED == before.digest():
-            entry.look = Look((), before.hash())
+        is_copy = after.is_copy_of(before)
+        if before.device == after.device and not is_copy:
+            return False
+        if entry.look is not None and entry.look.mark is not None:
+            # The old mark was made on another device, or says only that the old memory was never written.
+            is_as_seen = is_copy and entry.look.mark == before.digest()
+            entry.look = Look((), after.digest() if is_as_seen else _STALE)
+        if after.device != CPU:
+            mirror.moved.add(entry.key)
         before.move_into(after.owner)
         return True
 

@@ -4,23 +4,38 @@ from __future__ import annotations
 
 import operator
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Its state belongs on the device of its parameters, and torch does not move it with them."""
+    for state, name, device in _homes(optimizer):
+        state[name] = _moved(state[name], device)
+
+
+def misplaced(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, torch.device]]:
+    """The tensors that `follow_parameters` would move, and where to."""
+    return [
+        (tensor, device)
+        for state, name, device in _homes(optimizer)
+        for tensor in (state[name] if type(state[name]) is list else [state[name]])
+        if isinstance(tensor, torch.Tensor) and tensor.device != device
+    ]
+
+
+def _homes(optimizer: torch.optim.Optimizer) -> Iterator[tuple[Any, str, torch.device]]:
     for group in optimizer.param_groups:
         # As in Optimizer.load_state_dict: the step count stays on the CPU, except for these kernels.
         counts_on_device = group.get("fused") or group.get("capturable")
         for parameter in group["params"]:
             state = optimizer.state.get(parameter)
-            for name, value in state.items() if isinstance(state, dict) else ():
-                on_cpu = name == "step" and not counts_on_device
-                state[name] = _moved(value, torch.device("cpu") if on_cpu else parameter.device)  # type: ignore[index]
+            for name in list(state) if isinstance(state, dict) else ():
+                yield state, name, torch.device("cpu") if name == "step" and not counts_on_device else parameter.device
 
 
 def _moved(value: Any, device: torch.device) -> Any:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import pickle
 import sys
+import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -97,6 +98,9 @@ class Outbox:
         _BoundedPickler(file, self, most_objects, most_bytes).dump(({}, [], value, [], []))
         return self.segment.write(file.tell(), [file.getbuffer()])
 
+    def has_written(self, memory: Memory) -> bool:
+        return memory in self._written
+
     def _write(self, memory: Memory) -> Span:
         if memory not in self._written:
             room.check(memory.nbytes)
@@ -180,11 +184,15 @@ class Delivery:
         for name, value in self.bindings.items():
             namespace[name] = wrappers.keep_wrapper(namespace.get(name), value)
 
-    def enter(self, *, snapshot: bool = True) -> None:
+    def enter(self) -> None:
         """Put what arrived into the table."""
         adopted = self.mirror.adopt(*self.new)
-        if snapshot:
-            self.mirror.settle([*adopted, *(entry for entry, _ in self.updates)])
+        self.mirror.settle([*adopted, *(entry for entry, _ in self.updates)])
+
+    def enter_code(self) -> None:
+        """Only the classes and functions, with no snapshots. That is enough to send values back."""
+        pairs = [pair for pair in zip(*self.new, strict=True) if issubclass(type(pair[1]), (type, types.FunctionType))]
+        self.mirror.adopt([key for key, _ in pairs], [obj for _, obj in pairs])
 
 
 def unpack(

@@ -13,7 +13,9 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbddp._transfer import code, internals, memory, optimizers, reducers, tensors, wrappers
+from nbddp._compat import internals
+from nbddp._devices import accelerator
+from nbddp._transfer import code, memory, optimizers, reducers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.segment import MAPPED_FROM, Segment, Span
 
@@ -176,9 +178,12 @@ def _array(array: Any) -> tuple[Any, ...] | None:
     return parts and (tensors.array_onto, parts)
 
 
-def _data_parallel(module: torch.nn.Module, dim: int) -> torch.nn.Module:
-    own_gpu = [torch.cuda.current_device()] if torch.cuda.is_available() else None
-    return torch.nn.DataParallel(module, own_gpu, dim=dim)
+def _data_parallel(module: torch.nn.Module, dim: int) -> Any:
+    if (own := accelerator.current()) != CPU:
+        return torch.nn.DataParallel(module, [own.index], dim=dim)
+    wrapper: Any = torch.nn.DataParallel(torch.nn.Identity(), dim=dim)  # it might move the model to a device
+    wrapper.module, wrapper.device_ids = module, []
+    return wrapper
 
 
 @dataclass
@@ -210,6 +215,8 @@ class Unpickler(pickle.Unpickler):
         self.gpu = gpu
         self.arrivals: dict[int, Arrival] = {}  # by the tensor's id
         self.new_memory: dict[Memory, Span] = {}
+        # If this is a list, gradients that would have to move to a device go into it, each with its tensor.
+        self.held_back: list[tuple[torch.Tensor, torch.Tensor]] | None = None
         self.segment = segment
         self._copy = copy
         self._known = known
@@ -284,6 +291,7 @@ class Unpickler(pickle.Unpickler):
             tensor.grad = grad if grad is None else grad.to(tensor.device)
 
     def device(self, name: str) -> torch.device:
-        """A notebook's `torch.device("cuda:0")` means "my GPU", on whichever rank it is used."""
+        """A notebook's device with an index means "my GPU", on whichever rank it is used."""
         device = torch.device(name)
-        return self.gpu if device.type == "cuda" and (device.index is not None or self.gpu == CPU) else device
+        is_generic = device.index is None and device.type == self.gpu.type
+        return self.gpu if accelerator.is_device(device) and not is_generic else device

@@ -17,7 +17,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from nbddp._transfer import code, internals, tensors, wrappers
+from nbddp._compat import internals
+from nbddp._transfer import code, tensors, wrappers
 
 Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
 

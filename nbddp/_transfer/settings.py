@@ -12,11 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.backends.cudnn.rnn
 import torch.utils.deterministic
 from torch.utils.hooks import RemovableHandle
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
+from nbddp._devices import accelerator, flags
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -35,14 +35,15 @@ def _calls(getter: str, setter: str) -> _Setting:
     return lambda: get(torch)(), lambda value: operator.attrgetter(setter)(torch)(value)
 
 
-def _default_device() -> str | None:
-    # torch.get_default_device() would start CUDA to find out the index.
+def default_device() -> str | None:
+    # torch.get_default_device() would start the device to find out the index.
     context = internals.find(torch, "_GLOBAL_DEVICE_CONTEXT.device_context")
     return None if context is None else str(context.device.type)
 
 
 def _set_default_device(kind: str | None) -> None:
-    torch.set_default_device("cpu" if kind == "cuda" and not torch.cuda.is_available() else kind)
+    on_a_device = kind is not None and accelerator.is_device(torch.device(kind))
+    torch.set_default_device(accelerator.current().type if on_a_device else kind)
 
 
 def _raise_hook_counter(count: int) -> None:
@@ -51,24 +52,18 @@ def _raise_hook_counter(count: int) -> None:
 
 
 _ATTRIBUTES = [
-    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *flags.ATTRIBUTES,
     *(f"backends.mkldnn.{name}" for name in ("enabled", "deterministic")),
-    "backends.cuda.matmul.allow_tf32",
-    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
-    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
-    "backends.cuda.matmul.allow_fp16_accumulation",
     "backends.quantized.engine",
     "utils.deterministic.fill_uninitialized_memory",
     # The finer precision flags come after the older ones, which also set them.
-    *(
-        f"backends.{owner}fp32_precision"
-        for owner in ("", "cudnn.", "cudnn.conv.", "cudnn.rnn.", "cuda.matmul.", "mkldnn.", "mkldnn.matmul.")
-    ),
+    *(f"backends.{owner}fp32_precision" for owner in ("", "mkldnn.", "mkldnn.matmul.")),
+    *flags.PRECISIONS,
 ]
 
 _SETTINGS: dict[str, _Setting] = {
     "default_dtype": _calls("get_default_dtype", "set_default_dtype"),
-    "default_device": (_default_device, _set_default_device),
+    "default_device": (default_device, _set_default_device),
     "matmul_precision": _calls("get_float32_matmul_precision", "set_float32_matmul_precision"),
     "deterministic": (
         lambda: torch.get_deterministic_debug_mode(),
@@ -82,10 +77,7 @@ _SETTINGS: dict[str, _Setting] = {
         lambda options: torch.set_printoptions(**options),
     ),
     "hook_counter": (lambda: RemovableHandle.next_id, _raise_hook_counter),
-    **{
-        f"{name}_sdp": _calls(f"backends.cuda.{name}_sdp_enabled", f"backends.cuda.enable_{name}_sdp")
-        for name in ("flash", "mem_efficient", "math", "cudnn")
-    },
+    **{name: _calls(*pair) for name, pair in flags.GETTERS_AND_SETTERS.items()},
     **{path: _attribute(path) for path in _ATTRIBUTES},
 }
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
 from nbddp._transfer.memory import CPU, Memory
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
@@ -77,8 +77,17 @@ def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[s
     with plain_torch():
         if grad is not None:
             tensor.grad = grad.to(tensor.device)
+            _keep_together(tensor)
         for name, functions in hooks.items():
             setattr(tensor, name, OrderedDict(functions))
+
+
+def _keep_together(tensor: Any) -> None:
+    """A gradient that came from a device goes back to one only if its tensor does."""
+    if tensor.is_cpu and is_dense(tensor.grad):
+        own, gradients = take_apart(tensor)[0], take_apart(tensor.grad)[0]
+        if own is not None and gradients is not None and gradients.belongs_on_gpu and not own.belongs_on_gpu:
+            gradients.note_from_gpu(False)
 
 
 def reduce_sparse(tensor: torch.Tensor) -> tuple[Any, ...] | None:
@@ -127,6 +136,20 @@ def _root_of(array: Any) -> Any:
 
 def take_array_apart(array: Any) -> tuple[Memory, tuple[Any, ...]] | None:
     """The memory and the view, or None for an array that NumPy's own pickling must handle."""
+    parts = _array_parts(array)
+    return None if parts is None or _is_on_a_device_elsewhere(parts[0]) else parts
+
+
+def views_device_memory(array: Any) -> bool:
+    """As `preds.numpy()` does, where the ranks have `preds` on a device. It goes to them as a copy."""
+    return (parts := _array_parts(array)) is not None and _is_on_a_device_elsewhere(parts[0])
+
+
+def _is_on_a_device_elsewhere(memory: Memory) -> bool:
+    return memory.belongs_on_gpu or memory.moved_on_ranks
+
+
+def _array_parts(array: Any) -> tuple[Memory, tuple[Any, ...]] | None:
     if array.dtype.hasobject or array.dtype.kind == "T" or not array.nbytes:
         return None
     root = _root_of(array)

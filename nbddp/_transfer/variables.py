@@ -41,6 +41,12 @@ class Variables:
         for entry in self._agreed.pop(name).held if name in self._agreed else ():
             self._mirror.release(entry)
 
+    def let_go(self) -> None:
+        """Of the values that were taken out of the table. Their variables count as assigned."""
+        for name, agreed in self._agreed.items():
+            if any(entry.obj is None for entry in agreed.held):
+                self._agreed[name] = _Agreed(object(), [], agreed.at)
+
     def held(self, names: Iterable[str]) -> list[Entry]:
         return [entry for name in names if name in self._agreed for entry in self._agreed[name].held]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
 from nbddp._transfer.segment import Segment, view_of
 
 _IN_THE_PIPE = 1 << 18  # bytes; up to here, passing a descriptor costs more than the copy

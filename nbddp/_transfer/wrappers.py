@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbddp._transfer import internals
+from nbddp._compat import internals
 
 LOCAL = "_nbddp_local"
 
@@ -37,6 +37,8 @@ class Local:
     added: tuple[str, ...] = ()
     replicated: bool = False  # it was wrapped in DDP, so it is meant to be the same on all ranks
     gradient_order: list[int] | None = None  # from a checkpoint, for the next wrapper's buckets
+
+    keeper: object = None  # sees the model's end, to save its weights
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

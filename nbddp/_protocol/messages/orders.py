@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -110,6 +111,7 @@ class Collect:
     regroup: bool = False  # and before that, replace the process group
     stopped: bool = False  # by the user, so all gradients are cleared
     source: int = 0  # the rank whose state the replicas take
+    keep: Sequence[str] = ()  # the variables that stay on the ranks
 
 
 @dataclass
@@ -117,6 +119,20 @@ class Pull:
     """Send one variable, whatever its size. Ranks other than 0 send a copy."""
 
     name: str
+
+
+@dataclass
+class Settle:
+    """Rank 0's value of a variable that was kept on the ranks is pulled. Take yours as agreed too."""
+
+    name: str
+
+
+@dataclass
+class Repair:
+    """A launch has returned after a stop. Take the state of this rank, and return again."""
+
+    source: int
 
 
 @dataclass

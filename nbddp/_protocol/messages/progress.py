@@ -86,6 +86,17 @@ class Pulse:
     usage: Usage
     stack: list[Place]  # the job's, outermost first
     handling: str | None  # the exception that it is handling or passing on
+    starting: bool = False  # it is setting up its device and its process group, or loading the job onto the device
+
+
+@dataclass
+class Working:
+    """The rank is still at what it was asked to do after a job, and has got further."""
+
+
+@dataclass
+class Unaveraged:
+    """An optimizer's step is queued behind a collective that will be aborted. It will use this rank's own gradients."""
 
 
 @dataclass

@@ -27,6 +27,7 @@ class Returned:
     notes: list[str] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)  # the sent parameters that this rank's optimizers hold
+    gpu_peak: int = 0  # bytes
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Raised:
     from_peer: bool  # it looks like a lost connection, which another rank's failure would explain
     fatal: bool  # the rank can run nothing more
     gpu: GpuMemory | None = None  # if it ran out of it
+    broke_device: bool = False  # every call to it fails from now on
 
 
 @dataclass
@@ -122,6 +124,8 @@ class Changes:
     wrapped: list[str] = field(default_factory=list)  # variables of which the notebook gets the bare model
     weights: Weights | str | None = None
     notes: list[str] = field(default_factory=list)
+    moved: set[int] = field(default_factory=set)  # keys of memory that went to the device
+    gpu_peak: int = 0  # bytes
 
 
 @dataclass

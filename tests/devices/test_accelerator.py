@@ -1,4 +1,6 @@
-"""The CUDA and NCCL paths. With one GPU, two ranks share it over gloo."""
+"""Launches and cells on the accelerator. With one GPU, two ranks share it over gloo."""
+
+import re
 
 import pytest
 from kernels import TRAINING
@@ -18,20 +20,20 @@ def gpus(trainer, request):
 def test_each_rank_has_its_device_and_backend(gpus):
     gpus.run("""
         def job():
-            assert torch.ones(1, device="cuda").device == nbddp.device()
-            gathered = nbddp.gather(torch.ones(1, device="cuda"), cat=True)
+            assert torch.ones(1, device=KIND).device == nbddp.device()
+            gathered = nbddp.gather(torch.ones(1, device=KIND), cat=True)
             assert gathered.device == nbddp.device() and nbddp.mean(gathered[0]).item() == 1
             batch = next(iter(nbddp.loader([{"x": torch.ones(1)}] * 4, 1)))
             return batch["x"].device.index, dist.get_backend()
 
-        backend = "nccl" if len(set(GPUS)) == len(GPUS) else "gloo"
+        backend = dist.Backend.default_device_backend_map[KIND] if len(set(GPUS)) == len(GPUS) else "gloo"
         assert on_gpus(job).rank_values == [(index, backend) for index in GPUS]
     """)
 
 
 def test_a_model_on_a_gpu_arrives_on_each_ranks_own_and_stays_where_it_was(gpus):
     gpus.run("""
-        home = torch.device("cuda", GPUS[-1])
+        home = torch.device(KIND, GPUS[-1])
         model = nn.Sequential(nn.LayerNorm(6), model).to(home)
         model.register_buffer("count", torch.zeros((), device=home))
         opt = torch.optim.Adam(model.parameters(), 0.01)
@@ -91,23 +93,23 @@ def test_the_kernel_stays_off_the_gpu(new_kernel):
     kernel = new_kernel()
     kernel.run(TRAINING)
     kernel.run("""
-        run = nbddp.notebook_launch(lambda: (train(), torch.ones(9, device="cuda"))[1])
-        assert run.value.is_cpu and not torch.cuda.is_initialized()
+        run = nbddp.notebook_launch(lambda: (train(), torch.ones(9, device=KIND))[1])
+        assert run.value.is_cpu and not gpu.is_initialized()
     """)
 
 
 @pytest.mark.gpu(count=2)
 def test_a_model_spread_over_gpus_is_refused(trainer):
-    cell = trainer.fail("model.body.cuda(0), model.head.cuda(1), nbddp.notebook_launch(train)", "ValueError")
-    assert "spread over cuda:0, cuda:1" in cell.error["evalue"]
+    cell = trainer.fail("model.body.to(0), model.head.to(1), nbddp.notebook_launch(train)", "ValueError")
+    assert re.search(r"spread over \w+:0, \w+:1", cell.error["evalue"])
 
 
 def test_a_tensor_cached_on_the_gpu_goes_back_to_it_and_data_may_be_there(gpus):
     gpus.run("""
         def job():
             nbddp.prepare(model)
-            model.mask = getattr(model, "mask", torch.ones(1, device="cuda"))
-            return model.mask.is_cuda and next(iter(nbddp.loader(X.cuda(), 2))).is_cuda
+            model.mask = getattr(model, "mask", torch.ones(1, device=KIND))
+            return not model.mask.is_cpu and next(iter(nbddp.loader(X.to(KIND), 2))).device == nbddp.device()
 
         assert on_gpus(job).value and model.mask.is_cpu and on_gpus(job).value
     """)
@@ -118,25 +120,25 @@ def test_cells_keep_the_model_on_the_gpus_and_recover(gpus):
     gpus.run("alone, alone_opt = copy.deepcopy((model, opt)); fit(alone, alone_opt, 4)")
     gpus.run(f"{magic}net = nbddp.prepare(model)\nfit(net, opt, 2)")
     gpus.fail(f"{magic}dist.barrier() if nbddp.rank() else tpyo", "NameError")
-    gpus.run(f"{magic}assert model.head.bias.is_cuda\nfit(net, opt, 2, 2)")
+    gpus.run(f"{magic}assert not model.head.bias.is_cpu\nfit(net, opt, 2, 2)")
     gpus.run("assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)")
     assert "GPU memory" in gpus.run("launch(int)").notes[0]
 
 
-@pytest.mark.gpu
-def test_out_of_memory_names_who_holds_it(nb):
-    nb.run("held = torch.zeros(1 << 28, device='cuda')")
-    cell = nb.fail("launch(lambda: torch.zeros(1 << 40, device='cuda'), nprocs=1, devices=[0])", "OutOfMemoryError")
-    assert "GiB  this notebook's kernel" in cell.traceback
-    nb.run("del held\ntorch.cuda.empty_cache()")
-
-
-@pytest.mark.gpu
-def test_a_ranks_row_has_gpu_memory_and_load(nb):
-    cell = nb.run(
-        "launch(lambda: (torch.ones(1 << 24, device='cuda').sum().item(), time.sleep(1)), nprocs=1, devices=[0]);"
+def test_out_of_memory_names_who_holds_it(new_kernel):
+    nb = new_kernel({"SIM_MEMORY": str(2 << 30)})
+    nb.run("held = torch.empty(1 << 28, device=KIND)")
+    cell = nb.fail(
+        "launch(lambda: torch.empty(1 << (29 if KIND == 'sim' else 40), device=KIND), nprocs=1, devices=[0])",
+        "OutOfMemoryError",
     )
-    assert any("on the GPU" in page and "% load" in page for page in cell.pages)
+    assert "GiB  this notebook's kernel" in cell.traceback
+
+
+def test_a_ranks_row_has_gpu_memory_and_load(nb):
+    cell = nb.run("launch(lambda: (torch.ones(1 << 24, device=KIND), time.sleep(1))[1], nprocs=1, devices=[0]);")
+    assert any("64 MiB on the GPU" in page or "on the GPU, " in page for page in cell.pages)
+    assert any("% load" in page for page in cell.pages) == (nb.value("KIND") == "cuda")
 
 
 @pytest.mark.gpu(count=2)
@@ -149,7 +151,6 @@ def test_uneven_data_and_a_stop_in_a_stuck_collective_over_nccl(trainer):
     assert "are updated" in trainer.finish(cell).error["evalue"]
 
 
-@pytest.mark.gpu
 def test_a_resume_on_a_gpu_is_exact_and_its_checkpoint_is_on_the_cpu(trainer):
     trainer.run(JOB)
     trainer.run("""
@@ -159,7 +160,7 @@ def test_a_resume_on_a_gpu_is_exact_and_its_checkpoint_is_on_the_cpu(trainer):
         options = dict(nprocs=2, devices=[0, 0], seed=1, deterministic=True)
         run = launch(job, kwargs=dict(hook=die), run_dir="broken", max_restarts=1, **options)
         equal(run, launch(job, run_dir="whole", **options))
-        assert not any(each.is_cuda for each in torch.load(run.checkpoints.last)["model"].values())
+        assert all(each.is_cpu for each in torch.load(run.checkpoints.last)["model"].values())
         assert launch(lambda: nbddp.loader(X, 2, num_workers=1).pin_memory, nprocs=1, devices=[0]).value
     """)
 

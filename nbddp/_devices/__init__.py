@@ -1,0 +1,1 @@
+"""All that names a kind of accelerator. The rest of nbddp knows "the CPU" and "a device"."""

@@ -1,0 +1,25 @@
+"""The global flags of torch's GPU libraries, by their paths below `torch`."""
+
+from __future__ import annotations
+
+import torch
+import torch.backends.cudnn.rnn
+
+ATTRIBUTES = (
+    *(f"backends.cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    "backends.cuda.matmul.allow_tf32",
+    "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "backends.cuda.matmul.allow_fp16_accumulation",
+)
+PRECISIONS = tuple(f"backends.{owner}.fp32_precision" for owner in ("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul"))
+GETTERS_AND_SETTERS = {
+    f"{name}_sdp": (f"backends.cuda.{name}_sdp_enabled", f"backends.cuda.enable_{name}_sdp")
+    for name in ("flash", "mem_efficient", "math", "cudnn")
+}
+
+
+def make_deterministic() -> None:
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
