@@ -66,6 +66,32 @@ def test_finetune(new_kernel, monkeypatch):
     kernel.check_clean()
 
 
+@pytest.mark.frameworks
+@pytest.mark.gpu(count=2, simulated=True)
+@pytest.mark.timeout(1200)
+def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "TIMEOUT", 600)
+    kernel, uses = new_kernel(prelude=""), []
+    counted = """
+        import os, simdevice
+        P, ranks = sum(each.nbytes for each in model.parameters()), os.listdir(os.environ["SIM_STATS_DIR"])
+        found = [simdevice.stats(int(pid), reset=True) for pid in ranks]
+        print(max(each.peak for each in found if each.to_device) / P, sum(each.to_host for each in found) / P)
+    """
+    for cell in nbformat.read(ROOT / "notebooks" / "distilgpt2.ipynb", as_version=4).cells:
+        if cell.cell_type == "code":
+            assert not kernel.run(cell.source.replace("STEPS, BATCH_SIZE = 100, 16", "STEPS, BATCH_SIZE = 2, 1")).notes
+            if cell.source.endswith(("(train)", "train()")):
+                assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())")
+                uses.append(tuple(map(float, kernel.run(counted).stdout.split())))
+    peaks, copied = zip(*uses, strict=True)
+    assert all(5 < peak <= 6.1 for peak in peaks) and max(copied[:2]) < 4.01 and copied[2] < 0.01, uses
+    before, launched, after = kernel.value("losses")
+    assert before > launched > after and len(kernel.value("written").split()) > 8, (before, launched, after)
+    print(uses, kernel.value("losses, written"))
+    kernel.check_clean()
+
+
 def run_page(kernel, name):
     for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
         kernel.run(block)

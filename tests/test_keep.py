@@ -8,9 +8,8 @@ KEEP = "%%ddp 2 --devices cpu --keep model,opt\ntrain()"
 
 
 def test_a_model_that_a_cell_makes_stays_through_errors_until_it_is_pulled(trainer):
-    trainer.run(
-        "alone, alone_opt = copy.deepcopy((model, opt)); fit(alone, alone_opt, 6); start = snapshot(model); del model, opt"
-    )
+    trainer.run("alone, alone_opt = copy.deepcopy((model, opt)); fit(alone, alone_opt, 6)")
+    trainer.run("start = snapshot(model); del model, opt")
     trainer.run("""
         %%ddp 2 --devices cpu --keep model --keep opt
         model = Net(); model.load_state_dict(start)

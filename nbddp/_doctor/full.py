@@ -18,7 +18,7 @@ from nbddp._doctor.notebook import Notebook
 from nbddp._doctor.surroundings import Finding
 from nbddp._doctor.workload import Use
 
-_RUNS = 4
+_RUNS = 2
 _REPORT = "Please report this, with all of the doctor's output."
 _FIRST_CELL = """
     import copy, torch, nbddp
@@ -103,7 +103,7 @@ class _Budgets:
         runs = []
         for home in ("'cpu'", "accelerator.at(0)"):
             self._nb.run(f"{_NEW_MODEL}; model.to({home})")
-            for _ in range(_RUNS // 2):
+            for _ in range(_RUNS):
                 self._nb.run("nbddp.notebook_launch(launched, (model, opt, REPORT))")
                 runs.append(Use(*json.loads(self._nb.run("REPORT.read_text()"))))
         self._nb.run("del model, opt; accelerator.empty_cache()")
@@ -116,8 +116,8 @@ class _Budgets:
     def cells(self) -> list[Finding]:
         nb, runs = self._nb, []
         nb.run(_NEW_MODEL)
-        for number in range(_RUNS):
-            anew = "opt = torch.optim.AdamW(model.parameters())\n" if number % 2 else ""
+        for number in range(_RUNS + 1):
+            anew = "opt = torch.optim.AdamW(model.parameters())\n" if number == _RUNS else ""
             nb.on_ranks(f"{anew}train(nbddp.prepare(model), opt)")
             runs.append(self._use_of_the_last_cell())
         nb.on_ranks("with torch.no_grad(): loss = model(text(nbddp.device())).item()")

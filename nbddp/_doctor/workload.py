@@ -43,7 +43,7 @@ class Gpt(nn.Module):
         self.tokens, self.places = nn.Embedding(8 * width, width), nn.Parameter(torch.zeros(_LENGTH, width))
         self.blocks = nn.Sequential(*(_Block(width) for _ in range(_LAYERS)), nn.LayerNorm(width))
         self.head = nn.Linear(width, 8 * width, bias=False)
-        self.head.weight = nn.init.normal_(self.tokens.weight, std=0.02)  # type: ignore[assignment]
+        self.head.weight = nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         """The loss."""

@@ -29,7 +29,8 @@ class RankView:
     dump: str = ""  # by faulthandler, since the last pulse
     inspection: messages.Inspection | None = None  # since its counts last changed
     inspected: float = 0.0
-    is_unaveraged: bool = False  # see `messages.Unaveraged`
+    is_unaveraged: bool = False  # see `messages.LastStep`
+    step_checked: float = 0.0
     rate: float | None = None  # iterations a second
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
     _first: tuple[float, int] | None = None
@@ -70,7 +71,7 @@ class RankView:
 
     def end(self, done: messages.Done) -> None:
         self.feel(done.pulse)
-        self.state = done.how
+        self.state, self.moved = done.how, time.monotonic()
         if self._first is not None:
             self._rate_since(*self._first)
 

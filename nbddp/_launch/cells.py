@@ -76,8 +76,8 @@ def refuse_older_values(objects: Iterable[Any]) -> None:
     """For a launch, which may reach by another name what has a newer value on the ranks."""
     if _session is not None and (names := _session.ledger.newer_on_ranks(objects)):
         raise RuntimeError(
-            f"This launch uses {names[0]}, whose newer value stayed on the %%ddp ranks. Choose one: `%ddp pull {names[0]}` "
-            f"takes the ranks' value, and `%ddp push {names[0]}` the notebook's."
+            f"This launch uses {names[0]}, whose newer value stayed on the %%ddp ranks. Choose one: "
+            f"`%ddp pull {names[0]}` takes the ranks' value, and `%ddp push {names[0]}` the notebook's."
         )
 
 
@@ -277,7 +277,7 @@ def push(name: str, watch: Watch) -> None:
     shipment = session.ledger.prepare(Needs([name]), push=True)
     with parcel.Outbox(session.ledger.mirror) as outbox:
         spans = session.ledger.pack(shipment, outbox, None)
-        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None))
+        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None, is_push=True))
     if error is not None:
         raise error
 

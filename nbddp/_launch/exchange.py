@@ -44,7 +44,13 @@ class Exchange:
         self._blamed = 0
 
     def run(
-        self, shipment: Shipment, outbox: parcel.Outbox, spans: list[tuple[int, int]], seed: int | None
+        self,
+        shipment: Shipment,
+        outbox: parcel.Outbox,
+        spans: list[tuple[int, int]],
+        seed: int | None,
+        *,
+        is_push: bool = False,
     ) -> BaseException | None:
         """Run a cell and take its changes. Gives the error that the cell must raise."""
         supervisor, state = self._supervisor, self._supervisor.state
@@ -84,7 +90,7 @@ class Exchange:
             assert error is not None
             supervisor.watcher.note(_UNAVERAGED)
             raise RanksLost(error)
-        kept, began = sorted(self._ledger.kept.names), time.monotonic()
+        kept, began = [] if is_push else sorted(self._ledger.kept.names), time.monotonic()
         supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept))
         replies = self._await(messages.Changes, self._everyone, error)
         with sending.notebook_lock:

@@ -12,6 +12,7 @@ from nbddp._protocol import messages
 _PATIENCE = 5.0  # seconds for the ranks to reach a place between iterations
 _SAME_ERROR_WAIT = 0.3  # after one rank's error, for the others to meet it themselves
 _UNBLOCK_AFTER = 0.3
+_CHECK_WAIT = 3.0
 _GIVE_UP_AFTER = 5.0
 
 
@@ -24,6 +25,7 @@ class Stopping:
         self._holding = hold
         self._force_at = time.monotonic() + _PATIENCE
         self._forced_at = math.inf
+        self._checked_at: float | None = None
         self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
         self._where = ""
         supervisor.state.phase = "stopping"
@@ -61,9 +63,18 @@ class Stopping:
                 self._forced_at, self._where = now, activity.whereabouts(self._views)
                 self._release((0, 0))
                 supervisor.send(messages.Interrupt(unblock=False))
-        elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked:
-            self.unblocked = True
+        elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked and self._last_steps_are_known(now):
+            self.unblocked, self._forced_at = True, now - _UNBLOCK_AFTER
             supervisor.send(messages.Interrupt(unblock=True))
+
+    def _last_steps_are_known(self, now: float) -> bool:
+        if self._supervisor.state.gpus is None:
+            return True
+        if self._checked_at is None:
+            self._checked_at = now
+            self._supervisor.send(messages.CheckLastStep())
+        answered = all(self._views[rank].step_checked >= self._checked_at for rank in self._supervisor.ranks.alive)
+        return answered or now > self._checked_at + _CHECK_WAIT
 
     def _release(self, count: tuple[int, int]) -> None:
         if self._holding:

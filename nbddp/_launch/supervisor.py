@@ -136,8 +136,8 @@ class Supervisor:
                 view.end(message)
             case messages.Working():
                 self._worked_at = time.monotonic()
-            case messages.Unaveraged():
-                view.is_unaveraged = True
+            case messages.LastStep(is_queued):
+                view.is_unaveraged, view.step_checked = is_queued, time.monotonic()
             case messages.Inspection():
                 view.inspection = message
             case messages.Prompt():

@@ -103,7 +103,7 @@ class Cells:
             # Frames that filled the GPU would leave no room to recover in.
             if failure.user_frames(error) and not failure.is_out_of_memory(error):
                 self._failure = error
-            self._loop.before_an_abort()
+            self._loop.check_last_step()
         self._link.send(messages.Ended(loaded, self._world.collectives(), self._failure is not None))
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:

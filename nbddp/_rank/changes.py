@@ -115,6 +115,7 @@ class ChangeReporter:
     def settle(self, name: str) -> None:
         if name in code.namespace():
             self._mirror.agree(self._mirror.survey([code.namespace()[name]]).entries)
+            self._variables.agree(name)
 
     def pull(self, name: str) -> None:
         mirror, changes = self._mirror, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
@@ -127,6 +128,7 @@ class ChangeReporter:
                 entries = below(mirror.entries_of([value]))
                 self._staying.add(name)
                 self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
+                self._variables.agree(name)
             else:
                 try:
                     changes.parcel = outbox.pack(bindings={name: code.namespace()[name]}, has=parcel.is_shared_code)

@@ -127,15 +127,14 @@ class Loop:
         if self._link.is_open:
             self._last_step = accelerator.mark(accelerator.current())
 
-    def before_an_abort(self) -> None:
+    def check_last_step(self) -> None:
         """Any thread may call. NCCL queues its collectives, and an abort lets the steps behind them run."""
-        deadline = time.monotonic() + _STEP_WAIT
+        deadline, step, is_queued = time.monotonic() + _STEP_WAIT, self._last_step, False
         with contextlib.suppress(RuntimeError):  # a broken device, which has its own report
             accelerator.select_in_thread()
-            while (step := self._last_step) is not None and not step.query():
-                if time.monotonic() > deadline:
-                    return self._link.send(messages.Unaveraged())
+            while (is_queued := step is not None and not step.query()) and time.monotonic() < deadline:
                 time.sleep(0.005)
+        self._link.send(messages.LastStep(is_queued))
 
 
 def _wait_for_the_gpu() -> None:

@@ -117,8 +117,9 @@ class _Rank:
                 case messages.Interrupt(unblock):
                     loop.interrupter.interrupt()
                     if unblock and self._world is not None:
-                        loop.before_an_abort()
                         self._world.unblock()
+                case messages.CheckLastStep():
+                    loop.check_last_step()
                 case messages.Inspect():
                     self._link.send(messages.Inspection(None, {}) if self._world is None else self._world.inspect())
                 case messages.Answer():

@@ -16,7 +16,7 @@ from nbddp._rank import context
 from nbddp._training import collectives, positions, randomness, ranks
 from nbddp._training.batches import to_device
 from nbddp._training.positions import Position
-from nbddp._transfer import settings, workers
+from nbddp._transfer import workers
 
 
 class _Share(DistributedSampler[int]):
@@ -122,7 +122,7 @@ class Loader(DataLoader[Any]):
 
     def _start_batches(self) -> Any:
         """A default device is not for torch's own draw of a seed, for the workers, or for batches that are pinned."""
-        if settings.default_device() in (None, "cpu"):
+        if torch.empty(0).is_cpu:
             return super().__iter__()
         with torch.device("cpu"):
             batches = super().__iter__()

@@ -35,7 +35,7 @@ def _calls(getter: str, setter: str) -> _Setting:
     return lambda: get(torch)(), lambda value: operator.attrgetter(setter)(torch)(value)
 
 
-def default_device() -> str | None:
+def _default_device() -> str | None:
     # torch.get_default_device() would start the device to find out the index.
     context = internals.find(torch, "_GLOBAL_DEVICE_CONTEXT.device_context")
     return None if context is None else str(context.device.type)
@@ -63,7 +63,7 @@ _ATTRIBUTES = [
 
 _SETTINGS: dict[str, _Setting] = {
     "default_dtype": _calls("get_default_dtype", "set_default_dtype"),
-    "default_device": (default_device, _set_default_device),
+    "default_device": (_default_device, _set_default_device),
     "matmul_precision": _calls("get_float32_matmul_precision", "set_float32_matmul_precision"),
     "deterministic": (
         lambda: torch.get_deterministic_debug_mode(),

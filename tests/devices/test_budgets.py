@@ -104,5 +104,8 @@ def test_recovery_sends_what_differs_from_device_to_device(gpt2, under_torchrun)
     peaks, copied = gpt2.value("counted(pids)")
     assert max(copied) < 0.01 and max(peaks) <= under_torchrun + 0.1, (peaks, copied)
     gpt2.run(
-        "%%ddp\nassert_close((model.state_dict(), opt.state_dict()['state']), before, rtol=0, atol=0, check_device=False)"
+        """
+        %%ddp
+        assert_close((model.state_dict(), opt.state_dict()["state"]), before, rtol=0, atol=0, check_device=False)
+    """
     )

@@ -1,5 +1,7 @@
 """What goes wrong only on a device."""
 
+import textwrap
+
 import pytest
 from kernels import TRAINING
 
@@ -176,14 +178,17 @@ def test_a_default_device_and_loaders_of_every_sort(nb):
 
 def with_start_up(new_kernel, tmp_path, device, lines):
     (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(lines)
+    (tmp_path / "site" / "sitecustomize.py").write_text(textwrap.dedent(lines))
     return new_kernel({"PYTHONPATH": f"{tmp_path / 'site'}:{device[0]['PYTHONPATH']}"})
 
 
 @simulated
 @pytest.mark.slow
 def test_a_slow_start_of_the_device_is_no_hang(new_kernel, tmp_path, device):
-    slow = "import time, torch\nset_device = torch.sim.set_device\ntorch.sim.set_device = lambda at: (time.sleep(7), set_device(at))"
+    slow = """
+        import time, torch
+        torch.sim.set_device = lambda at, set_device=torch.sim.set_device: (time.sleep(7), set_device(at))
+    """
     cell = with_start_up(new_kernel, tmp_path, device, slow).run("nbddp.notebook_launch(int);")
     assert any("starting" in page for page in cell.pages) and not any("No progress" in page for page in cell.pages)
 
@@ -191,7 +196,11 @@ def test_a_slow_start_of_the_device_is_no_hang(new_kernel, tmp_path, device):
 @simulated
 @pytest.mark.slow
 def test_a_gpu_like_apples_serves_one_rank(new_kernel, tmp_path, device):
-    like_mps = "import os\nos.environ['SIM_DEVICES'] = '1'\nfrom nbddp._devices.accelerator import TRAITS\nTRAITS['sim'] = TRAITS['mps']"
+    like_mps = """
+        import os
+        from nbddp._devices.accelerator import TRAITS
+        os.environ["SIM_DEVICES"], TRAITS["sim"] = "1", TRAITS["mps"]
+    """
     kernel = with_start_up(new_kernel, tmp_path, device, like_mps)
     kernel.run(f"{TRAINING}\njob = lambda: (train(), nbddp.device().type, isinstance(nbddp.prepare(model), DDP))[1:]")
     assert not kernel.run("assert nbddp.notebook_launch(job).rank_values == [('sim', False)]").notes
@@ -225,9 +234,10 @@ def test_weights_with_no_room_come_back_on_the_cpu(new_kernel):
     kernel = new_kernel()
     kernel.run(TRAINING + BIG)
     cell = kernel.run("""
-        taken, bias, before = torch.empty(int(6.5 * P), dtype=torch.uint8, device=KIND), model[0].bias, snapshot(model[0])
+        taken = torch.empty(int(6.5 * P), dtype=torch.uint8, device=KIND)
+        bias, before = model[0].bias, snapshot(model[0])
         launch(lambda: fit(nbddp.prepare(model.double()), opt, 1))
-        assert model[0].bias is bias and {(each.device.type, each.dtype) for each in model.parameters()} == {("cpu", torch.float64)}
+        assert model[0].bias is bias and all(each.is_cpu and each.dtype is torch.float64 for each in model.parameters())
         assert not same(before, snapshot(model[0]))
         fit(model, opt, 1)
     """)

@@ -97,6 +97,11 @@ class Inspect:
 
 
 @dataclass
+class CheckLastStep:
+    """Answer with a `LastStep`. All ranks do so before any aborts, since that frees the others too."""
+
+
+@dataclass
 class Interrupt:
     """Raise KeyboardInterrupt in the job. With `unblock`, also break the collectives that it may wait in."""
 

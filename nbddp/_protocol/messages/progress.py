@@ -95,8 +95,10 @@ class Working:
 
 
 @dataclass
-class Unaveraged:
-    """An optimizer's step is queued behind a collective that will be aborted. It will use this rank's own gradients."""
+class LastStep:
+    """Whether an optimizer's step still waits on the device. After an abort it would use unaveraged gradients."""
+
+    is_queued: bool
 
 
 @dataclass
