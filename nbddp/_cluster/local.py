@@ -21,6 +21,7 @@ from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
 from nbddp._devices import nccl
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
+from nbddp._protocol.outgoing import Outgoing
 from nbddp._protocol.start_method import uses_exec
 
 LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
@@ -76,6 +77,7 @@ class LocalRanks:
         self.alive: set[int] = set()
         self.pids: dict[int, int] = {}
         self._channels: dict[int, Channel] = {}
+        self._outgoing: dict[int, Outgoing] = {}
         self._pipes: dict[int, list[_Pipe]] = {}
         self._exits: list[messages.RankExited] = []  # heard of, and not yet passed on
         self._pipe_polls: dict[int, select.poll] = {}  # one call in place of three reads that find nothing
@@ -98,6 +100,7 @@ class LocalRanks:
 
     def _start(self, rank: int, address: str | None, handed_over: contextlib.ExitStack) -> None:
         self._channels[rank], theirs = Channel.pair()
+        self._outgoing[rank] = Outgoing(self._channels[rank])
         handed_over.callback(os.close, theirs)
         pipes = self._pipes[rank] = []
         for stream in ("stdout", "stderr", "stack"):
@@ -119,7 +122,7 @@ class LocalRanks:
             self._selector.register(source, selectors.EVENT_READ, rank)
 
     def send(self, rank: int, message: object, fd: int | None = None) -> None:
-        self._channels[rank].send(message, () if fd is None else [fd])
+        self._outgoing[rank].send(message, () if fd is None else [fd])
 
     def preload(self, modules: list[str]) -> None:
         hosts.preload(modules)
@@ -189,6 +192,8 @@ class LocalRanks:
                         last.append(event)
         finally:
             host_died = self._group.ended
+            for outgoing in self._outgoing.values():
+                outgoing.close()
             for channel in (*self._channels.values(), self._group):
                 channel.close()
             for pipes in self._pipes.values():

@@ -9,6 +9,7 @@ import math
 import os
 import socket
 import threading
+import weakref
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _IDLE = 600.0  # seconds for which the nodes stay reserved after a run
 _REPLACEMENT_WAIT = 600.0  # for a node to take the place of one that died
+_ADVICE = "Check the address, and that `ray status` works from this machine."
 _REACHING, _CONNECTING = 3.0, 20.0
 
 
@@ -51,6 +53,12 @@ class RayCluster:
             )
         self.address, self.nodes, self._autoscaling = address, nodes, autoscaling
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RayCluster) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.address, self.nodes))
+
     def __repr__(self) -> str:
         return f"RayCluster({self.address!r}, nodes={self.nodes})"
 
@@ -75,7 +83,10 @@ class RayCluster:
         patience = math.inf if self._autoscaling else _REPLACEMENT_WAIT * request.is_restart
         reservation = kept or Reservation(self.nodes, bundle, waiting, patience=patience)
         try:
-            return RayRanks(reservation, request._replace(inherited={}), waiting, lambda: _idle.put(reservation))
+            _groups.add(
+                ranks := RayRanks(reservation, request._replace(inherited={}), waiting, lambda: _idle.put(reservation))
+            )
+            return ranks
         except BaseException as error:
             reservation.release()
             if not isinstance(error, ray.exceptions.RayError):
@@ -112,6 +123,33 @@ class _Idle:
 
 # One for the kernel and not for each RayCluster, so that one made anew for each launch neither waits nor starts cold.
 _idle = _Idle()
+_groups: weakref.WeakSet[Any] = weakref.WeakSet()
+_own_connection: dict[str, str | None] = {}  # if nbddp made it: the address that was given, by Ray's job
+
+
+def _leave_for(ray: Any, address: str | None) -> None:
+    """A process has one connection to Ray. One that the user made is theirs, and is used whatever the address."""
+    context = ray.get_runtime_context()
+    given = _own_connection.get(context.get_job_id(), address)
+    if address in (None, "auto", given) or ("://" not in str(address) and address == context.gcs_address):
+        return
+    if any(group.alive for group in _groups):
+        raise RuntimeError(
+            f"Ranks are up on the cluster at {given}, and a kernel can use one cluster at a time. End them with "
+            f"`%ddp stop` or run.stop() before using {address}."
+        )
+    _check_reach(str(address))
+    _idle.put(None)
+    ray.shutdown()
+
+
+def _check_reach(address: str) -> None:
+    """Ray would keep trying for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        socket.create_connection((parts.hostname, parts.port or (10001 if parts.scheme else 6379)), _REACHING).close()
+    except (OSError, ValueError) as error:
+        raise ConnectionError(f"No Ray cluster can be reached at {address}: {error}. {_ADVICE}") from None
 
 
 def _connect(address: str | None) -> Any:
@@ -120,17 +158,12 @@ def _connect(address: str | None) -> Any:
     import ray
 
     if ray.is_initialized():
+        _leave_for(ray, address)
+    if ray.is_initialized():
         return ray
     address = os.environ.get("RAY_ADDRESS") or "auto" if address in (None, "auto") else address
-    advice = "Check the address, and that `ray status` works from this machine."
-    if address != "auto":  # Ray would keep trying for minutes
-        try:
-            parts = urlsplit(str(address) if "://" in str(address) else f"//{address}")
-            socket.create_connection(
-                (parts.hostname, parts.port or (10001 if parts.scheme else 6379)), _REACHING
-            ).close()
-        except (OSError, ValueError) as error:
-            raise ConnectionError(f"No Ray cluster can be reached at {address}: {error}. {advice}") from None
+    if address != "auto":
+        _check_reach(str(address))
 
     connected: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
@@ -146,6 +179,7 @@ def _connect(address: str | None) -> Any:
         connected.result(_CONNECTING)
     except TimeoutError:
         raise ConnectionError(
-            f"{address} did not answer as a Ray cluster within {_CONNECTING:.0f} s. {advice}"
+            f"{address} did not answer as a Ray cluster within {_CONNECTING:.0f} s. {_ADVICE}"
         ) from None
+    _own_connection[ray.get_runtime_context().get_job_id()] = address
     return ray

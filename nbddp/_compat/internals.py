@@ -7,6 +7,14 @@ from __future__ import annotations
 
 from typing import Any
 
+_FEATURES = {
+    "utils.data.dataloader._BaseDataLoaderIter": "stopping between batches",
+    "nn.parallel.DistributedDataParallel._pre_forward": "the warning about unsharded data",
+    "distributed.ProcessGroup._get_sequence_number_for_group": "telling uneven data from a slow rank",
+    "distributed.distributed_c10d._get_default_store": "waits of any length in save, restore and main_first",
+    "_C._storage_Use_Count": "leaving frozen weights out of what comes back",
+}
+
 
 def find(owner: Any, path: str, default: Any = None) -> Any:
     """`owner.path`, or `default` if this torch lacks any part of it."""
@@ -18,3 +26,8 @@ def find(owner: Any, path: str, default: Any = None) -> Any:
     except AttributeError:
         return default
     return owner
+
+
+def lost_features(torch: Any) -> list[str]:
+    """What users would miss with this torch."""
+    return [feature for path, feature in _FEATURES.items() if find(torch, path) is None]

@@ -60,7 +60,13 @@ def _handle(device: torch.device) -> Any:
     if device.type != "cuda" or _nvml() is None:
         return None
     uuid = torch.cuda.get_device_properties(device).uuid
-    return _ask("nvmlDeviceGetHandleByUUID", f"GPU-{uuid}") or _ask("nvmlDeviceGetHandleByUUID", f"MIG-{uuid}")
+    return _named(f"GPU-{uuid}") or _named(f"MIG-{uuid}")
+
+
+def _named(name: str) -> Any:
+    if name.isdecimal():
+        return _ask("nvmlDeviceGetHandleByIndex", int(name))
+    return _ask("nvmlDeviceGetHandleByUUID", name.encode())  # older bindings take and give bytes
 
 
 def load(device: torch.device) -> int | None:
@@ -75,11 +81,7 @@ def memory_by_process(device: torch.device) -> dict[int, int]:
 
 def claims_links_that_it_lacks(gpus: Sequence[str]) -> bool:
     """RTX 40 cards have no peer-to-peer, and older drivers say that they do. `gpus` are indices or UUIDs."""
-    driver = tuple(map(int, re.findall(r"\d+", _ask("nvmlSystemGetDriverVersion") or "")))
+    driver = tuple(map(int, re.findall(r"\d+", str(_ask("nvmlSystemGetDriverVersion")))))
     if not driver or driver >= _FIRST_SOUND_DRIVER:
         return False
-    handles = (
-        _ask("nvmlDeviceGetHandleByIndex", int(each)) if each.isdecimal() else _ask("nvmlDeviceGetHandleByUUID", each)
-        for each in gpus
-    )
-    return any("RTX 40" in (_ask("nvmlDeviceGetName", handle) or "") for handle in handles)
+    return any("RTX 40" in str(_ask("nvmlDeviceGetName", _named(each))) for each in gpus)

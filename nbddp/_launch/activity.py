@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nbddp._launch import places
@@ -19,6 +19,13 @@ _RATE_WINDOW = 3.0
 _NEEDS_A_PEER = ("send", "recv", "send_object_list", "recv_object_list", "new_group")  # and has no count to compare
 
 
+MISMATCH = "The ranks' collectives don't match"
+MISMATCH_ADVICE = (
+    "Every rank must make the same collectives, in the same order and with the same sizes, and backward() makes DDP's. "
+    "Look for one under a condition that differs between ranks."
+)
+
+
 @dataclass
 class RankView:
     state: str = "starting"  # then "running", and at last as in `messages.Done`, or "died" or "ended"
@@ -31,6 +38,7 @@ class RankView:
     inspected: float = 0.0
     is_unaveraged: bool = False  # see `messages.LastStep`
     step_checked: float = 0.0
+    is_at_a_prompt: bool = False
     rate: float | None = None  # iterations a second
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
     _first: tuple[float, int] | None = None
@@ -128,8 +136,9 @@ def still_for(views: Sequence[RankView]) -> float:
     return time.monotonic() - max(view.moved for view in views)
 
 
-def seem_to_hang(views: Sequence[RankView]) -> bool:
-    patience = _START_TIME if any(view.state == "starting" for view in views) else _NOTICE_AFTER
+def seem_to_hang(views: Sequence[RankView], *, start_slowly: bool) -> bool:
+    starting = any(view.state == "starting" and places.users(view.stack) is None for view in views)
+    patience = _START_TIME if start_slowly and starting else _NOTICE_AFTER
     return still_for(views) > patience and any(view.is_running for view in views)
 
 
@@ -160,9 +169,36 @@ def alone_at_checkpoint(views: Sequence[RankView]) -> tuple[int, int] | None:
     return None
 
 
+def are_mismatched(views: Sequence[RankView]) -> bool:
+    """Whether all ranks, which have stood still for a while, wait in collectives that are not the same one."""
+    names = [view.collective(views) if view.state == "running" else None for view in views]
+    if any(name is None or name in _NEEDS_A_PEER or name.startswith("nbddp.") for name in names):
+        return False
+    found = [view.inspection for view in views]
+    if all(each is not None and each.pending for each in found):
+        seen = [
+            {group: (name, each.sizes.get(group)) for group, name in (each.pending or {}).items()}
+            for each in found
+            if each
+        ]
+        if all(each.keys() == seen[0].keys() for each in seen):
+            return any(each != seen[0] for each in seen)
+    return len(set(names)) > 1
+
+
 def first_sound(views: Sequence[RankView]) -> int | None:
     """The first rank all of whose steps used averaged gradients."""
     return next((rank for rank, view in enumerate(views) if not view.is_unaveraged), None)
+
+
+def in_collectives(stacks: Mapping[int, Sequence[messages.Place]]) -> str:
+    """As in: rank 0 was in all_reduce at Cell In[7], line 12; rank 1 was in backward() at Cell In[7], line 9."""
+    alike: dict[str, list[int]] = {}
+    for rank, stack in sorted(stacks.items()):
+        name, place = places.collective(stack), places.users(stack)
+        where = "" if place is None else f" at {places.file_name(place.file)}, line {place.line}"
+        alike.setdefault(f" in {name}{where}" if name else where or " outside the notebook's code", []).append(rank)
+    return "; ".join(f"{places.name_ranks(ranks)} {'were' if ranks[1:] else 'was'}{at}" for at, ranks in alike.items())
 
 
 def whereabouts(views: Sequence[RankView]) -> str:

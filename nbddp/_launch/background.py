@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from nbddp._launch.launch import Launch
 
 
+_GOES_ON = "The run goes on in the background. run.wait() waits again, and run.stop() stops it between two iterations."
+
+
 class Background:
     def __init__(self, job: Launch, state: RunState, watcher: Watcher, interrupts: Interrupts) -> None:
         self._job: Launch | None = job
@@ -37,8 +40,20 @@ class Background:
             with contextlib.closing(self._watcher):
                 job.supervise()
                 job.wind_down()
+                job.free_what_was_sent()
         finally:
             self._over.set()
+
+    def press_stop(self) -> None:
+        """As an interrupt in the foreground."""
+        self._interrupts.add()
+
+    def offer_the_debugger(self) -> None:
+        if self._state.status == "failed":
+            self._over.wait()
+            with self._concluding:
+                if self._job is not None:
+                    self._job.offer_the_debugger()
 
     def ask_to_stop(self, *, kill: bool = False) -> None:
         self._interrupts.count = max(self._interrupts.count, 1 + kill)
@@ -51,13 +66,19 @@ class Background:
                     self._job.load()
 
     def wait(self, timeout: float | None) -> None:
-        if not self._over.wait(timeout):
+        try:
+            is_over = self._over.wait(timeout)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(_GOES_ON) from None
+        if not is_over:
             raise TimeoutError(f"The run is still going after {timeout} s. Wait again, or call run.stop().")
         with self._concluding, Interrupts() as interrupts:
             if (job := self._job) is not None:
                 self._job = None
                 with contextlib.closing(job):
                     self._error = job.conclude()
+                self._state.is_collected = True
+                self._watcher.close()  # again, since its last words were to call this
         interrupts.check()
         if self._error is not None:
             raise self._error
@@ -68,4 +89,4 @@ class Background:
             self._over.wait()
         except KeyboardInterrupt:
             self.ask_to_stop(kill=True)
-            raise
+            raise KeyboardInterrupt("The ranks are killed. The notebook's objects are as they were.") from None

@@ -16,9 +16,9 @@ from nbddp._launch import run as runs
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.exchange import Exchange, RanksLost
 from nbddp._launch.interrupts import Interrupts
-from nbddp._launch.ledger import Needs, Shipment
+from nbddp._launch.ledger import Ledger, Needs, Shipment
 from nbddp._launch.options import FolderOptions
-from nbddp._launch.recorder import Recorder
+from nbddp._launch.recorder import Recorder, check_folder
 from nbddp._launch.run import RunState
 from nbddp._launch.session import Session
 from nbddp._launch.supervisor import Supervisor, Watcher
@@ -31,7 +31,7 @@ Watch = Callable[[RunState], Watcher]
 
 _session: Session | None = None
 _given: dict[str, Any] = {}  # the options that the last ranks were started with
-_folder: list[str] = []  # that of the last cell, if it had one; later cells go on in it
+_folder: list[FolderOptions] = []  # that of the last cell, if it had one; later cells go on in it
 _news: list[str] = []  # for the next cell to say
 _assigned: set[str] = set()  # by plain cells since the last sweep, even if to the same object
 # Rank 0's copy of each variable that differed between ranks that are gone, and whether they died.
@@ -65,7 +65,8 @@ def sweep() -> None:
 
 
 def notes_for_a_launch() -> list[str]:
-    if (session := current()) is None or session.ranks is None:
+    session = _session  # not `current`, which would take the messages of a cell that runs in another thread
+    if session is None or session.ranks is None or not session.ranks.alive:
         return []
     on_cpu, on_gpu = (sum(sizes) for sizes in zip(*session.memory, strict=True))
     held = f"{on_gpu / 2**30:.1f} GiB of GPU memory" if session.options.gpus else f"{on_cpu / 2**30:.1f} GiB of memory"
@@ -121,13 +122,18 @@ def resolve(given: dict[str, Any]) -> tuple[dict[str, Any], options.Options]:
     return merged, options.resolve(**merged)
 
 
-def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) -> Session:
+def session_for(
+    given: dict[str, Any], wanted: options.Options, needs: Needs, folder: FolderOptions, *, fresh: bool
+) -> Session:
     global _session
     sweep()
+    session = current()
+    restarts = session is not None and (fresh or session.options != wanted)
+    if session is not None and session.ranks is not None and restarts:
+        _check_before_restarting(needs, folder if fresh else _folder_for(folder))
     if fresh:
         _folder.clear()
-    session = current()
-    if session is not None and (fresh or session.options != wanted):
+    if session is not None and restarts:
         why = "as asked" if fresh else f"as the cell asks for other ones ({wanted.where})"
         started, losses = session.ranks is not None, _end(died=False)
         _news.extend([f"Restarting the ranks, {why}. {losses}".strip()] if started else [])
@@ -135,6 +141,24 @@ def session_for(given: dict[str, Any], wanted: options.Options, *, fresh: bool) 
     _given.update(given)
     _session = _session or Session(wanted)
     return _session
+
+
+def _folder_for(asked: FolderOptions) -> FolderOptions:
+    return _folder[0] if asked == FolderOptions() and _folder else asked
+
+
+def _check_before_restarting(needs: Needs, folder: FolderOptions) -> None:
+    """A cell that is refused must leave the old ranks up."""
+    check_folder(folder, is_cell=True)
+    trial = Ledger(1)
+    trial.mirror.watch = False
+    with sending.notebook_lock, contextlib.ExitStack() as afterwards:
+        afterwards.callback(trial.mirror.clear)
+        _refuse_spread(trial.prepare(needs))
+
+
+def _refuse_spread(shipment: Shipment) -> None:
+    writeback.refuse_spread({name: each for name, each in shipment.bindings.items() if isinstance(each, nn.Module)})
 
 
 def run_cell(
@@ -156,14 +180,11 @@ def run_cell(
         with sending.showing_progress(state, outbox, watcher, interrupts), sending.notebook_lock:
             shipment = session.ledger.prepare(needs)
             notes = _check_orphans(shipment, needs)
-            writeback.refuse_spread(
-                {name: each for name, each in shipment.bindings.items() if isinstance(each, nn.Module)}
-            )
+            _refuse_spread(shipment)
             cell = dataclasses.replace(cell, patches=shipment.patches, imports=_submodules(cell, shipment))
             spans = session.ledger.pack(shipment, outbox, cell)
-            resumed = recorder.open(
-                FolderOptions(_folder[0], goes_on=True) if folder == FolderOptions() and _folder else folder
-            )
+            resumed = recorder.open(_folder_for(folder))
+            next_steps = recorder.next_steps() if is_new else {}
             if is_new or seed is not None or resumed is not None:
                 seed = state.seed = session.seed = start.draw_seed(resumed if seed is None else seed)
             recorder.begin_attempt()
@@ -174,7 +195,9 @@ def run_cell(
                 watcher.note(note)
             _news.clear()
             try:
-                action = functools.partial(Exchange.run, shipment=shipment, outbox=outbox, spans=spans, seed=seed)
+                action = functools.partial(
+                    Exchange.run, shipment=shipment, outbox=outbox, spans=spans, seed=seed, next_steps=next_steps
+                )
                 error = _exchange(session, state, watcher, interrupts, recorder, action, outbox.imports)
             except BaseException as lost:
                 error = lost
@@ -182,7 +205,9 @@ def run_cell(
                 error = Interrupted(str(error) or "Stopped before the ranks were done.", run)
                 state.outcome = str(error)
             state.end(_status_after(error), state.outcome)
-            _folder[:] = [] if state.folder is None else [str(state.folder.path)]
+            _folder[:] = (
+                [] if state.folder is None else [FolderOptions(str(state.folder.path), goes_on=recorder.run_id)]
+            )
     if error is not None:
         raise error
     return watcher

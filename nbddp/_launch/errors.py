@@ -18,6 +18,7 @@ from nbddp._transfer.segment import Segment
 if TYPE_CHECKING:
     from nbddp._launch.run import Run
 
+DEBUG_HINT = "`%ddp debug` opens the debugger there."
 _LAST_LINES = 20
 
 _ADVICE = {
@@ -51,7 +52,7 @@ class Interrupted(KeyboardInterrupt):
         self.run = run
 
 
-def death(exited: messages.RankExited, output: str) -> WorkerError:
+def death(exited: messages.RankExited, output: str, dump: str) -> WorkerError:
     code = exited.code
     if code is None:
         cause = f"was lost: {exited.detail}"
@@ -65,10 +66,9 @@ def death(exited: messages.RankExited, output: str) -> WorkerError:
         )
     if accelerator.is_broken_by(output[-20_000:]):
         cause += f" Its device had reported an error. {accelerator.BROKEN_ADVICE}"
-    printed, crashed, dump = output[-20_000:].partition("Fatal Python error")
-    if crashed and (stack := places.listing(places.from_dump(dump.partition("\n\nThread 0x")[0]))):
+    if "Fatal Python error" in dump and (stack := places.listing(places.from_dump(dump))):
         cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
-    lines = (printed if crashed and stack else output[-20_000:]).splitlines()
+    lines = output[-20_000:].splitlines()
     last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
     who = f"rank {exited.rank}" + f", on the node {exited.node}," * bool(exited.node)
     return WorkerError(f"{who} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
@@ -109,10 +109,13 @@ def _revive(remote: messages.RemoteError, rank: int, mirror: Mirror, segment: Se
     return error.with_traceback(tracebacks.from_frames(remote.frames))
 
 
+def stack_of(remote: messages.RemoteError) -> list[messages.Place]:
+    return [messages.Place(frame.file, frame.line, frame.function) for frame in remote.frames]
+
+
 def as_text(remote: messages.RemoteError) -> str:
-    stack = [messages.Place(frame.file, frame.line, frame.function) for frame in remote.frames]
     before = "" if remote.cause is None else f"{as_text(remote.cause)}\nwhich led to\n"
-    return f"{before}{places.listing(stack)}{remote.type_name}: {remote.text}"
+    return f"{before}{places.listing(stack_of(remote))}{remote.type_name}: {remote.text}"
 
 
 def _best_form(remote: messages.RemoteError, mirror: Mirror, segment: Segment) -> BaseException | None:

@@ -10,7 +10,7 @@ import time
 import torch
 
 from nbddp._launch import activity, salvage, sending
-from nbddp._launch.errors import Interrupted, WorkerError
+from nbddp._launch.errors import DEBUG_HINT, Interrupted, WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.ledger import Shipment
 from nbddp._launch.reply import Reply
@@ -49,6 +49,7 @@ class Exchange:
         outbox: parcel.Outbox,
         spans: list[tuple[int, int]],
         seed: int | None,
+        next_steps: dict[str, int] | None = None,
         *,
         is_push: bool = False,
     ) -> BaseException | None:
@@ -61,6 +62,7 @@ class Exchange:
             self._session.new_surroundings(),
             seed,
             False,
+            next_steps or {},
         )
         for rank in self._everyone:
             around = message.surroundings and supervisor.ranks.seats[rank].adapt(message.surroundings)
@@ -169,7 +171,7 @@ class Exchange:
             held = " Until the next %%ddp cell, the failed frames keep their GPU memory." * bool(
                 self._session.options.gpus
             )
-            error.add_note(f"`%ddp debug` opens the debugger there.{held}")
+            error.add_note(DEBUG_HINT + held)
 
     def debug(self, rank: int) -> None:
         self._supervisor.send(messages.Debug(), [rank])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -17,10 +18,13 @@ from nbddp._transfer.mirror import Mirror
 _CAUSE_WAIT = 1.0  # seconds for which a lost connection waits for the failure that explains it
 _DEATH_WAIT = 60.0  # and while a rank has no pulse: a cluster is slow to declare a node dead
 _SILENT_AFTER = 0.6
+_MISMATCH = re.compile(
+    r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match|collective mismatch"
+)  # gloo's
 
 
 class Stranded(NamedTuple):
-    """A failure that no rank reports: one has finished, and another waits for it."""
+    """A failure that no rank reports, as when one has finished and another waits for it."""
 
     explanation: str
 
@@ -63,12 +67,32 @@ class Failures:
         raised = sorted((each for each in self._all if each not in deaths), key=lambda each: each.message.at)
         causes = [each for each in raised if not each.message.from_peer] + deaths
         views = self._state.ranks
+        if causes and self._shows_a_mismatch(causes[0]):
+            return self._mismatch(causes[0].rank, settled)
         if causes:
             # A rank says that its code has ended before it says why, and its exception may be slow to send.
             told = {each.rank for each in self._all}
             untold = any(view.state == "failed" and rank not in told for rank, view in enumerate(views))
             return None if untold and time.monotonic() < self._first_at + _CAUSE_WAIT else causes[0]
         return self._lost_connection(raised, settled) if raised else self._deadlock()
+
+    def _shows_a_mismatch(self, failure: Reply) -> bool:
+        if isinstance(failure.message, messages.Raised):
+            return _MISMATCH.search(failure.message.error.text) is not None
+        printed = "".join(self._state.output.get(failure.rank, [])[-20:])
+        return failure.message.code == -signal.SIGABRT and _MISMATCH.search(printed) is not None
+
+    def _mismatch(self, rank: int, settled: bool) -> Reply | None:
+        """Once the other ranks have had the time to say where they are."""
+        views, told = self._state.ranks, {each.rank: each.message for each in self._all}
+        if not settled and len(told) < len(views) and time.monotonic() < self._first_at + _CAUSE_WAIT:
+            return None
+        stacks = {at: view.stack for at, view in enumerate(views)}
+        stacks.update(
+            {at: errors.stack_of(each.error) for at, each in told.items() if isinstance(each, messages.Raised)}
+        )
+        explanation = f"{activity.MISMATCH}: {activity.in_collectives(stacks)}.\n{activity.MISMATCH_ADVICE}"
+        return Reply(rank, Stranded(explanation), None)
 
     def _deadlock(self) -> Reply | None:
         views = self._state.ranks
@@ -108,7 +132,8 @@ class Failures:
     def _worker_error(self, failure: Reply) -> errors.WorkerError:
         if isinstance(failure.message, Stranded):
             return errors.WorkerError(failure.message.explanation, failure.rank)
-        return errors.death(failure.message, "".join(self._state.output.get(failure.rank, ())))
+        output = "".join(self._state.output.get(failure.rank, ()))
+        return errors.death(failure.message, output, self._state.ranks[failure.rank].dump)
 
     def error_for(
         self, failure: Reply, mirror: Mirror, idle_on: Callable[[int], dict[int, int]] = lambda _: {}

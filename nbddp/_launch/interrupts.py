@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from typing import Any
+
+_DOUBLE_CLICK = 1.0  # seconds within which a second interrupt is the same one
 
 
 class Interrupts:
@@ -15,6 +19,7 @@ class Interrupts:
         self.count = 0
         self.in_background = in_background
         self._raises = False
+        self._first_at = -math.inf
         self._previous: Any = None
 
     def __enter__(self) -> Interrupts:
@@ -27,8 +32,15 @@ class Interrupts:
         if self._previous is not None:
             signal.signal(signal.SIGINT, self._previous)
 
+    def add(self) -> None:
+        """The first stops the job, and the second kills it."""
+        if not self.count:
+            self._first_at = time.monotonic()
+        if not self.count or time.monotonic() > self._first_at + _DOUBLE_CLICK:
+            self.count += 1
+
     def _note(self, *_: object) -> None:
-        self.count += 1
+        self.add()
         if self._raises:
             raise KeyboardInterrupt
 

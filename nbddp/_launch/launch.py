@@ -10,7 +10,7 @@ from typing import Any
 from nbddp._launch import activity, arguments, cells, salvage, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.background import Background
-from nbddp._launch.errors import Interrupted
+from nbddp._launch.errors import DEBUG_HINT, Interrupted
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import FolderOptions, Options
 from nbddp._launch.post_mortem import PostMortem
@@ -25,6 +25,7 @@ from nbddp._transfer import parcel
 from nbddp._transfer.mirror import Mirror
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
+_ABANDON_WAIT = 3.0  # and for those of a job that failed
 _LOCALS_WAIT = 1.0  # seconds for a failed rank to copy its frames' variables
 
 _Ending = tuple[runs.Status, str]  # with the outcome in words
@@ -135,6 +136,7 @@ class Launch:
             ranks.send(rank, self._sent.call, self._sent.segment.fd)
         self._state.phase = "running"
         if (ending := self._watch(supervisor)) is None:
+            self._abandon(supervisor)
             self._end_ranks()
             supervisor.close()
             self._supervisor = None
@@ -227,9 +229,20 @@ class Launch:
                         "returned, so it was killed. Close loggers and join threads before returning."
                     )
                 supervisor.ranks.preload(self._returned[0].message.imported)
+            elif supervisor is not None and self._interrupts.count < 2:
+                self._abandon(supervisor)
         finally:
             self._end_ranks()
             self._recorder.close()
+
+    def _abandon(self, supervisor: Supervisor) -> None:
+        """As in a script that fails, the ranks' files are flushed and their exit handlers run."""
+        views, interrupts = self._state.ranks, self._interrupts.count
+        able = {rank for rank in supervisor.ranks.alive if views[rank].pulse is not None and not views[rank].dump}
+        supervisor.send(messages.Abandon(), able)
+        for _ in supervisor.ticks(_ABANDON_WAIT):
+            if able.isdisjoint(supervisor.ranks.alive) or self._interrupts.count > interrupts:
+                break
 
     def _end_ranks(self) -> None:
         if self._supervisor is not None:
@@ -258,11 +271,26 @@ class Launch:
             return failure
         assert supervisor is not None
         error = supervisor.failures.error_for(failure, mirror, cells.idle_on)
-        found = supervisor.replies(messages.Locals).get(failure.rank)
-        if found is not None and found.segment is not None and found.message.frames:
-            runs.note_failure(PostMortem(failure.rank, failure.message.error, found.message, found.segment, mirror))
-            error.add_note("`%ddp debug` opens the debugger there.")
+        if self.offer_the_debugger():
+            error.add_note(DEBUG_HINT)
         return error
+
+    def offer_the_debugger(self) -> bool:
+        failure, supervisor = self._failure, self._supervisor
+        if not isinstance(failure, Reply) or supervisor is None:
+            return False
+        found = supervisor.replies(messages.Locals).get(failure.rank)
+        if found is None or found.segment is None or not found.message.frames:
+            return False
+        runs.note_failure(
+            PostMortem(failure.rank, failure.message.error, found.message, found.segment, self._sent.mirror)
+        )
+        return True
+
+    def free_what_was_sent(self) -> None:
+        """Once the ranks are gone, all but what their results refer to."""
+        results = [*self._returned.values(), *filter(None, [self._with_weights])]
+        self._sent.segment.keep_only(span for each in results for span in getattr(each.message, "refers_to", ()))
 
     def close(self) -> None:
         with self._cleanup:

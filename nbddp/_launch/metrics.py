@@ -23,7 +23,8 @@ Record = tuple[str, int, float, float]  # name, step, value and time
 class _Series:
     """One name's records, in columns: a million of them take 32 MB."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Mapping[tuple[int, int], int]) -> None:
+        self._sizes = sizes
         self.steps, self.ranks, self.values, self.times = array("q"), array("i"), array("d"), array("d")
         self.attempts = array("i")
         self.curve = Curve()
@@ -46,6 +47,9 @@ class _Series:
         if len(set(self.attempts)) > 1:
             latest = {row[:2]: row[4] for row in rows}
             rows = [row for row in rows if row[4] == latest[row[:2]]]
+        if len(set(self._sizes.values())) > 1:  # fewer ranks also replace what the others had logged
+            sizes = {row[0]: self._sizes.get((row[1], row[4]), math.inf) for row in sorted(rows, key=itemgetter(3))}
+            rows = [row for row in rows if row[1] < sizes[row[0]]]
         return [row[:4] for row in rows]
 
     def means(self) -> dict[int, float]:
@@ -62,17 +66,20 @@ class Metrics(Mapping[str, list[float]]):
     def __init__(self) -> None:
         self._series: dict[str, _Series] = {}
         self._attempts: dict[int, int] = {}  # by rank
+        self._sizes: dict[tuple[int, int], int] = {}  # the number of ranks, by rank and attempt
 
     def _add(self, rank: int, records: Iterable[Record]) -> None:
         attempt = self._attempts.setdefault(rank, 0)
         for name, step, value, when in records:
-            series = self._series.get(name) or _Series()
+            series = self._series.get(name) or _Series(self._sizes)
             series.add(step, rank, value, when, attempt)
             self._series[name] = series
 
-    def _start(self, ranks: Iterable[int]) -> None:
+    def _start(self, ranks: Iterable[int], size: int | None) -> None:
         for rank in ranks:
             self._attempts[rank] = self._attempts.get(rank, 0) + 1
+            if size:
+                self._sizes[rank, self._attempts[rank]] = size
 
     def _rewind(self, times: Mapping[int, float]) -> None:
         """Drop what these ranks logged after these times, in earlier attempts."""
@@ -80,7 +87,9 @@ class Metrics(Mapping[str, list[float]]):
         for name, series in self._series.items():
             for step, rank, value, when, attempt in series.all_rows():
                 if when <= times.get(rank, math.inf) or attempt == self._attempts[rank]:
-                    (kept.get(name) or kept.setdefault(name, _Series())).add(step, rank, value, when, attempt)
+                    (kept.get(name) or kept.setdefault(name, _Series(self._sizes))).add(
+                        step, rank, value, when, attempt
+                    )
         self._series = kept
 
     def _read(self, lines: Iterable[dict[str, Any]]) -> None:
@@ -89,7 +98,7 @@ class Metrics(Mapping[str, list[float]]):
             if "event" not in line:
                 self._add(line["rank"], [(line["name"], line["step"], float(line["value"]), line["time"])])
             elif line["event"] == "start":
-                self._start(line["ranks"])
+                self._start(line["ranks"], line.get("size"))
             elif line["event"] == "rewind":
                 self._rewind(dict(zip(line["ranks"], line["times"], strict=True)))
 

@@ -65,7 +65,7 @@ class FolderOptions:
     run_dir: str | None = None
     resume: bool | str = False
     overwrite: bool = False
-    goes_on: bool = False  # a later cell, in the folder of an earlier one
+    goes_on: str | None = None  # for a later cell in the folder of an earlier one, the id of their run
 
 
 def check_platform() -> None:
@@ -74,6 +74,13 @@ def check_platform() -> None:
             "A launch cannot start inside a rank: this code already runs on each of them. Call the function "
             "directly. If a module launches as it is imported, put that under `if __name__ == '__main__':`."
         )
+    try:
+        os.getcwd()
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            "The notebook's working directory was deleted, and the ranks start in it. Change to another, or to the "
+            "new one of the same name, with %cd or os.chdir and its whole path."
+        ) from None
     if (method := os.environ.get("NBDDP_START_METHOD", "fork")) not in ("fork", "exec"):
         raise ValueError(f"NBDDP_START_METHOD must be 'fork' or 'exec', not {method!r}.")
     if not dist.is_available():

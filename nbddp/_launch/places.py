@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 
+from nbddp._compat import cells
 from nbddp._protocol.messages import Place
 from nbddp._transfer import code
 
@@ -17,11 +18,11 @@ _DUMPED = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 def file_name(file: str) -> str:
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    label = shell.compile.format_code_name(file) if shell is not None else None
-    if label:
-        return " ".join(label)
-    return file.removeprefix(os.getcwd() + os.sep).rpartition(f"site-packages{os.sep}")[2]
+    if label := cells.label(file):
+        return label
+    with contextlib.suppress(FileNotFoundError):  # the working directory was deleted
+        file = file.removeprefix(os.getcwd() + os.sep)
+    return file.rpartition(f"site-packages{os.sep}")[2]
 
 
 def source(place: Place) -> str:
@@ -51,8 +52,9 @@ def collective(stack: Sequence[Place]) -> str | None:
 
 
 def from_dump(text: str) -> list[Place]:
-    """The main thread's stack in what faulthandler wrote. That thread comes last, and its latest call first."""
-    found = _DUMPED.findall(re.split(r"[Tt]hread 0x", text)[-1])
+    """The stack of the thread that crashed, or else of the main one, which faulthandler writes last."""
+    threads = re.split(r"^(?=(?:Current t|T)hread 0x)", text.rpartition("Fatal Python error")[2], flags=re.MULTILINE)
+    found = _DUMPED.findall(next((each for each in threads if each.startswith("Current thread")), threads[-1]))
     return [Place(file, int(line), function) for file, line, function in reversed(found)]
 
 

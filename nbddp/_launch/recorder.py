@@ -6,6 +6,7 @@ import contextlib
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -32,9 +33,18 @@ class Recorder:
         self._info: dict[str, Any] = {}
         self._awaits_restore = False
         self._complained = False
+        self._goes_on = False
+
+    @property
+    def run_id(self) -> str | None:
+        """Tells the run from one that has since taken its folder."""
+        return self._info.get("id")
 
     def open(self, asked: FolderOptions) -> int | None:
         """Take the folder, or raise having changed nothing. Gives the seed of the run that is resumed."""
+        if asked.goes_on is not None and not _still_holds(asked):
+            self._note(f"{asked.run_dir} no longer holds the earlier cells' run, so this cell does not go on in it.")
+            return None
         source = _source(asked)
         if asked.run_dir is None and source is None:
             return None
@@ -42,16 +52,7 @@ class Recorder:
         with contextlib.ExitStack() as on_error:
             on_error.callback(folder.close)
             folder.acquire()
-            earlier = folder.info()
-            if source is not None and source.is_relative_to(folder.path):
-                raise ValueError(
-                    f"{source} is in run_dir itself. Use resume=True, or go on from it in another run_dir."
-                )
-            if earlier is not None and not (asked.resume is True or asked.overwrite or asked.goes_on):
-                raise FileExistsError(
-                    f"{folder.path} already holds a run. Go on with it by resume=True, replace it by overwrite=True, "
-                    "or choose another run_dir." + _IN_A_CELL * self._state.is_cell
-                )
+            earlier = _admit(folder, asked, source, self._state.is_cell)
             if asked.overwrite:
                 folder.clear()
             if earlier is None or asked.overwrite:
@@ -59,8 +60,9 @@ class Recorder:
             self._info = {} if asked.overwrite else {**(earlier or {}), "status": None}
             if source is not None:
                 self._take_over(folder, source)
+            self._info["id"], self._goes_on = asked.goes_on or uuid.uuid4().hex, asked.goes_on is not None
             if asked.resume:
-                folder.shelf.check()
+                folder.shelf.mend()
                 self._state.metrics._read(records.read(folder.metrics))
                 self._awaits_restore = folder.shelf.last.exists()
             on_error.pop_all()
@@ -83,7 +85,7 @@ class Recorder:
 
     def begin_attempt(self) -> None:
         metrics = self._state.metrics
-        metrics._start({*range(self._state.size), *metrics._attempts})
+        metrics._start({*range(self._state.size), *metrics._attempts}, self._state.size)
         if self._state.folder is not None:
             self._describe(self._state.folder)
 
@@ -92,10 +94,20 @@ class Recorder:
         given = {name: getattr(options, name) for name in ("nprocs", "gpus", "backend", "timeout", "deterministic")}
         self._info.update(title=state.title, status="running", seed=state.seed, ranks=state.size, where=state.where)
         self._info["options"] = {**given, "env": sorted(options.env)}  # not their values, which may be secrets
-        folder.write_info(self._info)
-        self._append(folder.metrics, records.start(sorted(state.metrics._attempts)))
+        self._info.setdefault("id", uuid.uuid4().hex)
+        with self._going_on_regardless(folder.path):
+            folder.write_info(self._info)
+        self._append(folder.metrics, records.start(sorted(state.metrics._attempts), state.size))
         for rank in range(state.size):
             self._append(folder.log(rank), "")
+
+    def next_steps(self) -> dict[str, int]:
+        """Where new ranks must go on counting, so that they replace nothing that earlier cells logged."""
+        found: dict[str, int] = {}
+        for line in records.read(self._state.folder.metrics) if self._goes_on and self._state.folder else ():
+            if "event" not in line:
+                found[line["name"]] = max(found.get(line["name"], 0), line["step"] + 1)
+        return found
 
     def add_output(self, rank: int, text: str) -> None:
         if self._state.folder is not None:
@@ -126,6 +138,8 @@ class Recorder:
                 )
 
     def rewind(self, times: dict[int, float]) -> None:
+        if not times and self._goes_on:  # there is no checkpoint, and no earlier attempt that this one repeats
+            return
         metrics, folder = self._state.metrics, self._state.folder
         times = {rank: times.get(rank, 0.0) for rank in (*times, *metrics._attempts)}
         metrics._rewind(times)
@@ -152,13 +166,19 @@ class Recorder:
         path = None if self._state.folder is None else self._state.folder.shelf.folder / f"{which}.pt"
         if path is None or not path.exists():
             return send(messages.Answer())
+        checkpoints.load(path, thoroughly=True)
         with open(path, "rb") as file:
             send(messages.Answer(str(path)), file.fileno())
 
     def _shelf(self) -> checkpoints.Shelf:
         state = self._state
-        if state.folder is None:
-            folder = self._new_folder()
+        if state.folder is None or state.folder.is_gone():
+            if (folder := state.folder) is not None:
+                folder.close()
+                self._note(f"{folder.path} was deleted or moved during the run, so it is made again.")
+            if folder is None or _is_taken(folder):
+                folder = self._new_folder()
+            self._awaits_restore = False
             folder.acquire()
             state.folder = folder
             self._describe(folder)
@@ -171,18 +191,55 @@ class Recorder:
     def _keep_what_was_not_restored(self, shelf: checkpoints.Shelf) -> None:
         if self._awaits_restore:
             self._awaits_restore = False
-            files.link(shelf.last, shelf.before_resume)
             self._note(
                 "The run was to resume, but it saves without having called nbddp.restore, so it has started over. "
-                f"The checkpoint that it replaces is kept as {shelf.before_resume}."
+                f"The checkpoint that it replaces is kept as {shelf.keep_aside()}."
             )
 
     def close(self) -> None:
         if (folder := self._state.folder) is not None:
             with contextlib.closing(folder), self._going_on_regardless(folder.path):
-                if self._info.get("status") == "running":
+                if self._info.get("status") == "running" and not folder.is_gone():
                     self._info["status"] = "failed" if self._state.status == "running" else self._state.status
                     folder.write_info({**self._info, "seconds": self._state.elapsed})
+
+
+def check_folder(asked: FolderOptions, *, is_cell: bool) -> None:
+    """Raise what `Recorder.open` would, and change nothing."""
+    source = _source(asked)
+    if asked.run_dir is not None and (asked.goes_on is None or _still_holds(asked)):
+        folder = RunFolder(asked.run_dir)
+        if folder.is_in_use():
+            raise folder.busy()
+        _admit(folder, asked, source, is_cell)
+
+
+def _admit(folder: RunFolder, asked: FolderOptions, source: Path | None, is_cell: bool) -> dict[str, Any] | None:
+    """The facts of the run that is there, if any."""
+    earlier = folder.info()
+    if source is not None and source.is_relative_to(folder.path):
+        raise ValueError(f"{source} is in run_dir itself. Use resume=True, or go on from it in another run_dir.")
+    if earlier is not None and not (asked.resume is True or asked.overwrite or asked.goes_on):
+        raise FileExistsError(
+            f"{folder.path} already holds a run. Go on with it by resume=True, replace it by overwrite=True, "
+            f"or choose another run_dir.{_IN_A_CELL if is_cell else ''}"
+        )
+    if asked.resume is True:
+        folder.shelf.check()
+    return earlier
+
+
+def _still_holds(asked: FolderOptions) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        info = RunFolder(str(asked.run_dir)).info()
+        return info is None or info.get("id", asked.goes_on) == asked.goes_on
+    return False
+
+
+def _is_taken(folder: RunFolder) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return folder.info() is not None
+    return True
 
 
 def _source(asked: FolderOptions) -> Path | None:

@@ -35,7 +35,7 @@ class Lost:
         return f"<lost: {self.why}>"
 
 
-@dataclass
+@dataclass(eq=False)
 class RunState:
     """Written by the supervisor; read by `Run` and by the display."""
 
@@ -52,6 +52,9 @@ class RunState:
     hang: str | None = None  # where the ranks are, while they make no progress
     outcome: str = ""  # why it failed, or how it stopped
     in_background: bool = False
+    is_collected: bool = False  # by `wait`
+    display: Any = None  # its own, while that is live
+    shown_in: int | None = None  # the number of the cell that has that
     control: Background | None = None
     folder: RunFolder | None = None
     load_weights: Callable[[], None] | None = None  # of a run that is on disk
@@ -259,6 +262,8 @@ def note_failure(post_mortem: PostMortem) -> None:
 
 def last_failure() -> PostMortem | None:
     """Of a launch, if no other run has begun since."""
+    if _post_mortem is None and _last is not None and _last._state.control is not None:
+        _last._state.control.offer_the_debugger()
     return _post_mortem
 
 

@@ -38,8 +38,9 @@ class Session:
     def sweep(self, assigned: set[str]) -> None:
         forget = self.ledger.sweep(assigned)
         if forget is not None and self.ranks is not None:
-            for rank in self.ranks.alive:
-                self.ranks.send(rank, forget)
+            with Interrupts():  # the cell is over, and half a message would be the ranks' end
+                for rank in self.ranks.alive:
+                    self.ranks.send(rank, forget)
 
     def close(self, *, gently: bool) -> None:
         if self.ranks is None:

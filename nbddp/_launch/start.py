@@ -14,6 +14,7 @@ import torch
 
 from nbddp._cluster import host
 from nbddp._cluster.base import Ranks, Request, Seat
+from nbddp._compat import internals
 from nbddp._devices import backends, nccl, visible
 from nbddp._launch import module_sources, user_modules
 from nbddp._launch.errors import WorkerError
@@ -46,6 +47,8 @@ def opening_notes(options: Options) -> list[str]:
             f"{', '.join(edited)} changed on disk after the kernel imported {'it' if len(edited) == 1 else 'them'}. "
             "The ranks use the new version; the kernel has the older one until you reload it."
         )
+    if lost := internals.lost_features(torch):
+        notes += _unless_said([f"With torch {torch.__version__}, nbddp does without {'; '.join(lost)}. Upgrade nbddp."])
     if options.deterministic:
         notes += _unless_said(["deterministic=True makes runs repeatable, but can slow training down."])
     return notes
@@ -69,6 +72,7 @@ def surroundings(options: Options) -> messages.Surroundings:
     ]
     return messages.Surroundings(
         cwd=os.getcwd(),
+        cwd_inode=os.stat(os.curdir).st_ino if options.cluster._is_this_machine else 0,
         path=[os.fspath(entry) for entry in sys.path],
         argv=list(sys.argv),
         env=_environment(),

@@ -20,6 +20,7 @@ from nbddp._launch.recorder import Recorder
 from nbddp._launch.reply import Reply
 from nbddp._launch.run import RunState
 from nbddp._protocol import messages
+from nbddp._protocol.start_method import uses_exec
 from nbddp._transfer.segment import Segment
 
 TICK = 0.1
@@ -30,7 +31,7 @@ _CHATTY = 20  # reads of output in a row, after which the pipes may fill a littl
 class Watcher(Protocol):
     """The display. It reads the run's state when it is refreshed."""
 
-    def refresh(self) -> None: ...
+    def refresh(self, *, at_once: bool = False) -> None: ...
 
     def write(self, rank: int | None, stream: str, text: str) -> None: ...
 
@@ -58,6 +59,7 @@ class Supervisor:
         self._alerts = Alerts(ranks.size, state.shown)
         self._mistakes = Mistakes(ranks.size)
         self._prompts = Prompts(ranks.size, interrupts)
+        self._interrupts = interrupts
         self._chatter = 0
         self._worked_at = 0.0
         self._note_progress()
@@ -82,7 +84,9 @@ class Supervisor:
         self._watch_for_a_hang()
         self.watcher.refresh()
         if not self.failures and (rank := self._prompts.next_rank()) is not None:
+            self.watcher.refresh(at_once=True)  # it stands still until the answer
             self.ranks.send(rank, self._prompts.ask(rank))
+            self.state.ranks[rank].is_at_a_prompt = False
             self._note_progress()
 
     def record(self, events: list[Event]) -> None:
@@ -141,7 +145,10 @@ class Supervisor:
             case messages.Inspection():
                 view.inspection = message
             case messages.Prompt():
-                self._prompts.waiting[rank] = message
+                self._prompts.waiting[rank], view.is_at_a_prompt = message, True
+            case messages.Quit():
+                self._interrupts.count = self._interrupts.count or 1
+                self.ranks.send(rank, messages.Answer())
             case messages.Evidence():
                 if warning := self._mistakes.hear(rank, message):
                     self.watcher.note(warning)
@@ -160,8 +167,15 @@ class Supervisor:
     def _watch_for_a_hang(self) -> None:
         views = self.state.ranks
         self.send(messages.Inspect(), activity.to_inspect(views))
-        still, hangs = activity.still_for(views), activity.seem_to_hang(views)
-        self.state.hang = f"No progress for {still:.0f} s: {activity.whereabouts(views)}." if hangs else None
+        still = activity.still_for(views)
+        hangs = activity.seem_to_hang(views, start_slowly=uses_exec() or self.state.gpus is not None)
+        if not hangs or self._prompts.waiting:
+            self.state.hang = None
+        elif activity.are_mismatched(views):
+            where = f"{activity.MISMATCH}: {activity.whereabouts(views)}"
+            self.state.hang = f"No progress for {still:.0f} s. {where}. {activity.MISMATCH_ADVICE}"
+        else:
+            self.state.hang = f"No progress for {still:.0f} s: {activity.whereabouts(views)}."
 
     def replies(self, kind: type) -> dict[int, Reply]:
         return {reply.rank: reply for reply in self._replies if isinstance(reply.message, kind)}

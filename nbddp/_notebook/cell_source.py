@@ -10,6 +10,7 @@ import tokenize
 from collections.abc import Iterable
 from typing import Any
 
+from nbddp._compat import cells
 from nbddp._launch.ledger import Needs
 from nbddp._transfer import code
 from nbddp._transfer.payload import CellCode
@@ -24,6 +25,7 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     blank = "\n" * text[: len(text) - len(text.lstrip())].count("\n")  # IPython strips these
     source = heading + blank + shell.transform_cell(text)
     filename = shell.compile.cache(source, shell.displayhook.prompt_count, raw_code=source)
+    cells.note(filename, shell.displayhook.prompt_count)
     tree = ast.parse(source, filename)
     reads, nodes = _Reads(tree.body), list(ast.walk(tree))
     last, flags = None, shell.compile.flags & __future__.annotations.compiler_flag  # of an earlier cell

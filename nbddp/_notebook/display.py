@@ -1,31 +1,34 @@
-"""One output area per run: a widget, HTML that is updated, or lines of text."""
+"""Chooses how a run is shown, and keeps a fault in showing it away from the run."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib.util
-import math
 import os
-import sys
-import time
-from typing import Any
+import threading
+from collections.abc import Callable
 
 from nbddp._launch.run import RunState
-from nbddp._notebook import page, render, shell
-from nbddp._notebook.console import Console
+from nbddp._notebook import lab, shell
+from nbddp._notebook.plain import Quiet, Text
+from nbddp._notebook.rich import Html, InLab, Widget, bundle_of
 from nbddp._protocol import messages
 
-_FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
-_LIVE_EVERY = 0.25
-_SLOWEST = 1.0
-_TEXT_EVERY = 5.0
 _NO_WIDGETS = ("KAGGLE_KERNEL_RUN_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI")  # where they often fail to render
 
 
-def choose(mode: str) -> type[Quiet]:
+def choose(mode: str) -> Callable[[RunState], Display]:
+    return functools.partial(Display, _view_for(mode))
+
+
+def _view_for(mode: str) -> type[Quiet]:
     if mode == "none":
         return Quiet
     if mode == "text" or not shell.has_front_end():
         return Text
+    if mode != "widget" and lab.is_here():
+        return InLab
     has_widgets = importlib.util.find_spec("ipywidgets") is not None
     if mode == "widget" and not has_widgets:
         raise ModuleNotFoundError('display="widget" needs ipywidgets: pip install ipywidgets, or use display="html".')
@@ -33,188 +36,67 @@ def choose(mode: str) -> type[Quiet]:
     return Html if mode == "html" or unreliable or not has_widgets else Widget
 
 
-class Quiet:
-    """No progress. What the job prints, and nbddp's notes, still appear."""
+class Display:
+    """The view in the cell that started a run, and those in the cells that have shown the run since."""
 
-    every = math.inf
-
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, view: type[Quiet], state: RunState) -> None:
         self._state = state
-        self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
-        self._drawn = False
-        self._phase_drawn, self._steady_since = "", state.started
-        self._hang_said = False
-        self._has_front_end = shell.has_front_end()
-        self._cell = shell.Cell()
-        self._mid_line: set[tuple[int, str]] = set()
-        self._console = Console(bounded=self._has_front_end)
-        self.result: messages.Show | None = None  # a cell's last value
-
-    def refresh(self) -> None:
-        now, state = time.monotonic(), self._state
-        at_once = (bool(state.bars) or state.control is not None) and not self._drawn and self.every < math.inf
-        at_once |= self._drawn and self._phase_drawn != state.phase and self.every < _TEXT_EVERY
-        if (now >= self._due or at_once) and state.status == "running":
-            if self._phase_drawn != state.phase or any(view.state == "starting" for view in state.ranks):
-                self._phase_drawn, self._steady_since = state.phase, now
-            self._due, self._drawn = now + self._pause(now - self._steady_since), True
-            self._draw()
-        self._say_hang()
-        if not self._has_front_end:  # a kernel flushes a few times a second by itself
-            self._console.flush()
-
-    def _pause(self, lasted: float) -> float:
-        """Ranks on the CPU take every core, so each drawing is time taken from training."""
-        eased = min(_SLOWEST, lasted / 10) if self._state.gpus is None else 0.0
-        return max(self.every, eased)
-
-    def _say_hang(self) -> None:
-        if self._state.hang is not None and not self._hang_said:
-            self.note(self._state.hang)
-        self._hang_said = self._state.hang is not None
-
-    def write(self, rank: int | None, stream: str, text: str) -> None:
-        """`rank` is None for text that names its ranks itself."""
-        if rank is not None and len(self._state.shown) > 1:
-            lines = text.splitlines(keepends=True)
-            text = "".join(
-                line if index == 0 and (rank, stream) in self._mid_line else f"[{rank}] {line}"
-                for index, line in enumerate(lines)
-            )
-            (self._mid_line.discard if text.endswith("\n") else self._mid_line.add)((rank, stream))
-        self._make_room()
-        self._console.write(stream, text)
-
-    def _make_room(self) -> None:
-        """The run's place is above what it prints."""
-
-    def _print(self, stream: str, text: str) -> None:
-        self._make_room()
-        self._console.print(stream, text)
-
-    def note(self, text: str) -> None:
-        self._print("stderr", f"nbddp: {text}\n")
-
-    def remark(self, text: str) -> None:
-        """A note that is no warning."""
-        if self._has_front_end:
-            self.show(0, messages.Show({"text/html": page.remark(text), "text/plain": text}), labelled=False)
-        else:
-            self._print("stdout", f"{text}\n")
-
-    def show(self, rank: int, output: messages.Show, *, labelled: bool = True) -> None:
-        current = shell.current()
-        if output.action == "result" and len(self._state.shown) == 1:
-            self.result = output
-        elif current is None:
-            self.write(rank, "stdout", f"{output.data.get('text/plain', '')}\n")
-        elif output.action == "clear":
-            self._console.flush()
-            with self._cell.publishing():
-                current.display_pub.clear_output(**output.metadata)
-            self._cleared()
-        else:
-            if labelled and len(self._state.shown) > 1 and output.action != "update":
-                self._print("stdout", f"[{rank}]\n")
-            transient = {} if output.display_id is None else {"display_id": output.display_id}
-            self._make_room()
-            with self._cell.publishing():
-                current.display_pub.publish(
-                    output.data, output.metadata, transient=transient, update=output.action == "update"
-                )
-
-    def _cleared(self) -> None:
-        """The job has cleared the cell, and the run's place with it."""
+        self._views = [view(state)]
+        self._drawing = threading.RLock()
+        state.display = self
+        if issubclass(view, Html):
+            state.shown_in = shell.current().execution_count
 
     @property
-    def _has_summary(self) -> bool:
-        """A quick cell shows its own output and nothing else, as any cell does."""
-        state = self._state
-        if state.phase == "sending" and state.status == "failed":  # it was refused
-            return self._drawn
-        return not state.is_cell or self._drawn or bool(state.bars or state.metrics)
+    def result(self) -> messages.Show | None:
+        return self._views[0].result
+
+    def _guarded(self, index: int, action: Callable[[Quiet], None]) -> None:
+        with self._drawing:
+            try:
+                return action(self._views[index])
+            except Exception as error:
+                was_on, why = type(self._views[index]) is not Quiet, f"{type(error).__name__}: {error}"
+            with contextlib.suppress(Exception):  # there is nowhere else to say it
+                if was_on:
+                    self._views[index] = Quiet(self._state)
+                    self._views[index].note(f"The display failed ({why!a}), so it is off. The run goes on.")
+                    action(self._views[index])
+
+    def add_view(self, view: type[Quiet]) -> None:
+        with self._drawing:
+            self._views.append(view(self._state))
+            self._guarded(-1, lambda new: new.refresh() if self._state.status == "running" else new.close())
+
+    def refresh(self, *, at_once: bool = False) -> None:
+        for index in range(len(self._views)):
+            self._guarded(index, lambda view: view.refresh(at_once=at_once))
+
+    def write(self, rank: int | None, stream: str, text: str) -> None:
+        self._guarded(0, lambda view: view.write(rank, stream, text))
+
+    def note(self, text: str) -> None:
+        self._guarded(0, lambda view: view.note(text))
+
+    def remark(self, text: str) -> None:
+        self._guarded(0, lambda view: view.remark(text))
+
+    def show(self, rank: int, output: messages.Show) -> None:
+        self._guarded(0, lambda view: view.show(rank, output))
 
     def close(self) -> None:
-        self._console.close()
-
-    def _draw(self) -> None:
-        raise NotImplementedError
-
-
-class Text(Quiet):
-    every = _TEXT_EVERY
-
-    def _draw(self) -> None:
-        print(" | ".join([render.line(self._state), *self._console.latest(1)]), file=sys.stderr, flush=True)
-
-    def close(self) -> None:
-        super().close()
-        if self._has_summary:
-            print(render.text(self._state), file=sys.stderr, flush=True)
+        with self._drawing:
+            for index in range(len(self._views)):
+                self._guarded(index, lambda view: view.close())
+            if not self._state.in_background or self._state.is_collected:
+                self._state.display = None
 
 
-class Html(Quiet):
-    every = _LIVE_EVERY
-
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
-        self._handle: Any = None
-
-    def _publish(self, bundle: dict[str, Any]) -> None:
-        from IPython.display import display
-
-        with self._cell.publishing():
-            if self._handle is None:
-                self._handle = display(bundle, raw=True, display_id=True)
-            else:
-                self._handle.update(bundle, raw=True)
-
-    def _cleared(self) -> None:
-        self._handle, self._due = None, min(self._due, time.monotonic() + self.every)
-
-    def _html(self) -> str:
-        return page.html(self._state, self._console.latest(5))
-
-    def _static(self) -> dict[str, Any]:
-        return {"text/html": self._html(), "text/plain": render.text(self._state)}
-
-    def _draw(self) -> None:
-        self._publish(self._static())
-
-    def _say_hang(self) -> None:
-        """It is part of the page, and goes away with the hang."""
-
-    def _make_room(self) -> None:
-        if self._handle is None and self._has_summary:
-            self._publish(self._static())
-
-    def close(self) -> None:
-        super().close()
-        if self._has_summary or self._handle is not None:
-            # With no trace of a widget, which a saved notebook would reopen as "model not found".
-            self._publish(self._static())
-
-
-class Widget(Html):
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
-        self._panel: Any = None
-        self._in_the_cell = False
-
-    def _draw(self) -> None:
-        from nbddp._notebook.widget import Panel
-
-        self._panel = self._panel or Panel(self._state)
-        self._panel.show(self._html())
-        if not self._in_the_cell:
-            self._in_the_cell = True
-            self._publish({**self._panel.bundle(), **self._static()})
-
-    def _cleared(self) -> None:
-        super()._cleared()
-        self._in_the_cell = False
-
-    def close(self) -> None:
-        super().close()
-        if self._panel is not None:
-            self._panel.close()
+def again(state: RunState) -> dict[str, str]:
+    """For a `Run` that is shown. One that may still change gets a live view, above its repr."""
+    if not shell.has_front_end() or state.shown_in == shell.current().execution_count:
+        return {}
+    if (display := state.display) is not None and state.in_background:
+        display.add_view(_view_for("auto"))
+        return {}
+    return {"text/html": bundle_of(state, [])["text/html"]}

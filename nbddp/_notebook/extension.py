@@ -20,6 +20,18 @@ def _after_cell(_: object) -> None:
         cells.sweep()
 
 
+def _before_cell(info: Any) -> None:
+    notes = getattr(getattr(sys, "last_value", None), "__notes__", ())
+    if str(info.raw_cell).strip() == "%debug" and any("`%ddp debug`" in str(note) for note in notes):
+        print("nbddp: This error was raised on a rank, so %debug has no variables. Use `%ddp debug`.", file=sys.stderr)
+
+
+def _show_run(run: Any) -> dict[str, str]:
+    from nbddp._notebook import display
+
+    return display.again(run._state)
+
+
 def ddp(line: str, cell: str | None = None) -> Any:
     """Run a cell on several ranks, with the notebook's variables in and out.
 
@@ -74,6 +86,8 @@ def load(shell: Any) -> None:
     shell.register_magic_function(ddp, "line_cell")
     shell.register_magic_function(_misplaced, "line", "%ddp")  # which is how IPython reads %%ddp on a later line
     shell.events.register("post_run_cell", _after_cell)
+    shell.events.register("pre_run_cell", _before_cell)
+    shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Run", _show_run)
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":
         host.keeps_spares = True

@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from nbddp._launch import cells, options, run
 from nbddp._notebook import cell_source, display, render, shell
 from nbddp._notebook.assignments import MarkAssignments
+from nbddp._notebook.plain import Quiet
 from nbddp._protocol import messages
 
 
@@ -127,7 +128,7 @@ def run_cell(line: str, text: str) -> _Result | None:
         _CELL.error(str(error))
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
-    session = cells.session_for(given, wanted, fresh=arguments.fresh)
+    session = cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
     watcher: Any = cells.run_cell(
         session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
     )
@@ -149,9 +150,9 @@ def run_line(line: str) -> None:
         _status()
     for name in names:
         if command == "pull":
-            cells.pull(name, arguments.rank or 0, display.Quiet)
+            cells.pull(name, arguments.rank or 0, Quiet)
         else:
-            cells.push(name, display.Quiet)
+            cells.push(name, Quiet)
 
 
 def _debug(rank: int | None) -> None:
@@ -159,7 +160,7 @@ def _debug(rank: int | None) -> None:
         raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
     post_mortem = run.last_failure()
     if post_mortem is None:
-        return cells.debug(rank, display.Quiet)
+        return cells.debug(rank, Quiet)
     if rank not in (None, post_mortem.rank):
         raise ValueError(
             f"Only the frames of rank {post_mortem.rank}, which failed first, were kept. To look at rank {rank}, put "
@@ -176,7 +177,7 @@ def _status() -> None:
     if session is None or session.ranks is None:
         print("No ranks are up.")
         return
-    ranks, ledger = cells.describe(display.Quiet), session.ledger
+    ranks, ledger = cells.describe(Quiet), session.ledger
     lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
     for rank, each in enumerate(ranks):
         on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""

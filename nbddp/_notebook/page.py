@@ -19,6 +19,8 @@ _COLOURS = {"finished": _GREEN, "stopped": _AMBER, "interrupted": _AMBER, "faile
 _FONT = "font: 13px/1.6 var(--jp-ui-font-family, system-ui, sans-serif); font-variant-numeric: tabular-nums"
 _CODE = "font: 12px/1.5 var(--jp-code-font-family, monospace); white-space: pre; overflow: hidden"
 _STROKE = f'stroke="{_BLUE}" stroke-linejoin="round"'
+_CELL = "overflow: hidden; text-overflow: ellipsis"
+_WRAPPED = "white-space: normal; overflow-wrap: anywhere"
 _CARD = "padding: 3px 8px; border: 1px solid #8884; border-radius: 6px; box-sizing: content-box"
 _WIDTH, _HEIGHT, _MARGIN = 240, 56, 3
 
@@ -37,7 +39,7 @@ def remark(text: str) -> str:
 
 
 def _grid(columns: str, cells: Sequence[str], style: str = "") -> str:
-    inner = "".join(f"<div>{cell}</div>" for cell in cells)
+    inner = "".join(f'<div style="{_CELL}">{cell}</div>' for cell in cells)
     style = f"display: grid; grid-template-columns: {columns}; column-gap: 14px; align-items: center; {style}"
     return f'<div style="{style}; margin-top: 4px; justify-content: start">{inner}</div>' if cells else ""
 
@@ -93,7 +95,7 @@ def _curve(name: str, curve: Curve, *, final: bool) -> str:
     row = "display: flex; justify-content: space-between; gap: 8px; white-space: nowrap"
     return (
         f'<div style="width: {_WIDTH}px; {_CARD}">'
-        f'<div style="{row}"><span style="overflow: hidden; text-overflow: ellipsis">{escape(name[:100])}</span>'
+        f'<div style="{row}"><span style="{_WRAPPED}">{escape(render.short(name))}</span>'
         f"<b>{curve.last:.4g}</b></div>{start}{drawing}</svg>"
         f'<div style="{row}; font-size: 11px">{warning or _muted(extent)}{step}</div></div>'
     )
@@ -101,30 +103,40 @@ def _curve(name: str, curve: Curve, *, final: bool) -> str:
 
 def _row(row: render.Row) -> list[str]:
     who, state = _muted(f"{row.rank} \N{MIDDLE DOT} {row.device}"), _dot(row.state) + escape(row.state)
-    return [who, state, *map(_muted, (row.speed, row.memory, row.gpu)), _muted(row.line, _CODE)]
+    return [
+        who,
+        state,
+        *map(_muted, (row.speed, row.memory, row.gpu)),
+        _muted(row.line, f"{_CODE}; display: block; text-overflow: ellipsis"),
+    ]
 
 
 def _notice(text: str, colour: str) -> str:
-    style = f"margin-top: 6px; padding: 3px 8px; border-left: 3px solid {colour}; background: {colour}22"
+    style = f"margin-top: 6px; padding: 3px 8px; border-left: 3px solid {colour}; background: {colour}22; {_WRAPPED}"
     return f'<div style="{style}">{escape(text)}</div>' if text else ""
 
 
 def html(state: RunState, latest: Sequence[str] = ()) -> str:
     """`latest` are the last lines printed, once there are too many for the cell."""
     status = render.status(state)
-    curves = list(state.metrics._curves().items())[: render.MOST_CURVES]
+    curves, not_finite = render.curves(state), render.not_finite(state)
     cards = "".join(_curve(name, curve, final=state.status != "running") for name, curve in curves)
+    dot = _dot("stopped" if not_finite and status == "finished" else status)
     parts = [
-        f"<div>{_dot(status)}<b>{escape(state.title)}</b> {status} ",
+        f"<div>{dot}<b>{escape(state.title)}</b> {status} ",
         _muted(f"\N{MIDDLE DOT} {state.where} \N{MIDDLE DOT} {render.duration(state.elapsed)}") + "</div>",
-        _grid("auto minmax(80px, 300px) auto", [cell for bar in render.bars(state) for cell in _bar(bar, status)]),
+        _grid(
+            "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
+            [cell for bar in render.bars(state) for cell in _bar(bar, status)],
+        ),
         f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' * bool(cards),
         _muted(render.more_curves(state)),
         _grid(
-            "repeat(6, auto)",
+            "repeat(5, minmax(0, max-content)) minmax(0, 1fr)",
             [cell for row in render.rows(state) for cell in _row(row)],
             "font-size: 12px; white-space: nowrap",
         ),
+        _notice(not_finite, _AMBER),
         _notice(state.hang or "", _AMBER),
         _notice(render.outcome(state), _COLOURS.get(status, _BLUE)),
         f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' * bool(latest),

@@ -54,11 +54,33 @@ def outcome(state: RunState) -> str:
     then = (
         "raises the error, with its traceback" if state.status == "failed" else "brings the results into the notebook"
     )
-    return f"{state.outcome[:300].rstrip('.')}. " * bool(state.outcome) + f"run.wait() {then}."
+    said = [f"{state.outcome[:300].rstrip('.')}."] if state.outcome else []
+    return " ".join(said if state.is_collected else [*said, f"run.wait() {then}."])
 
 
 def broken(curve: Curve) -> str:
     return "" if curve.first_broken is None else f"{curve.first_broken[1]} at step {curve.first_broken[0]}"
+
+
+def curves(state: RunState) -> list[tuple[str, Curve]]:
+    """Those that there is room for, in the order of logging. One that was not finite is always among them."""
+    found = list(state.metrics._curves().items())
+    shown = dict(sorted(found, key=lambda each: each[1].first_broken is None)[:MOST_CURVES])
+    return [each for each in found if each[0] in shown]
+
+
+def not_finite(state: RunState) -> str:
+    found = [(name, curve) for name, curve in state.metrics._curves().items() if curve.first_broken is not None]
+    if not found:
+        return ""
+    name, curve = min(found, key=lambda each: each[1].first_broken or (0, 0.0))
+    others = f" {len(found) - 1} more of the metrics were not finite." if found[1:] else ""
+    return f"{short(name)} was {broken(curve)}.{others}"
+
+
+def short(name: str) -> str:
+    """Names most often differ at their ends."""
+    return name if len(name) <= 100 else f"{name[:45]}\N{HORIZONTAL ELLIPSIS}{name[-54:]}"
 
 
 def more_curves(state: RunState) -> str:
@@ -81,7 +103,9 @@ def rows(state: RunState) -> list[Row]:
 
 def _row(rank: int, view: RankView, state: RunState) -> Row:
     doing, line, memory, gpu = view.state, "", "", ""
-    if view.state == "running" and time.monotonic() > view.moved + _WAITING_AFTER:
+    if view.is_running and any(each.is_at_a_prompt for each in state.ranks):
+        doing = "at a prompt" if view.is_at_a_prompt else "may wait for the prompt"
+    elif view.state == "running" and time.monotonic() > view.moved + _WAITING_AFTER:
         collective, place = view.collective(state.ranks), places.users(view.stack)
         doing = f"waits in {collective}" if collective else "busy"
         line = "" if place is None else places.source(place)[:70]
@@ -105,8 +129,7 @@ def bar_text(bar: Bar) -> str:
 
 
 def _curve_texts(state: RunState) -> list[str]:
-    curves = list(state.metrics._curves().items())[:MOST_CURVES]
-    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves]
+    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves(state)]
     return [*texts, more_curves(state)] if more_curves(state) else texts
 
 

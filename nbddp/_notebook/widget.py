@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-import time
+import threading
 from typing import Any
 
 import ipywidgets
 
 from nbddp._launch.run import RunState
-
-_DOUBLE_CLICK = 1.0  # seconds; a second click this soon is no wish to kill
+from nbddp._notebook import shell
 
 
 class Panel:
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._first_click = 0.0
         self._page = ipywidgets.HTML()
         # A button does not fire while a cell runs, so only a background run can have one.
         self._buttons = [ipywidgets.Button(description="Stop", icon="stop")] if state.in_background else []
         for button in self._buttons:
-            button.tooltip = "Stop between two iterations"
             button.on_click(self._stop)
+        self._events = {"pre_run_cell": self._disable, "post_run_cell": self._enable} if self._buttons else {}
+        for event, callback in self._events.items():
+            shell.current().events.register(event, callback)
+        self._disable() if threading.current_thread() is threading.main_thread() else self._enable()
         self._box = ipywidgets.VBox([self._page, *self._buttons])
+
+    def _disable(self, *_: object) -> None:
+        for button in self._buttons:
+            button.disabled, button.tooltip = True, "A cell is running. Interrupt it, or call run.stop()."
+
+    def _enable(self, *_: object) -> None:
+        for button in self._buttons:
+            button.disabled, button.tooltip = False, "Stop between two iterations"
 
     def _stop(self, button: Any) -> None:
         if self._state.control is not None:
-            self._first_click = self._first_click or time.monotonic()
-            self._state.control.ask_to_stop(kill=time.monotonic() > self._first_click + _DOUBLE_CLICK)
+            self._state.control.press_stop()
             button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
 
     def bundle(self) -> dict[str, Any]:
@@ -40,6 +48,8 @@ class Panel:
 
     def close(self) -> None:
         """ipywidgets keeps every widget, and its layout and style, until it is closed."""
+        for event, callback in self._events.items():
+            shell.current().events.unregister(event, callback)
         for widget in (self._box, self._page, *self._buttons):
             for part in (widget, widget.layout, getattr(widget, "style", None)):
                 if part is not None:

@@ -27,7 +27,7 @@ _READ_SIZE = 1 << 16
 Received = tuple[Any, list[int]]
 
 
-def _frame(message: object, fd_count: int = 0) -> bytes:
+def frame_of(message: object, fd_count: int = 0) -> bytes:
     body = message if isinstance(message, bytes) else pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return _HEADER.pack(len(body), fd_count) + body
 
@@ -64,7 +64,25 @@ class Channel:
         It goes `after` these others in one write, which wakes the peer once.
         macOS kills a socket among `fds` if this message is its last holder. Keep it open until it has arrived.
         """
-        frame = b"".join([*map(_frame, after), _frame(message, len(fds))])
+        self.write(b"".join([*map(frame_of, after), frame_of(message, len(fds))]), fds)
+
+    def write_some(self, frame: bytes, fds: Sequence[int]) -> int:
+        """As much as fits now. The descriptors go with the first byte."""
+        extras = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack(f"{len(fds)}i", *fds))] if fds else []
+        try:
+            return self._sock.sendmsg([frame], extras, socket.MSG_DONTWAIT)
+        except (BrokenPipeError, ConnectionResetError):
+            return len(frame)
+        except OSError as error:
+            if error.errno not in (errno.EAGAIN, errno.EMSGSIZE):
+                raise
+            return 0
+
+    def stop_writing(self) -> None:
+        """This also frees a thread that waits in `write`."""
+        self._sock.shutdown(socket.SHUT_WR)
+
+    def write(self, frame: bytes, fds: Sequence[int]) -> None:
         with self._sending, contextlib.suppress(BrokenPipeError, ConnectionResetError):
             sent = self._send_fds(frame, fds) if fds else 0
             if sent < len(frame):

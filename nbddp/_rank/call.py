@@ -126,6 +126,7 @@ class CallJob:
                 ]
             if self._found.forgotten:
                 result.notes.append(f"run.all_weights has only the last {models.MOST_KEPT} models that were trained.")
+            result.refers_to = outbox.referred_to
             self._link.send(result, outbox.segment)
 
     def _has_new_weights(self, model: nn.Module) -> bool:

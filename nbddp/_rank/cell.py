@@ -110,6 +110,7 @@ class Cells:
         self._mirror.round, self._reached, self._in_reach = message.round, [], []
         self._rank.job += 1
         rich_output.showing = message.shows
+        self._rank.journal.next_step.update(message.next_steps)
         if message.surroundings is not None:
             old, self._surroundings = self._surroundings, message.surroundings
             setup.follow(old, self._surroundings, self._fixed_env)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bdb
 import contextlib
 import re
 import time
@@ -39,7 +40,7 @@ def report(error: BaseException, mirror: Mirror, link: Link, *, fatal: bool) -> 
 
 def mention(error: BaseException, link: Link) -> None:
     """For an exception on the way out of a stop, as from a `finally` block. It must not cost the stop's results."""
-    if isinstance(error, Exception) and not lost_peer(error):
+    if isinstance(error, Exception) and not isinstance(error, bdb.BdbQuit) and not lost_peer(error):
         text = f"While stopping: {type(error).__name__}: {text_of(error)}\n"
         link.post(messages.Alert(text, text))
 

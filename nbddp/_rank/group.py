@@ -92,21 +92,18 @@ class World:
 
     def inspect(self) -> messages.Inspection:
         """Any thread may ask."""
-        return messages.Inspection(
-            self._pending(), {} if backends.needs_own_device(self.backend) else dict(self._sends)
-        )
-
-    def _pending(self) -> dict[str, str] | None:
-        """The oldest collective in each group that has not ended, if the flight recorder tells."""
-        entries = backends.flight_record(self.backend)
-        with contextlib.suppress(TypeError, LookupError):  # another form of it
-            pending = {
-                self._key(entry["process_group"][0]): entry["profiling_name"].partition(":")[2].strip("_")
+        pending, sizes = None, {}
+        with contextlib.suppress(TypeError, LookupError):  # another form of the record
+            entries = backends.flight_record(self.backend)
+            oldest = {
+                self._key(entry["process_group"][0]): entry
                 for entry in reversed(entries)
                 if not entry.get("retired") and entry.get("state") != "completed"
             }
-            return pending if entries else None
-        return None
+            names = {group: entry["profiling_name"].partition(":")[2].strip("_") for group, entry in oldest.items()}
+            pending = names if entries else None
+            sizes = {group: str(entry.get("input_sizes")) for group, entry in oldest.items()}
+        return messages.Inspection(pending, {} if backends.needs_own_device(self.backend) else dict(self._sends), sizes)
 
     def be_patient(self, patient: bool) -> None:
         """For a job that may stop at a prompt. A collective's timeout cannot be changed once it waits."""

@@ -41,7 +41,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
             stream = open(fd, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
             setattr(sys, name, stream)
             setattr(sys, f"__{name}__", stream)
-        faulthandler.enable(all_threads=False)
+        faulthandler.enable(stacks_fd)  # all threads, since one of a library's may be the one that aborts
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
         _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd).serve()
@@ -72,6 +72,8 @@ class _Rank:
         while True:
             message, fds = self._inbox.get()
             if isinstance(message, messages.Exit):
+                with contextlib.suppress(AttributeError):
+                    threading._shutdown()  # type: ignore[attr-defined]
                 _run_exit_handlers()
                 # A launch need not wait for this process to be gone. `%ddp stop` promises that it is.
                 return self._link.flush() if self._job is None else self._link.send(messages.Leaving())
@@ -110,6 +112,8 @@ class _Rank:
             match received[0]:
                 case messages.Salvage():
                     threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+                case messages.Abandon():
+                    threading.Thread(target=self._abandon, name="nbddp-exit", daemon=True).start()
                 case messages.Hold():
                     self._link.send(loop.stopper.hold())
                 case messages.StopAt(count):
@@ -138,6 +142,14 @@ class _Rank:
         starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
         return messages.Pulse(loop.iterations, loop.draws, collectives, usage.now(), *_where_the_job_is(), starting)
 
+    def _abandon(self) -> None:
+        try:
+            _flush_files()  # first, since a handler may wait for a rank that is gone
+            _run_exit_handlers()
+            self._link.send(messages.Leaving())
+        finally:
+            os._exit(0)
+
     def _salvage(self) -> None:
         if self._world is None:
             self._link.send(messages.Salvaged("the job had not started"))
@@ -161,10 +173,12 @@ def _where_the_job_is() -> tuple[list[messages.Place], str | None]:
 
 def _run_exit_handlers() -> None:
     """What Python does at exit, which is where writers and loggers flush their files."""
-    with contextlib.suppress(AttributeError):
-        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     logging.shutdown()
+    _flush_files()
+
+
+def _flush_files() -> None:
     for obj in gc.get_objects():
         if issubclass(type(obj), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(ValueError, OSError):  # closed already

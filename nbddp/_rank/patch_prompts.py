@@ -14,6 +14,7 @@ from nbddp._protocol import messages
 from nbddp._rank import failure, imports
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
+from nbddp._transfer import code
 
 
 def install(link: Link, loop: Loop) -> None:
@@ -25,7 +26,7 @@ def install(link: Link, loop: Loop) -> None:
             raise
 
     def set_trace(*_: Any, header: str | None = None, **__: Any) -> None:
-        debugger = Debugger(link)
+        debugger = _InAJob(link, loop)
         if header is not None:
             debugger.message(header)
         debugger.set_trace(sys._getframe(1))
@@ -68,9 +69,40 @@ class Debugger(pdb.Pdb):
     def stop_here(self, frame: types.FrameType) -> bool:
         return super().stop_here(frame) and not failure.is_ours(frame)
 
+    def get_stack(self, *args: Any) -> tuple[list[tuple[types.FrameType, int]], int]:
+        """Without nbddp's frames, and those that started the rank."""
+        stack, current = super().get_stack(*args)
+        first = next((at for at, (frame, _) in enumerate(stack) if not code.is_library_file(_file_of(frame))), 0)
+        shown = [
+            at for at in range(min(first, current), len(stack)) if at == current or not failure.is_ours(stack[at][0])
+        ]
+        return [stack[at] for at in shown], shown.index(current) if shown else 0
+
     def post_mortem(self, error: BaseException) -> None:
         chain = None
         for frame, line in reversed(failure.user_frames(error)):
             chain = types.TracebackType(chain, frame, frame.f_lasti, line)
         self.reset()
         self.interaction(None, chain)
+
+
+def _file_of(frame: types.FrameType) -> str:
+    name = frame.f_code.co_filename
+    return code.PACKAGE if name.startswith(("<string>", "<frozen")) else name
+
+
+class _InAJob(Debugger):
+    def __init__(self, link: Link, loop: Loop) -> None:
+        super().__init__(link)
+        self._loop = loop
+
+    def do_quit(self, arg: str) -> bool | None:
+        """q(uit): stop the job on all ranks, as an interrupt does."""
+        self._link.ask(messages.Quit())
+        if self._loop.stopper.has_optimizer or self._loop.draws:
+            return self.do_continue("")  # on to the next place between two iterations
+        self._loop.interrupter.struck = True
+        self.set_quit()
+        return True
+
+    do_q = do_exit = do_quit

@@ -25,7 +25,7 @@ def install(link: Link, *, shows: bool) -> None:
     global _link, showing
     _link, showing = link, shows
     vars(builtins).update(get_ipython=_shell, display=_display)
-    imports.after_import("IPython.core.display_functions", _need_the_shell)
+    imports.after_import("IPython.core.display", _need_the_shell)
     imports.after_import("matplotlib", _draw_for_the_notebook)
 
 
@@ -63,8 +63,9 @@ def _display(*args: Any, **kwargs: Any) -> Any:
     return display(*args, **kwargs)
 
 
-def _need_the_shell(functions: types.ModuleType) -> None:
+def _need_the_shell(display: types.ModuleType) -> None:
     """A patch to IPython: with no shell these print a repr, and a shell costs too much to make unasked."""
+    functions = sys.modules.get("IPython.core.display_functions", display)  # their home from IPython 8 on
     for name in _DISPLAY_FUNCTIONS:
         original = getattr(functions, name)
 
@@ -73,7 +74,7 @@ def _need_the_shell(functions: types.ModuleType) -> None:
             _shell()
             return _original(*args, **kwargs)
 
-        for holder in (functions, *map(sys.modules.get, ("IPython.display", "IPython.core.display"))):
+        for holder in (functions, display, sys.modules.get("IPython.display")):
             if holder is not None and vars(holder).get(name) is original:
                 setattr(holder, name, with_shell)
 

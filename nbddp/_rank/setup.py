@@ -99,9 +99,10 @@ def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collec
             os.environ.pop(name, None)
         elif new.env[name] != old.env.get(name):
             os.environ[name] = new.env[name]
+    stays = (new.cwd, new.cwd_inode) == (old.cwd, old.cwd_inode) and os.stat(os.curdir).st_nlink > 0
     changed = dataclasses.replace(
         new,
-        cwd=new.cwd if new.cwd != old.cwd else os.getcwd(),
+        cwd=os.curdir if stays else new.cwd,
         path=[*new.path, *(entry for entry in sys.path if entry not in old.path and entry not in new.path)],
         torch_settings={
             key: value for key, value in new.torch_settings.items() if value != old.torch_settings.get(key)

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import os
 import pickle
+import re
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +19,6 @@ from nbddp._storage import files
 
 FORMAT = 1
 OWN_KEY = "_nbddp"  # in a checkpoint, beside the user's keys
-NAMES = ("last.pt", "best.pt", "before-resume.pt")
 
 
 class Standing(NamedTuple):
@@ -33,18 +36,25 @@ def check_format(version: Any, path: Path) -> None:
         )
 
 
+@functools.lru_cache(8)
+def _verify(path: str, *_: int) -> None:
+    """The other arguments tell versions of the file apart, so that each is read once."""
+    with zipfile.ZipFile(path) as archive:
+        if (broken := archive.testzip()) is not None:
+            raise zipfile.BadZipFile(f"the checksum of {broken} is wrong")
+
+
 def load(path: Path | str, name: Path | None = None, *, thoroughly: bool = False) -> dict[str, Any]:
     """Tensors are mapped and not read, unless the check is to be thorough. `name` is for messages."""
     name = name or Path(path)
     try:
         if thoroughly:
-            with zipfile.ZipFile(path) as archive:
-                if (broken := archive.testzip()) is not None:
-                    raise zipfile.BadZipFile(f"the checksum of {broken} is wrong")
+            status = os.stat(path)
+            _verify(os.fspath(path), status.st_ino, status.st_size, status.st_ctime_ns)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (FileNotFoundError, PermissionError):
         raise
-    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
+    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError) as error:
         other = name.with_name("best.pt" if name.name == "last.pt" else "last.pt")
         way_out = f"go on from resume={str(other)!r} in another run_dir" if other.exists() else "start a new run"
         raise ValueError(
@@ -65,7 +75,20 @@ def facts(path: Path) -> dict[str, Any] | None:
 class Shelf:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.last, self.best, self.before_resume = (folder / name for name in NAMES)
+        self.last, self.best = folder / "last.pt", folder / "best.pt"
+
+    def files(self) -> list[Path]:
+        kept = (
+            each for each in self.folder.glob("before-resume*.pt") if re.fullmatch(r"before-resume(-\d+)?", each.stem)
+        )
+        return [self.last, self.best, *kept]
+
+    def keep_aside(self) -> Path:
+        """A copy of `last` that replaces no earlier one."""
+        names = ("before-resume.pt" if number == 1 else f"before-resume-{number}.pt" for number in itertools.count(1))
+        kept = next(self.folder / name for name in names if not (self.folder / name).exists())
+        files.copy(self.last, kept)
+        return kept
 
     def standing(self) -> Standing:
         last, best = facts(self.last), facts(self.best)
@@ -76,27 +99,40 @@ class Shelf:
         with files.atomically(self.last) as file:
             write(file)
         if is_best:
-            files.link(self.last, self.best)
+            files.copy(self.last, self.best)
 
     def fetch(self, which: str) -> dict[str, Any] | None:
         path = self.folder / f"{which}.pt"
-        return load(path) if path.exists() else None
+        return load(path, thoroughly=True) if path.exists() else None
 
     def check(self) -> None:
-        """Before a resume. It also finishes a save that was killed between its two files."""
-        last = load(self.last, thoroughly=True)[OWN_KEY] if self.last.exists() else None
-        if last is not None and last["is_best"]:
-            if not (self.best.exists() and self.best.samefile(self.last)):
-                files.link(self.last, self.best)
-        else:
-            facts(self.best)
+        """Before a resume. Raises if one must not begin."""
+        if self.best.exists() and not self.last.exists():
+            raise FileNotFoundError(
+                f"{self.folder} has best.pt but no last.pt, so a resume would start from nothing. To go on from the "
+                "best, copy best.pt to last.pt. To start over, use overwrite=True or another folder."
+            )
+        if self.last.exists() and not load(self.last, thoroughly=True)[OWN_KEY]["is_best"]:
+            self.fetch("best")
+
+    def mend(self) -> None:
+        """After `check`. Finishes a save that was killed between its two files, and parts files that are one."""
+        if (last := facts(self.last)) is not None and last["is_best"]:
+            best = None
+            with contextlib.suppress(ValueError):  # it is damaged, and here is a good copy
+                best = (self.fetch("best") or {}).get(OWN_KEY)
+            sign = 1 if last["mode"] == "min" else -1
+            if best is None or sign * last["score"] < sign * best["score"]:
+                files.copy(self.last, self.best)
+        for path in (self.best, self.last):
+            if path.exists() and path.stat().st_nlink > 1:  # earlier releases made hard links
+                files.copy(path, path)
 
     def take_over(self, source: Path) -> None:
         """Begin with another run's checkpoint, and with the best one up to there."""
         own, best = load(source)[OWN_KEY], source.with_name("best.pt")
         self.folder.mkdir(exist_ok=True)
+        files.copy(source, self.last)
         with contextlib.suppress(ValueError):  # a damaged best.pt may be the very reason for this
-            if (of_best := facts(best)) is not None and of_best["save"] <= own["save"]:
-                files.link(best, self.best)
-        files.link(source, self.last)
-        self.check()
+            if best.exists() and load(best, thoroughly=True)[OWN_KEY]["save"] <= own["save"]:
+                files.copy(best, self.best)

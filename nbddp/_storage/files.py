@@ -15,10 +15,13 @@ UNFINISHED = ".nbddp-unfinished-"
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
+def atomically(path: Path) -> Iterator[BinaryIO]:
     temporary = path.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
     try:
-        yield temporary
+        with open(temporary, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -29,19 +32,7 @@ def _replacing(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def atomically(path: Path) -> Iterator[BinaryIO]:
-    with _replacing(path) as temporary, open(temporary, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def link(source: Path, target: Path) -> None:
-    """Files are only ever replaced, never changed, so a second name is as good as a copy."""
-    try:
-        with _replacing(target) as temporary:
-            os.link(source, temporary)
-    except OSError:  # another disk, or one without links
-        with open(source, "rb") as original, atomically(target) as copy:
-            shutil.copyfileobj(original, copy, 1 << 24)
+def copy(source: Path, target: Path) -> None:
+    """Not a hard link: whoever then copied a file over one name would change the other."""
+    with open(source, "rb") as original, atomically(target) as file:
+        shutil.copyfileobj(original, file, 1 << 24)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import json
 import os
 import re
-import threading
+import struct
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -18,10 +20,24 @@ PARENT = "nbddp-runs"
 _INFO, _LOCK = "run.json", ".nbddp-lock"
 _CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, files.UNFINISHED)
 
-# A POSIX lock ends with its process and no child inherits it, but it does not hold against its own process.
-_held: set[Path] = set()
-_holding = threading.Lock()
-os.register_at_fork(after_in_child=_held.clear)
+_locked: set[RunFolder] = set()
+
+
+def _lock(fd: int) -> None:
+    """The lock belongs to this descriptor. `lockf`'s ends when the process closes any, as in copying the folder."""
+    if sys.platform == "linux":
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
+    else:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _let_go_in_child() -> None:
+    """A loader's worker must not keep a folder locked after its run."""
+    for folder in list(_locked):
+        folder.close()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
 
 
 class RunFolder:
@@ -86,48 +102,52 @@ class RunFolder:
         """Take the folder for one run, and sweep up what a killed one left half written."""
         self.info()
         self.path.mkdir(parents=True, exist_ok=True)
-        with _holding:
-            if self.path in _held or not self._try_lock():
-                raise RuntimeError(f"Another run is using {self.path}. Stop that one, or choose another run_dir.")
-            _held.add(self.path)
+        if not self._try_lock():
+            raise self.busy()
         for path in self.shelf.folder.glob(f"{files.UNFINISHED}*"):
             path.unlink(missing_ok=True)
+
+    def busy(self) -> RuntimeError:
+        return RuntimeError(f"Another run is using {self.path}. Stop that one, or choose another run_dir.")
+
+    def is_gone(self) -> bool:
+        """Whether the folder that was acquired has been deleted or moved since."""
+        try:
+            return self._lock is not None and not os.path.samestat(os.fstat(self._lock), os.stat(self.path / _LOCK))
+        except (FileNotFoundError, NotADirectoryError):
+            return True
 
     def _try_lock(self) -> bool:
         fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.lockf(fd, os.F_TLOCK, 0)
+            _lock(fd)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
                 os.close(fd)
                 return False
         self._lock = fd
+        _locked.add(self)
         return True
 
     def is_in_use(self) -> bool:
-        with _holding:
-            if self.path in _held:
-                return True
-            try:
-                with open(self.path / _LOCK, "rb") as file:
-                    os.lockf(file.fileno(), os.F_TEST, 0)
-            except OSError as error:
-                return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(self.path / _LOCK, os.R_OK)
-            return False
+        try:
+            with open(self.path / _LOCK, "rb") as file:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(self.path / _LOCK, os.R_OK)
+        return False
 
     def close(self) -> None:
         while self._appending:
             os.close(self._appending.popitem()[1])
         if self._lock is not None:
-            with _holding:
-                os.close(self._lock)
-                self._lock = None
-                _held.discard(self.path)
+            fd, self._lock = self._lock, None
+            _locked.discard(self)
+            os.close(fd)
 
     def clear(self) -> None:
         """Remove the files that nbddp wrote, and no others."""
-        own = (self.shelf.folder / name for name in checkpoints.NAMES)
-        for path in (*own, *map(self.log, self.logged_ranks()), self.metrics, self.errors):
+        for path in (*self.shelf.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
 
     def append(self, path: Path, text: str) -> None:

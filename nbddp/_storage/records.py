@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import math
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+_NOT_FINITE = ("nan", "inf", "-inf")
 _quoted = functools.lru_cache(1000)(json.dumps)
 
 
@@ -21,9 +23,9 @@ def values(rank: int, records: Iterable[tuple[str, int, float, float]]) -> str:
     )
 
 
-def start(ranks: Iterable[int]) -> str:
-    """What these ranks log from here on replaces what they logged at the same steps before."""
-    return json.dumps({"event": "start", "ranks": list(ranks)}) + "\n"
+def start(ranks: Iterable[int], size: int) -> str:
+    """What these ranks log from now on replaces what they, and those beyond `size`, logged at the same steps."""
+    return json.dumps({"event": "start", "ranks": list(ranks), "size": size}) + "\n"
 
 
 def rewind(times: dict[int, float]) -> str:
@@ -35,7 +37,20 @@ def read(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
         with open(path, encoding="utf-8", errors="replace") as file:
             for line in file:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue  # the writer was killed in the middle of it
+                with contextlib.suppress(ValueError, RecursionError):  # the writer was killed in the middle of it
+                    if _is_ours(record := json.loads(line)):
+                        yield record
+
+
+def _is_ours(line: Any) -> bool:
+    """As opposed to a line that another program has added."""
+    match line:
+        case {"event": "start", "ranks": list(ranks)}:
+            return all(type(rank) is int for rank in ranks) and type(line.get("size", 0)) is int
+        case {"event": "rewind", "ranks": list(ranks), "times": list(times)}:
+            return len(ranks) == len(times) and all(type(each) in (int, float) for each in (*ranks, *times))
+        case {"event": _}:
+            return False
+        case {"name": str(), "step": int(step), "rank": int(rank), "value": value, "time": int() | float()}:
+            return abs(step) < 2**63 and 0 <= rank < 2**31 and (type(value) in (int, float) or value in _NOT_FINITE)
+    return False

@@ -71,8 +71,9 @@ class OwnShelf:
     def fetch(self, which: str) -> dict[str, Any] | None:
         if self.folder is None or self.folder.info() is None:
             return None
-        if ranks.is_main():
+        if ranks.is_main() and which == "last":
             self.folder.shelf.check()
+            self.folder.shelf.mend()
         content = self.folder.shelf.fetch(which)
         if content is not None and ranks.is_main():
             self.note(f"Restoring {which}.pt of {os.path.relpath(self.folder.path)}.")
@@ -92,11 +93,15 @@ class OwnShelf:
         if self._is_named and self.folder is not None and self.folder.metrics.exists():
             own = [rank for rank in times if rank % ranks.world_size() == ranks.rank()] or [ranks.rank()]
             self._started = True
-            self._append(records.start(own) + records.rewind({rank: times.get(rank, 0.0) for rank in own}))
+            self._append(
+                records.start(own, ranks.world_size()) + records.rewind({rank: times.get(rank, 0.0) for rank in own})
+            )
 
     def _append(self, text: str) -> None:
         with contextlib.closing(RunFolder(self._open().path)) as folder:
-            folder.append(folder.metrics, text if self._started else records.start([ranks.rank()]) + text)
+            folder.append(
+                folder.metrics, text if self._started else records.start([ranks.rank()], ranks.world_size()) + text
+            )
         self._started = True
 
     def note(self, text: str) -> None:

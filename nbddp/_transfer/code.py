@@ -197,12 +197,6 @@ def _finish_function(function: types.FunctionType, state: tuple[Any, ...]) -> No
         remember_source(function.__code__.co_filename, source)
 
 
-def source_in_memory(filename: str) -> list[str] | None:
-    """The text of a cell, which is in no file."""
-    entry: Any = linecache.cache.get(filename)
-    return entry[2] if entry is not None and len(entry) == 4 and entry[1] is None else None
-
-
 def remember_source(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
 

@@ -40,6 +40,7 @@ class Outbox:
         self.segment = Segment()
         self._mirror = mirror
         self._as_sent = as_sent or {}
+        self.referred_to: list[Span] = []  # of those
         self._written: dict[Memory, Span] = {}
         self._done = self._total = 0
         self.imports: dict[str, None] = {}  # as in `Pickler`
@@ -117,6 +118,7 @@ class Outbox:
 
     def _locate(self, memory: Memory) -> tuple[str, Span]:
         if memory in self._as_sent:
+            self.referred_to.append(self._as_sent[memory])
             return "memory_as_sent", self._as_sent[memory]
         return "memory_here", self._write(memory)
 

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from nbddp._compat import internals
+from nbddp._compat import cells, internals
 from nbddp._devices import accelerator
 from nbddp._transfer import code, memory, optimizers, reducers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
@@ -120,7 +120,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             identity = {key: function.__globals__.get(key) for key in ("__name__", "__package__", "__file__")}
             scope = self._scopes.setdefault(id(function.__globals__), identity)
             bindings = code.globals_read(function)
-        source = code.source_in_memory(function.__code__.co_filename)
+        source = cells.source(function.__code__.co_filename)
         return code.reduce_function(function, scope, bindings, source)
 
     def _class(self, cls: type) -> Any:

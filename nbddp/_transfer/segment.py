@@ -106,6 +106,13 @@ class Segment:
         """Note that a tensor lives in a mapping of this span."""
         self._in_use.append(span)
 
+    def keep_only(self, spans: Iterable[Span]) -> None:
+        """Free all other pages now. No other process may need them."""
+        for offset, length in spans:
+            self.keep((offset - offset % mmap.PAGESIZE, length + offset % mmap.PAGESIZE))
+        self.keep((0, 0))
+        self.trim()
+
     def trim(self) -> None:
         """Free the pages in which no tensor of this process lives. No other process may need them."""
         size = os.fstat(self.fd).st_size
@@ -116,7 +123,7 @@ class Segment:
             for offset, length in [*sorted(self._in_use), (size, 0)]:
                 if offset > free_from:
                     shared.madvise(mmap.MADV_REMOVE, free_from, offset - free_from)
-                free_from = _round_up(offset + length, mmap.PAGESIZE)
+                free_from = max(free_from, _round_up(offset + length, mmap.PAGESIZE))
 
     def close(self) -> None:
         self._closer()

@@ -23,6 +23,7 @@ class Surroundings:
     """The state of the kernel's process that code depends on."""
 
     cwd: str
+    cwd_inode: int  # another one means that the folder was deleted and made again
     path: list[str]
     argv: list[str]
     env: dict[str, str]
@@ -77,6 +78,7 @@ class RunCell:
     surroundings: Surroundings | None  # if they changed
     seed: int | None
     shows: bool  # whether this rank's rich output is wanted
+    next_steps: dict[str, int]  # for `log`, where new ranks go on in a folder that has metrics
 
 
 @dataclass
@@ -177,3 +179,8 @@ class Salvage:
 @dataclass
 class Exit:
     """Run the exit handlers and end."""
+
+
+@dataclass
+class Abandon:
+    """As `Exit`, and without waiting for a job that still runs."""

@@ -63,6 +63,11 @@ class Prompt:
     password: bool = False
 
 
+@dataclass
+class Quit:
+    """The user has quit the debugger in a running job. Stop that as an interrupt does, and answer."""
+
+
 class Place(NamedTuple):
     file: str
     line: int
@@ -105,6 +110,7 @@ class LastStep:
 class Inspection:
     pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
     sends: dict[str, int]  # by process group, how many of its counted collectives were only sends or receives
+    sizes: dict[str, str] = field(default_factory=dict)  # of the tensors in each pending collective
 
 
 @dataclass

@@ -28,6 +28,7 @@ class Returned:
     imported: list[str] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)  # the sent parameters that this rank's optimizers hold
     gpu_peak: int = 0  # bytes
+    refers_to: list[Span] = field(default_factory=list)  # in the segment that the kernel sent
 
 
 @dataclass(frozen=True)
