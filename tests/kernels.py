@@ -3,8 +3,11 @@
 import ast
 import contextlib
 import os
+import pathlib
 import queue
 import re
+import shutil
+import tempfile
 import textwrap
 import time
 from dataclasses import dataclass, field
@@ -155,8 +158,8 @@ class Kernel:
     def __init__(self, folder, env=None, ray=None):
         self.ray = ray
         env = {**(ray.env if ray else {}), **(env or {})}
-        self.temp = folder / "temp"
-        self.temp.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.temp = pathlib.Path(tempfile.mkdtemp(prefix="kernel"))  # short, since sockets' paths must be
         env = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython"), **env}
         env.pop("PYTHONDONTWRITEBYTECODE", None)
         self.manager = KernelManager(connection_file=str(folder / "connection.json"), ip="127.0.0.1")
@@ -271,3 +274,4 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel(now=True)
         wait_until(lambda: not any(map(is_running, left)), 5)
+        shutil.rmtree(self.temp, ignore_errors=True)

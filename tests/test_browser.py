@@ -124,7 +124,7 @@ def test_a_launch_and_a_cell_are_live_and_survive_a_reload(lab):
         "    nbddp.log({'<script>document.title=1</script> $a$': step if step != 5 else float('nan')})\nmodel",
     )
     lab.command("notebook:run-all-cells")
-    live, curves = lab.output(1).locator(".jupyter-widgets.widget-vbox").first, set()
+    live, curves = lab.output(1).locator(".nbddp").first, set()
     for count in (1, 5):
         expect(live).to_contain_text(re.compile(f"epochs[{count}-7]/8"))
         curves.add(live.locator("polyline").first.get_attribute("points"))
@@ -155,6 +155,68 @@ def test_a_launch_and_a_cell_are_live_and_survive_a_reload(lab):
     lab.screenshot(1, "untrusted")
 
 
+def reload(lab):
+    """After a save, and without waiting for the kernel."""
+    lab.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    lab.page.goto(f"{lab.url}lab/tree/a.ipynb?reset")
+    lab.page.locator(".jp-Notebook .jp-CodeCell").first.wait_for()
+
+
+@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
+def test_a_reload_in_mid_run(lab, background):
+    from playwright.sync_api import expect
+
+    lab.open(
+        "def job():\n    train(1)\n    while not os.path.exists('gate'): time.sleep(0.1)\n"
+        "    nbddp.log(after_the_reload=1)\n    while not os.path.exists('end'): time.sleep(0.1)\n\n"
+        f"run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', background={background})"
+    )
+    lab.command("notebook:run-all-cells")
+    expect(lab.output(1)).to_contain_text("1/1")
+    reload(lab)
+    autosaved = (lab.folder / "a.ipynb").read_text()
+    expect(lab.output(1)).to_contain_text("running")
+    (lab.folder / "gate").touch()
+    expect(lab.output(1)).to_contain_text("after_the_reload")
+    lab.screenshot(1, f"after-reload-{background}")
+    (lab.folder / "end").touch()
+    for _ in range(2):
+        expect(lab.output(1)).to_contain_text(re.compile("job finished.*after_the_reload"))
+        expect(lab.output(1).get_by_role("button")).to_have_count(0)
+        reload(lab)
+
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    (lab.folder / "a.ipynb").write_text(autosaved)
+    lab.load()
+    expect(lab.output(1)).to_contain_text(re.compile("job running.*1/1"))
+    expect(lab.output(1)).not_to_contain_text("widget")
+    expect(lab.output(1).get_by_role("button")).to_have_count(0)
+
+
+def test_a_widget_on_request_and_a_narrow_window(lab):
+    from playwright.sync_api import expect
+
+    lab.open(
+        "def job():\n    train(1)\n"
+        "    nbddp.log({f'validation/per_class/accuracy/{at}': at for at in range(13)}, late=float('nan'))\n"
+        "    while nbddp.rank() and not os.path.exists('gate') and 'a line that is long enough': time.sleep(0.1)\n"
+        "    nbddp.barrier()\n\n"
+        "run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', display='widget')"
+    )
+    lab.page.set_viewport_size({"width": 700, "height": 2400})
+    lab.command("application:toggle-left-area")
+    lab.command("notebook:run-all-cells")
+    live = lab.output(1).locator(".jupyter-widgets .nbddp")
+    expect(live).to_contain_text("waits in barrier at")
+    lab.screenshot(1, "narrow")
+    assert lab.output(1).evaluate(
+        "area => [...area.querySelectorAll('.nbddp, .jp-OutputArea-output')].every(e => e.scrollWidth <= e.clientWidth)"
+    )
+    (lab.folder / "gate").touch()
+    expect(lab.output(1)).to_contain_text("job finished")
+    expect(lab.output(1).locator(".jupyter-widgets")).to_have_count(0)
+
+
 def test_the_stop_button_of_a_background_run(lab):
     from playwright.sync_api import expect
 
@@ -163,6 +225,7 @@ def test_the_stop_button_of_a_background_run(lab):
         "    nbddp.barrier()\n    print('later')\n    train(1000)\n\n"
         "run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', background=True)",
         "print('free')",
+        "run.wait();",
     )
     lab.command("notebook:run-all-cells")
     expect(lab.output(2)).to_contain_text("free")
@@ -174,5 +237,6 @@ def test_the_stop_button_of_a_background_run(lab):
     lab.output(1).get_by_role("button", name="Stop").click()
     expect(lab.output(1)).to_contain_text("Stopped between two iterations")
     expect(lab.output(1).get_by_role("button", name="Stop")).to_have_count(0)
+    expect(lab.output(1)).not_to_contain_text("run.wait()")  # which was running at the click, and has ended
     expect(lab.output(2)).not_to_contain_text("later")
     lab.screenshot(1, "stopped")

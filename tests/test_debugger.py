@@ -93,3 +93,41 @@ def test_an_interrupt_at_a_prompt_stops_the_run(trainer, asks):
     trainer.client.get_stdin_msg(timeout=60)
     trainer.interrupt()
     assert trainer.finish(cell).error["ename"] == "Interrupted" and trainer.value("len(opt.state)") == 4
+
+
+@pytest.mark.parametrize("way", ["launch(job)", "%%ddp 2 --devices cpu\njob()"], ids=["launch", "cell"])
+def test_q_stops_all_ranks_as_an_interrupt_does(trainer, way):
+    trainer.run("""
+        before = snapshot(model)
+
+        def job():
+            for step in range(10**6):
+                train(1)
+                time.sleep(0.2 if step < 3 else 0)
+                if step >= 3 and nbddp.rank() == 1:
+                    breakpoint()
+    """)
+    cell, _ = trainer.converse(way, "up", "up", "where", "q")
+    assert cell.error["ename"] == "Interrupted" and "between two iterations" in cell.error["evalue"], cell.traceback
+    assert "Oldest frame" in cell.stdout and "nbddp/_" not in cell.stdout
+    assert any("at a prompt" in page for page in cell.pages) and not trainer.value("same(before, snapshot(model))")
+
+
+def test_q_in_a_job_with_no_loop_runs_no_further_line(nb):
+    nb.run("def job():\n    breakpoint()\n    open('after', 'w').close()")
+    cell, _ = nb.converse("launch(job, nprocs=1)", "q")
+    assert cell.error["ename"] == "Interrupted" and not (nb.folder / "after").exists() and "Bdb" not in cell.stderr
+
+
+def test_a_background_run_that_failed_needs_no_wait_and_plain_debug_points_here(nb):
+    nb.run("""
+        def job(secret=41):
+            1 / 0
+
+        run = launch(job, background=True)
+        while run.status == "running":
+            time.sleep(0.01)
+    """)
+    assert "42" in nb.converse("%ddp debug", "p secret + 1", "q")[0].stdout
+    nb.fail("run.wait()", "ZeroDivisionError")
+    assert "%ddp debug" in nb.converse("%debug", "q")[0].stderr

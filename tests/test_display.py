@@ -202,3 +202,36 @@ def test_the_run_is_shown_again_after_the_job_has_cleared_the_cell(nb, mode):
     shown = next(each["content"] for each in after if each["msg_type"] == "display_data")
     assert "running" in shown["data"]["text/plain"]
     assert cell.of("update_display_data")[-1]["transient"] == shown["transient"]
+
+
+def test_a_run_that_is_shown_gives_its_display(trainer):
+    assert (
+        "text/html" not in trainer.run("run = launch(train)\nrun").of("execute_result")[0]["data"]
+    )  # it is just above
+    shown = trainer.run("run").of("execute_result")[0]["data"]
+    assert "finished" in shown["text/html"] and "<polyline" in shown["text/html"] and "<Run" in shown["text/plain"]
+
+    trainer.run("run = launch(lambda: train(10**6), background=True)")
+    cell = trainer.run("run")
+    trainer.read_until(lambda: len({page for page in cell.pages if "loss" in page}) > 1)
+    trainer.run("run.stop();")
+    assert "Stopped between two iterations" in cell.pages[-1] and WIDGET not in cell.displays[-1]
+
+
+def test_a_widgets_stop_button_is_disabled_while_a_cell_runs(trainer):
+    trainer.run("import ipywidgets, gc\nrun = launch(lambda: train(10**6), background=True)")
+    busy = trainer.run("pass")
+    states = [each["data"].get("state", {}).get("disabled") for each in busy.of("comm_msg")]
+    assert [state for state in states if state is not None] == [True, False]
+    trainer.run("run.stop();")
+
+
+@pytest.mark.parametrize("mode", ["html", "text"])
+def test_a_late_metric_that_is_not_finite_shows_and_long_names_stay_apart(nb, mode):
+    cell = nb.run(f"""
+        values = {{f"validation/per_class_accuracy_{{at}}": 1.0 for at in range(20)}}
+        launch(lambda: (nbddp.log(values), nbddp.log(last=float("nan"))), display={mode!r});
+    """)
+    shown = cell.pages[-1] if mode == "html" else cell.stderr
+    assert "nan at step 0" in shown and "per_class_accuracy_10" in shown and "and 9 more" in shown
+    assert mode == "text" or re.search(r"#d29922[^<]*</span> <b>", shown)

@@ -104,3 +104,14 @@ def test_working_on_after_the_others_have_finished_is_no_error(trainer, way):
                     torch.save(nbddp.prepare(model)(X), "outputs.pt")
     """)
     assert trainer.run(way).notes == []
+
+
+@pytest.mark.slow
+def test_collectives_that_do_not_match_are_named_in_the_notice(nb):
+    """They wait for each other here, as all that do not match do over NCCL."""
+    nb.run("def job():\n    if nbddp.rank():\n        dist.all_reduce(torch.ones(1))\n    dist.barrier()")
+    cell = nb.start("launch(job)")
+    page = html.unescape(nb.wait_for_page(cell, "No progress"))
+    assert re.search(r"don't match: rank 0 waits in barrier at .*line 4; rank 1 waits in all_reduce at line 3", page)
+    nb.interrupt()
+    nb.finish(cell)

@@ -4,12 +4,17 @@ import ast
 import os
 import pathlib
 import sys
+import tomllib
 
 import pytest
+import torch
 from kernels import PRELUDE, TRAINING
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from resumable import JOB
 
 import nbddp
+from nbddp._compat import internals
 
 OF_EVERY_PICKLED_MODEL = {"_modules", "_parameters"}
 NOT_TORCHS = {
@@ -29,6 +34,21 @@ def test_private_names_of_torch_are_reached_only_through_find():
     assert private - own - NOT_TORCHS == OF_EVERY_PICKLED_MODEL
 
 
+def test_this_torch_costs_no_feature():
+    assert not internals.lost_features(torch)
+
+
+@pytest.mark.parametrize(
+    "shipped",
+    ["torch 2.6.0a0+ecf3bae40a.nv25.1", "torch 2.6.0+cu124", "torch 3.0.0", "ipywidgets 7.7.1", "Python 3.15.0"],
+)
+def test_installing_replaces_nothing_that_a_platform_ships(shipped):
+    project = tomllib.loads((pathlib.Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+    wanted = {each.name: each.specifier for each in map(Requirement, project["dependencies"])}
+    name, version = shipped.split()
+    assert version in {**wanted, "Python": SpecifierSet(project["requires-python"])}[name]
+
+
 @pytest.mark.slow
 def test_without_any_of_them_a_job_still_trains_stops_resumes_and_recovers(new_kernel, tmp_path):
     (tmp_path / "site").mkdir()
@@ -37,7 +57,7 @@ def test_without_any_of_them_a_job_still_trains_stops_resumes_and_recovers(new_k
     )
     env = {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *sys.path])}
     kernel = new_kernel(env, f"{PRELUDE}%load_ext nbddp\n{TRAINING}")
-    kernel.run("""
+    cell = kernel.run("""
         assert launch(lambda: sys.modules["nbddp._compat.internals"].find(torch, "_C")).value is None
         alone, alone_opt = copy.deepcopy((model, opt))
         fit(alone, alone_opt, 12)
@@ -45,6 +65,7 @@ def test_without_any_of_them_a_job_still_trains_stops_resumes_and_recovers(new_k
         odd = torch.eye(2).to_sparse(), torch.tensor([1j]).conj().imag, nn.Parameter(torch.ones(1))
         assert_close(launch(lambda: odd).value, odd)
     """)
+    assert len(cell.notes) == 1 and "nbddp does without stopping between batches" in cell.notes[0]
     kernel.run("%%ddp 2 --devices cpu\nnet = nbddp.prepare(model)\nfit(net, opt, 4, 4)")
     kernel.fail("%%ddp\ndist.barrier() if nbddp.rank() else 1 / 0", "ZeroDivisionError")
     kernel.run("%%ddp\nfit(net, opt, 4, 8)")

@@ -171,3 +171,19 @@ def test_a_kernel_that_dies_frees_the_cluster(nb, new_kernel):
 
 def test_the_example_in_the_docs(new_kernel):
     run_page(new_kernel(prelude=""), "docs/clusters.md")
+
+
+def test_an_equal_cluster_keeps_the_ranks_and_another_address_is_not_ignored(nb):
+    nb.run("%%ddp 2\nmine = nbddp.rank()")
+    nb.run("again = nbddp.RayCluster(nodes=2)")
+    assert not nb.run("%%ddp 1 --cluster again\nassert mine == nbddp.rank()").notes
+    other = "nbddp.notebook_launch(int, devices='cpu', cluster=nbddp.RayCluster('127.0.0.1:9'))"
+    assert "one cluster at a time" in nb.fail(other, "RuntimeError").error["evalue"]
+    nb.run("%ddp stop")
+    assert "127.0.0.1:9" in nb.fail(other, "ConnectionError").error["evalue"]
+    nb.run("""
+        import ray
+        job, port = ray.get_runtime_context().get_job_id(), ray.get_runtime_context().gcs_address.rpartition(":")[2]
+        nbddp.notebook_launch(int, devices="cpu", cluster=nbddp.RayCluster(f"localhost:{port}"))
+        assert ray.get_runtime_context().get_job_id() != job  # another address is another connection
+    """)

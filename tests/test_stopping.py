@@ -194,6 +194,7 @@ def test_a_second_interrupt_kills(trainer, way):
     ranks = trainer.ranks()
     trainer.interrupt()
     trainer.wait_for_page(cell, "stopping")
+    time.sleep(1)  # any sooner, and it would be a double click
     trainer.interrupt()
     assert "second interrupt" in trainer.finish(cell).error["evalue"]
     wait_until(lambda: not any(map(is_running, ranks)), 5)
