@@ -238,7 +238,8 @@ class Launch:
     def _abandon(self, supervisor: Supervisor) -> None:
         """As in a script that fails, the ranks' files are flushed and their exit handlers run."""
         views, interrupts = self._state.ranks, self._interrupts.count
-        able = {rank for rank in supervisor.ranks.alive if views[rank].pulse is not None and not views[rank].dump}
+        able = {rank for rank in supervisor.ranks.alive if not views[rank].dump}
+        able = set() if all(view.pulse is None for view in views) else able  # none has begun the job
         supervisor.send(messages.Abandon(), able)
         for _ in supervisor.ticks(_ABANDON_WAIT):
             if able.isdisjoint(supervisor.ranks.alive) or self._interrupts.count > interrupts:
