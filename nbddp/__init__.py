@@ -26,6 +26,7 @@ if _typing.TYPE_CHECKING:
     from nbddp._training.logging import log
     from nbddp._training.meeting import main_first
     from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
+    from nbddp._training.setups import rank_setup
     from nbddp._training.wrapping import prepare
 
 __version__ = "0.1.0"
@@ -50,6 +51,7 @@ __all__ = [
     "notebook_launch",
     "prepare",
     "rank",
+    "rank_setup",
     "restore",
     "save",
     "scale_lr",
@@ -70,6 +72,7 @@ _HOMES = {
     "_training.loading": ("loader",),
     "_training.logging": ("log",),
     "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),
+    "_training.setups": ("rank_setup",),
     "_training.wrapping": ("prepare",),
 }
 

@@ -48,6 +48,7 @@ def notebook_launch(
     deterministic: bool = False,
     env: Mapping[str, Any] | None = None,
     in_place: bool = True,
+    bring_back: bool | Sequence[str] = False,
     background: bool = False,
     display: Display | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -70,6 +71,7 @@ def notebook_launch(
     deterministic: use only deterministic algorithms, which can be slower.
     env: more environment variables for the ranks.
     in_place: False leaves the notebook's objects as they are; `run.weights` has the result.
+    bring_back: True, or a list of names, also updates other variables and arguments, such as counters and histories.
     background: return at once and leave the kernel free. `run.wait()` or `run.stop()` then updates the notebook.
     display: "auto", "widget", "html", "text" or "none". Default: $NBDDP_DISPLAY, or "auto".
     run_dir: a folder for the metrics, the logs and the checkpoints of `nbddp.save`.
@@ -95,6 +97,7 @@ def spawn(
     deterministic: bool = False,
     env: Mapping[str, Any] | None = None,
     in_place: bool = True,
+    bring_back: bool | Sequence[str] = False,
     background: bool = False,
     display: Display | None = None,
     run_dir: str | os.PathLike[str] | None = None,
@@ -114,6 +117,7 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         args,
         {} if kwargs is None else kwargs,
         pass_rank=pass_rank,
+        bring_back=options.check_bring_back(given.pop("bring_back"), given["in_place"]),
         in_place=options.check_flag("in_place", given.pop("in_place")),
         background=options.check_flag("background", given.pop("background")),
         watch=displays.choose(options.check_display(given.pop("display"))),

@@ -12,7 +12,8 @@ from nbddp._protocol import messages
 # Called while there is nothing to do but wait, with the reason if the user should know it. It may raise to give up.
 Waiting = Callable[[str | None], None]
 
-LAST_WORDS = (messages.Output, messages.Progress, messages.Alert)  # all that still counts once ranks are killed
+# All that still counts once ranks are killed.
+LAST_WORDS = (messages.Output, messages.Progress, messages.Alert, messages.LogRecord)
 
 
 class Event(NamedTuple):

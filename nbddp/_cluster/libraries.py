@@ -28,6 +28,11 @@ def to_preload(modules: Iterable[str]) -> list[str]:
     return [module for module, library in libraries.items() if library in fit]
 
 
+def is_known(module: str) -> bool:
+    """Importing it changes no other library."""
+    return module.partition(".")[0] in _KNOWN
+
+
 def _is_installed(library: str) -> bool:
     """As opposed to a module of the user's with the same name, or a checkout that is being edited."""
     with contextlib.suppress(ValueError):  # it has no spec

@@ -6,12 +6,12 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar
 
 from torch import nn
 
-from nbddp._launch import options, places, sending, start, writeback
+from nbddp._launch import options, placeholder, places, sending, start, writeback
 from nbddp._launch import run as runs
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.exchange import Exchange, RanksLost
@@ -23,7 +23,7 @@ from nbddp._launch.run import RunState
 from nbddp._launch.session import Session
 from nbddp._launch.supervisor import Supervisor, Watcher
 from nbddp._protocol import messages
-from nbddp._transfer import code, parcel
+from nbddp._transfer import code, parcel, slots
 from nbddp._transfer.payload import CellCode
 
 _T = TypeVar("_T")
@@ -104,7 +104,7 @@ def _end(*, died: bool) -> str:
         (lost, "Lost, since only the ranks had them"),
         (differed, "Lost except for rank 0's, since they differed between ranks"),
         (outdated, "Back at the notebook's older value"),
-        (sorted(ledger.wrapped), "Bare models now, so wrap them again"),
+        (sorted(map(slots.shown, ledger.wrapped)), "Bare models now, so wrap them again"),
     )
     # A model that was a wrapper would train on without DDP, which is as wrong as a stale value.
     _orphans.update({name: (namespace[name], died) for name in ledger.wrapped if name in namespace})
@@ -154,7 +154,7 @@ def _check_before_restarting(needs: Needs, folder: FolderOptions) -> None:
     trial.mirror.watch = False
     with sending.notebook_lock, contextlib.ExitStack() as afterwards:
         afterwards.callback(trial.mirror.clear)
-        _refuse_spread(trial.prepare(needs))
+        _refuse_spread(trial.prepare(needs, push=True))  # which leaves the hidden variables alone
 
 
 def _refuse_spread(shipment: Shipment) -> None:
@@ -181,7 +181,7 @@ def run_cell(
             shipment = session.ledger.prepare(needs)
             notes = _check_orphans(shipment, needs)
             _refuse_spread(shipment)
-            cell = dataclasses.replace(cell, patches=shipment.patches, imports=_submodules(cell, shipment))
+            cell = dataclasses.replace(cell, preamble=shipment.preamble, imports=_submodules(cell, shipment))
             spans = session.ledger.pack(shipment, outbox, cell)
             resumed = recorder.open(_folder_for(folder))
             next_steps = recorder.next_steps() if is_new else {}
@@ -224,7 +224,7 @@ def _status_after(error: BaseException | None) -> runs.Status:
 
 
 def _check_orphans(shipment: Shipment, needs: Needs) -> list[str]:
-    notes = []
+    notes = list(shipment.notes)
     if shipment.overwritten:
         notes.append(f"All ranks now have the notebook's {', '.join(shipment.overwritten)}, since it was changed here.")
     orphans = [name for name in shipment.bindings if name in _orphans and name not in needs.stores]
@@ -280,12 +280,20 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
         return _exchange(session, state, watcher, interrupts, recorder, action)
 
 
-def pull(name: str, rank: int, watch: Watch) -> None:
+def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) -> Any:
+    """Gives the value of a part."""
     if (session := current()) is not None and not 0 <= rank < session.options.size:
         raise ValueError(f"There is no rank {rank}: the ranks are 0 to {session.options.size - 1}.")
+    if steps:
+        part = _ask(watch, lambda exchange: exchange.copy_of_part(name, steps, rank))
+        if isinstance(part, runs.Lost):
+            raise RuntimeError(f"That part of {name} cannot be pulled: {part.why}")
+        placeholder.add_part(code.namespace().get(name), steps, part)
+        return part
     why = _ask(watch, lambda exchange: exchange.pull(name, rank))
     if why is not None:
         raise RuntimeError(f"{name} cannot be pulled: {why}")
+    return None
 
 
 def push(name: str, watch: Watch) -> None:

@@ -6,6 +6,8 @@ import contextlib
 import dataclasses
 import math
 import time
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -19,7 +21,7 @@ from nbddp._launch.session import Session
 from nbddp._launch.stopping import Stopping
 from nbddp._launch.supervisor import Supervisor
 from nbddp._protocol import messages
-from nbddp._transfer import code, parcel
+from nbddp._transfer import code, parcel, slots
 
 _SLOW_RETURN = 5.0  # seconds
 _UNAVERAGED = "Every rank had made a step with gradients that were never averaged, so none is kept."
@@ -63,6 +65,7 @@ class Exchange:
             seed,
             False,
             next_steps or {},
+            not is_push,
         )
         for rank in self._everyone:
             around = message.surroundings and supervisor.ranks.seats[rank].adapt(message.surroundings)
@@ -109,7 +112,7 @@ class Exchange:
             return
         changed = {name: code.namespace().get(name) for name in changes.digests if name not in changes.wrapped}
         sorts = (torch.nn.Module, torch.optim.Optimizer)
-        if names := [name for name, each in changed.items() if issubclass(type(each), sorts)] or changes.wrapped:
+        if names := [name for name, each in changed.items() if issubclass(type(each), sorts)] or list(changes.wrapped):
             self._session.has_mentioned_keep = True
             self._supervisor.watcher.note(
                 f"Bringing back this cell's changes took {seconds:.0f} s. `%%ddp --keep {','.join(names)}` leaves "
@@ -212,9 +215,12 @@ class Exchange:
 
         remarks = []
         differing = [name for name in ledger.compare(reports) if name not in stays and not name.startswith("_")]
+        ledger.hidden.take(first.digests, ledger.differing)
         if differing:
             remarks.append(f"Differ between ranks (the notebook has rank 0's): {', '.join(differing)}.")
-        if staying := [name for name in stays if ledger.leave_on_ranks(name, stays[name])]:
+        if staying := [
+            name for name in stays if ledger.leave_on_ranks(name, stays[name]) and slots.shown(name) == name
+        ]:
             remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
         if remarks:
             watcher.remark(" ".join(remarks))
@@ -269,6 +275,18 @@ class Exchange:
         except Exception as error:
             return str(error)
         return None
+
+    def copy_of_part(self, name: str, steps: Sequence[tuple[bool, Any]], rank: int) -> Any:
+        """Or a `Lost`."""
+        self._supervisor.send(messages.Pull(name, steps), [rank])
+        reply = self._await(messages.Changes, [rank])[rank]
+        self._ledger.note_keys(rank, reply.message)
+        if isinstance(reply.message.parcel, str) or reply.segment is None:
+            return Lost(str(reply.message.parcel))
+        try:
+            return parcel.unpack(self._ledger.mirror, reply.segment, reply.message.parcel, copy=True).value
+        except Exception as error:
+            return Lost(f"{type(error).__name__}: {error}")
 
     def describe(self) -> list[messages.Description]:
         self._supervisor.send(messages.Describe())

@@ -43,6 +43,7 @@ def launch(
     *,
     pass_rank: bool,
     in_place: bool,
+    bring_back: bool | Sequence[str],
     background: bool,
     folder: FolderOptions,
     max_restarts: int,
@@ -55,9 +56,9 @@ def launch(
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(mirror.clear)
         outbox = cleanup.enter_context(parcel.Outbox(mirror))
-        watcher = watch(state)
+        watcher, notes = watch(state), list[str]()
         with sending.showing_progress(state, outbox, watcher, interrupts), sending.notebook_lock:
-            payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots)
+            payload, span = sending.pack_call(outbox, mirror, fn, args, kwargs, roots, bring_back, notes)
             writeback.refuse_spread(payload.models)
             cells.refuse_older_values(entry.obj for entry in mirror.entries())
             recorder = Recorder(state, options, watcher.note)
@@ -67,7 +68,7 @@ def launch(
             plan = start.Plan(options, seed, start.surroundings(options), outbox.imports, max_restarts)
         state.seed = plan.seed
         run = runs.begin(state)
-        for note in (*start.opening_notes(options), *cells.notes_for_a_launch()):
+        for note in (*notes, *start.opening_notes(options), *cells.notes_for_a_launch()):
             watcher.note(note)
         sent = Sent(messages.Call(span, pass_rank, in_place), payload, mirror, outbox.segment)
         stops = Interrupts(in_background=True) if background else interrupts

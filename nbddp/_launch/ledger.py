@@ -9,13 +9,14 @@ from typing import Any
 from torch import nn
 
 from nbddp._devices import accelerator
-from nbddp._launch import placeholder, sending, user_modules, writeback
+from nbddp._launch import carried, history, placeholder, rewrapping, sending, writeback
 from nbddp._launch.kept import Kept
 from nbddp._launch.options import Options
 from nbddp._launch.placeholder import NOTHING, Placeholder
 from nbddp._protocol import messages
-from nbddp._transfer import code, kinds, parcel, settings
+from nbddp._transfer import code, kinds, parcel, settings, slots
 from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer.payload import Preamble
 from nbddp._transfer.segment import Segment, Span
 from nbddp._transfer.variables import Variables
 
@@ -35,7 +36,8 @@ class Shipment:
     survey: Survey
     bindings: dict[str, Any]
     updates: list[Entry]
-    patches: list[tuple[Any, str, Any]]
+    preamble: Preamble
+    notes: list[str]
     overwritten: list[str]  # variables that differed between the ranks until now
     sent: dict[int, list[Entry]]  # what each rank gets whole
 
@@ -47,6 +49,9 @@ class Ledger:
         self.wrapped: set[str] = set()  # variables that are a wrapper there and the bare model here
         self.behind: dict[int, str] = {}  # objects whose newer value stayed on the ranks, and a name for each
         self.kept = Kept()
+        self.hidden = carried.HiddenVariables()
+        self._cache_clears = history.current().cache_clears
+        self._replaced: dict[str, Any] = {}  # the notebook's own value, where a variable has another rank's for now
         self._up_to_date: set[str] = set()  # sharded models that are behind in form only
         self._variables = Variables(self.mirror)
         self._lacking: list[set[int]] = [set() for _ in range(size)]  # keys that a rank does not know
@@ -70,6 +75,8 @@ class Ledger:
         self.differing.difference_update(names)
         self.wrapped.difference_update(names)
         self.kept.names.difference_update(names)
+        rewrapping.forget_variables(names)
+        self._replaced = {name: each for name, each in self._replaced.items() if name not in names}
         self.mirror.collect()
         keys, self.mirror.dropped, self.mirror.added = self.mirror.dropped, set(), set()
         for key in keys:
@@ -83,16 +90,14 @@ class Ledger:
         """Raises if the cell cannot run. With `push`, the notebook's values go whether they changed or not."""
         mirror = self.mirror
         mirror.round += 1
-        patches = user_modules.patches()
+        notes: list[str] = []
         mirror.resting = () if push else self.kept.unchanged_memory()
         try:
-            survey = self._survey(needs, [value for *_, value in patches])
+            survey = self._survey(needs)
+            if not push and (hidden := self.hidden.refresh(mirror, Survey(list(survey.entries)), notes)):
+                survey.merge(self._survey(Needs(hidden)))
         finally:
             mirror.resting = ()
-        reached = set(survey.entries)
-        patches += user_modules.sharing(
-            lambda each: mirror.entry_of(each) in reached and sending.is_sent_model(mirror, each)
-        )
         closures = {name: self._closure(name, value) for name, value in survey.names.items()}
         rebind = set()
         for name, entries in closures.items():
@@ -102,7 +107,9 @@ class Ledger:
             elif any(entry.dirty and entry.key in self.behind for entry in entries):
                 self._refuse_conflict(entries)
             elif self._is_uneven(name, entries) and (path := _leading_to_changes(entries)) is not None:
-                mirror.touch(path)  # a rank's own containers may not lead to the object that changed
+                # A rank's own containers may not lead to the object that changed, and its other parts may differ.
+                whole = held_by(entries[:1]) if name in self.differing else []
+                mirror.touch(each for each in dict.fromkeys([*path, *whole]) if self._can_replace(each))
                 rebind.add(name)
         bindings = {
             name: value
@@ -110,11 +117,19 @@ class Ledger:
             if not _is_placeholder(name, value) and (name in rebind or self._variables.must_be_sent(name))
         }
         updates = [entry for entry in survey.entries if entry.dirty and entry.shared]
-        return Shipment(survey, bindings, updates, patches, sorted(self.differing & bindings.keys()), {})
+        anew = {id(entry.obj) for entry in survey.entries if not entry.shared}
+        clears, self._cache_clears = self._cache_clears, history.current().cache_clears
+        to_wrap = rewrapping.attributes(lambda holder: id(holder) in anew)
+        preamble = Preamble(carried.imports(), to_wrap, clears != self._cache_clears)
+        overwritten = sorted(map(slots.shown, self.differing & bindings.keys()))
+        return Shipment(survey, bindings, updates, preamble, notes, overwritten, {})
 
-    def _survey(self, needs: Needs, objects: list[Any]) -> Survey:
+    def _can_replace(self, entry: Entry) -> bool:
+        return entry.key not in self.behind and entry.kind is not kinds.WRAPPER and entry.error is None
+
+    def _survey(self, needs: Needs) -> Survey:
         mirror = self.mirror
-        survey = mirror.survey(objects, needs.reads)
+        survey = mirror.survey((), needs.reads)
         sending.add_names_looked_up(mirror, survey, needs.codes, [], needs.guesses)
         seen: set[str] = set()
         while waiting := [
@@ -134,7 +149,7 @@ class Ledger:
             elif broken:
                 roots = {root: survey.names[root] for root in needs.reads if root in survey.names}
                 sending.refuse_unsendable(mirror, roots or {name: value}, broken)
-        wanted = [*mirror.entries_of(objects), *(e for item in survey.names.items() for e in self._closure(*item)[:1])]
+        wanted = [entry for item in survey.names.items() for entry in self._closure(*item)[:1]]
         survey.entries = below([*wanted, *self._variables.held(seen)])
         return survey
 
@@ -150,6 +165,11 @@ class Ledger:
 
     def _refuse_conflict(self, entries: list[Entry]) -> None:
         name = next(self.behind[entry.key] for entry in entries if entry.dirty and entry.key in self.behind)
+        if name not in self.placeholders():
+            raise RuntimeError(
+                f"{slots.shown(name)} was changed here, and on the ranks it has gained a part that cannot be sent. "
+                f"`%ddp push {name}` gives the ranks the notebook's."
+            )
         raise RuntimeError(
             f"{name} was changed both here and on the ranks, where its newer value stayed. Choose one: "
             f"`%ddp pull {name}` takes the ranks' value, and `%ddp push {name}` the notebook's."
@@ -168,9 +188,7 @@ class Ledger:
                     return entry.shared and entry.key not in lacking
 
                 updates = list(filter(has, shipment.updates))
-                new = outbox.new_entries(
-                    [*shipment.bindings.values(), *(each[2] for each in shipment.patches)], updates, has
-                )
+                new = outbox.new_entries(shipment.bindings.values(), updates, has)
                 span = sending.pack(outbox, value, bindings=shipment.bindings, updates=updates, new=new, has=has)
                 packed[lacking] = span, new
             span, shipment.sent[rank] = packed[lacking]
@@ -203,7 +221,8 @@ class Ledger:
         for name in sorted({name for report in reports for name in report.digests}):
             if len({report.digests.get(name, "unchanged") for report in reports}) > 1:
                 self.differing.add(name)
-                differ.append(name)
+                weights = {report.weight_digests.get(name) for report in reports}
+                differ += [name] if None in weights or len(weights) > 1 else []
             else:
                 self.differing.discard(name)
         return differ
@@ -229,6 +248,16 @@ class Ledger:
         for name in delivery.bindings:
             self._variables.agree(name)
         self.wrapped = self.wrapped.difference(delivery.bindings).union(changes.wrapped)
+        rewrapping.forget_variables(delivery.bindings)
+        rewrapping.note_variables(changes.wrapped)
+        for key, attribute, options in changes.wrapped_in:
+            if (holder := mirror.entry_for(key)) is not None:
+                rewrapping.note_attribute(holder.obj, attribute, options)
+        for name in self._replaced.keys() & changes.digests.keys():
+            own = self._replaced.pop(name)
+            if name not in delivery.bindings and name in code.namespace():
+                code.namespace()[name] = own  # which has just taken rank 0's changes
+                self._variables.agree(name)
         return notes
 
     def watch_kept(self) -> None:
@@ -261,9 +290,12 @@ class Ledger:
         """Another rank's value. It does not count as a change of the notebook's, so each rank keeps its own."""
         if not isinstance(changes.parcel, tuple):
             raise ValueError(changes.parcel)
+        own = self._variables.held([name])  # which other variables of the ranks, sent or yet to be, may refer to
+        if name in self._variables:
+            self._replaced.setdefault(name, code.namespace()[name])
         parcel.unpack(self.mirror, segment, changes.parcel, copy=True).apply()
         self.mirror.agree(entry for entry in self.mirror.survey(names=[name]).entries if not entry.shared)
-        self._variables.agree(name)
+        self._variables.agree(name, dict.fromkeys([*self.mirror.entries_of([code.namespace()[name]]), *own]))
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
@@ -293,6 +325,7 @@ class Ledger:
     def close(self) -> tuple[list[str], list[str]]:
         """The ranks are gone. Gives the variables that only they had, and those of which they had a newer value."""
         lost, outdated = [], set(self.behind.values()) - self._up_to_date
+        carried.forget_hidden_variables()
         for name, held in self.placeholders().items():
             if self.restore_older(name):
                 outdated.add(name)
@@ -301,7 +334,7 @@ class Ledger:
                 lost.append(name)
         self._variables, self.kept = Variables(self.mirror), Kept()
         self.mirror.clear()
-        return lost, sorted(outdated.difference(lost))
+        return lost, sorted(map(slots.shown, outdated.difference(lost)))
 
 
 def _is_placeholder(name: str, value: Any) -> bool:

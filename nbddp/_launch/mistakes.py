@@ -19,6 +19,17 @@ def _drifted(samples: list[list[float]]) -> bool:
     )
 
 
+def _came_apart(facts: list[tuple[list[str], bool, list[list[float]], list[list[float]]]]) -> str:
+    """Their names. Those that began apart are taken to differ on purpose, unless their optimizer also steps DDP's."""
+    names, is_beside_ddp, *_ = facts[0]
+    began_apart = any(_drifted(list(samples)) for samples in zip(*(each[2] for each in facts), strict=True))
+    if began_apart and not is_beside_ddp:
+        return ""
+    now = zip(names, *(each[3] for each in facts), strict=True)
+    apart = [name for name, *samples in now if _drifted(samples)]
+    return ", ".join(apart[:3]) + (" and more" if apart[3:] else "")
+
+
 def _same_whole(facts: list[tuple[int | None, int | None]]) -> bool:
     """By the datasets where they can be compared, and else by the first batches."""
     known = [digests for digests in zip(*facts, strict=True) if None not in digests]
@@ -29,7 +40,13 @@ def _shards_differ(parts: list[dict[str, int]]) -> bool:
     return any(other.get(path, digest) != digest for other in parts[1:] for path, digest in parts[0].items())
 
 
-_MISTAKES: dict[str, tuple[Callable[[list[Any]], bool], str]] = {
+_MISTAKES: dict[str, tuple[Callable[[list[Any]], bool | str], str]] = {
+    "apart": (
+        _came_apart,
+        "THE RANKS ARE TRAINING APART: {} took other values on each rank, and the notebook gets only rank 0's. Most "
+        "likely no DDP wrapper covers them: make them part of the model, wrap that with net = nbddp.prepare(model), "
+        "and call net. If they differ on purpose, set NBDDP_DRIFT_CHECK=0 in the environment.",
+    ),
     "drift": (
         _drifted,
         "The ranks' weights of {} are drifting apart, although it was wrapped in DDP. Call the wrapper and not the "
@@ -65,7 +82,7 @@ class Mistakes:
         if not any(queues):
             del self._waiting[evidence.kind, evidence.key]
         is_mistake, warning = _MISTAKES[evidence.kind]
-        if evidence.kind in self._said or not is_mistake(facts):
+        if evidence.kind in self._said or not (found := is_mistake(facts)):
             return None
         self._said.add(evidence.kind)
-        return warning.format(evidence.subject)
+        return warning.format(found if isinstance(found, str) else evidence.subject)

@@ -93,6 +93,16 @@ def check_flag(name: str, value: object) -> bool:
     return value
 
 
+def check_bring_back(asked: Any, in_place: object) -> bool | list[str]:
+    if not isinstance(asked, bool) and not (
+        isinstance(asked, (list, tuple, set)) and all(isinstance(each, str) for each in asked)
+    ):
+        raise TypeError(f'bring_back must be True, False or a list of names, such as ["history"], not {asked!r}.')
+    if asked and in_place is False:
+        raise ValueError("bring_back updates the notebook, and in_place=False leaves it as it is. Choose one.")
+    return asked if isinstance(asked, bool) else list(asked)
+
+
 def check_seed(seed: Any) -> int | None:
     if seed is not None and not _is_whole(seed):
         raise TypeError(f"seed must be a whole number, such as seed=0, not {seed!r}.")

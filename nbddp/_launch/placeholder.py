@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from nbddp._protocol import messages
@@ -14,15 +15,16 @@ class OnTheRanks(RuntimeError, AttributeError):
 
 
 class Placeholder:
-    __slots__ = ("_nbddp_lost", "_nbddp_name", "_nbddp_older", "_nbddp_stays")
+    __slots__ = ("_nbddp_lost", "_nbddp_name", "_nbddp_older", "_nbddp_parts", "_nbddp_stays")
 
     _nbddp_name: str
     _nbddp_stays: messages.Stays
     _nbddp_older: Any  # the notebook's own object, if the ranks changed that in place
     _nbddp_lost: bool
+    _nbddp_parts: dict[tuple[bool, Any], Any]  # that were pulled, or placeholders on the way to them
 
     def __init__(self, name: str, stays: messages.Stays, older: Any = NOTHING) -> None:
-        for slot, value in zip(self.__slots__, (False, name, older, stays), strict=True):
+        for slot, value in zip(self.__slots__, (False, name, older, {}, stays), strict=True):
             object.__setattr__(self, slot, value)
 
     def __repr__(self) -> str:
@@ -31,12 +33,16 @@ class Placeholder:
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise OnTheRanks(explanation(self))
 
-    def __getattr__(self, name: str) -> NoReturn:
-        self._refuse()
+    def __getattr__(self, name: str) -> Any:
+        return self._nbddp_parts[True, name] if (True, name) in self._nbddp_parts else self._refuse()
+
+    def __getitem__(self, key: Any) -> Any:
+        is_there = isinstance(key, (str, int)) and (False, key) in self._nbddp_parts
+        return self._nbddp_parts[False, key] if is_there else self._refuse()
 
 
 for _method in (
-    *("setattr", "call", "len", "iter", "next", "getitem", "setitem", "delitem", "contains", "bool", "int", "float"),
+    *("setattr", "call", "len", "iter", "next", "setitem", "delitem", "contains", "bool", "int", "float"),
     *("index", "neg", "abs", "lt", "le", "gt", "ge", "enter", "exit", "reduce_ex"),
 ):
     setattr(Placeholder, f"__{_method}__", Placeholder._refuse)
@@ -66,8 +72,17 @@ def explanation(placeholder: Placeholder) -> str:
         return f"{name} ({stays.type_name}, {stays.why}) stayed on the ranks. `%ddp pull {name}` brings it here."
     return (
         f"{name} ({stays.type_name}) stayed on the ranks, and `%ddp pull {name}` cannot bring it here: "
-        f"{stays.why}. Use it in a %%ddp cell."
+        f"{stays.why}. Use it in a %%ddp cell, or pull a part of it, as in `%ddp pull {name}.attribute`."
     )
+
+
+def add_part(holder: Any, steps: Sequence[tuple[bool, Any]], value: Any) -> None:
+    """If the notebook has a placeholder, the part can be read through it until the ranks change the variable."""
+    for step in steps[:-1]:
+        if type(holder) is Placeholder:
+            holder = holder._nbddp_parts.setdefault(step, Placeholder(holder._nbddp_name, holder._nbddp_stays))
+    if type(holder) is Placeholder:
+        holder._nbddp_parts[steps[-1]] = value
 
 
 def mark_lost(placeholder: Placeholder) -> None:

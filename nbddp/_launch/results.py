@@ -15,7 +15,7 @@ from nbddp._launch.options import Options
 from nbddp._launch.reply import Reply
 from nbddp._launch.run import Lost, RunState
 from nbddp._protocol import messages
-from nbddp._transfer import code, kinds, parcel, settings, wrappers
+from nbddp._transfer import code, kinds, metric_states, parcel, settings, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, held_by
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.segment import Segment, Span
@@ -50,6 +50,12 @@ class Results:
         first: messages.Returned = returned[0].message
         values = self._state.values
         updated = first.update is not None and self._update(returned[0], first.update)
+        if updated and (others := [each for each in returned.values() if each.message.metric_states is not None]):
+            states = [self._load(each, each.message.metric_states, copy=True).value for each in others]
+            if failed := metric_states.merge(self._payload.stateful, states):
+                self._note(
+                    f"The notebook's {', '.join(failed)} has only rank 0's samples. Call compute() on all ranks."
+                )
         if updated and first.own_value:
             values[0] = self._value(returned[0], first.own_value)
         for rank, reply in returned.items():
@@ -110,7 +116,10 @@ class Results:
     def _leave_out_changed(self, delivery: parcel.Delivery) -> list[str]:
         """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
         mirror, stateful = self._mirror, self._payload.stateful
-        tops = mirror.entries_of(wrappers.not_submodules(stateful))
+        brought, namespace = self._payload.brought, code.namespace()
+        rebound = [name for name in delivery.bindings if namespace.get(name) is not brought.get(name)]
+        delivery.bindings = {name: value for name, value in delivery.bindings.items() if name not in rebound}
+        tops = list(dict.fromkeys(mirror.entries_of([*wrappers.not_submodules(stateful), *brought.values()])))
         held = {top: set(held_by([top])) for top in tops}  # as they were sent
         mirror.survey([top.obj for top in tops])
         changed = {top for top in tops if any(entry.dirty for entry in held[top])}
@@ -122,4 +131,4 @@ class Results:
         delivery.updates = [update for update in delivery.updates if update[0] not in skipped]
         names = {id(value): name for name, value in reversed(code.namespace().copy().items()) if name[0] != "_"}
         names.update({id(model): name for name, model in self._payload.models.items()})
-        return [names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed]
+        return [*(names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed), *rebound]

@@ -12,16 +12,16 @@ from typing import Any
 
 from torch import nn
 
-from nbddp._launch import user_modules
+from nbddp._launch import carried, rewrapping
 from nbddp._launch.errors import Interrupted
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.placeholder import Placeholder, explanation
 from nbddp._launch.run import RunState, begin
 from nbddp._launch.supervisor import Watcher
-from nbddp._transfer import code, kinds, paths, reducers, wrappers
+from nbddp._transfer import code, kinds, paths, reducers, slots, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey
 from nbddp._transfer.parcel import Outbox
-from nbddp._transfer.payload import Payload
+from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.segment import Span
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
@@ -38,16 +38,18 @@ def pack_call(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     roots: dict[str, Any],
+    bring_back: bool | Sequence[str],
+    notes: list[str],
 ) -> tuple[Payload, Span]:
-    patches = user_modules.patches()
-    roots = {**roots, **{f"{module.__name__}.{name}": value for module, name, value in patches}}
     survey = mirror.survey(roots.values())
     refuse_unsendable(mirror, roots, survey.entries)
     strings = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
     add_names_looked_up(mirror, survey, (), strings)
 
+    hidden = carried.with_all_they_share(mirror, survey, notes)
+    roots = {**roots, **{slots.shown(name): value for name, value in hidden.items()}}
+    refuse_unsendable(mirror, roots, survey.entries)
     stateful = [entry for entry in survey.entries if _is_stateful(entry)]
-    patches += user_modules.sharing(lambda value: is_sent_model(mirror, value))
     tops = mirror.entries_of(
         wrappers.not_submodules([each.obj for each in stateful if isinstance(each.obj, nn.Module)])
     )
@@ -56,7 +58,11 @@ def pack_call(
         name = paths.variable_in(path)
         models[name if name not in models else f"{name}_{len(models)}"] = wrappers.unwrap(entry.obj)
 
-    payload = Payload(fn, tuple(args), dict(kwargs), roots, [entry.obj for entry in stateful], models, patches)
+    sent = {id(entry.obj) for entry in survey.entries}
+    to_wrap = [*rewrapping.attributes(lambda holder: id(holder) in sent), *rewrapping.variables(survey.names)]
+    preamble, brought = Preamble(carried.imports(), to_wrap), _to_bring_back(bring_back, survey, roots)
+    updated = [entry.obj for entry in stateful]
+    payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, hidden, preamble, brought)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
     for entry in survey.entries:
         entry.shared = True
@@ -64,8 +70,21 @@ def pack_call(
     return payload, span
 
 
-def is_sent_model(mirror: Mirror, value: Any) -> bool:
-    return (entry := mirror.entry_of(value)) is not None and _is_stateful(entry)
+def _to_bring_back(asked: bool | Sequence[str], survey: Survey, roots: Mapping[str, Any]) -> dict[str, Any]:
+    if asked is False:
+        return {}
+    functions = (entry.obj for entry in survey.entries if code.is_notebooks_function(entry.obj))
+    known = {**dict.fromkeys(name for each in functions for name in code.uses(each.__code__).writes), **survey.names}
+    if asked is True:
+        return {**known, **{f"({name})": value for name, value in roots.items()}}
+    found = {name: known[name] for name in asked if name in known}
+    for name in asked:
+        given = [value for path, value in roots.items() if paths.variable_in(path) == name and " -> " in path]
+        given += (each for each in roots.values() if each is code.namespace().get(name, roots))
+        found.update({f"({name})": given[0]} if given else {})
+        if name not in found and not given:
+            raise ValueError(f"bring_back names {name!r}, which is no variable or argument that the function uses.")
+    return found
 
 
 def _is_stateful(entry: Entry) -> bool:
@@ -131,6 +150,9 @@ def add_names_looked_up(
     namespace = code.namespace()
     functions = [entry.obj for entry in survey.entries if entry.kind is kinds.FUNCTION]
     wanted = list(guesses)
+    for function in filter(code.is_notebooks_function, functions):
+        # A rank that skips the assignment keeps the value.
+        wanted += code.uses(function.__code__).writes if cell else ()
     for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
         used = code.uses(each)
         by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import multiprocessing
 import os
 import sys
 import uuid
@@ -16,14 +16,14 @@ from nbddp._cluster import host
 from nbddp._cluster.base import Ranks, Request, Seat
 from nbddp._compat import internals
 from nbddp._devices import backends, nccl, visible
-from nbddp._launch import module_sources, user_modules
+from nbddp._launch import log_records, module_sources, user_modules
 from nbddp._launch.errors import WorkerError
 from nbddp._launch.interrupts import Interrupts
 from nbddp._launch.options import Options
 from nbddp._launch.run import RunState
 from nbddp._launch.supervisor import Watcher
 from nbddp._protocol import messages
-from nbddp._transfer import settings
+from nbddp._transfer import library_settings, settings
 
 _said: set[str] = set()  # the notes that a kernel gets once
 _last_environment: tuple[dict[object, object], dict[str, str]] = {}, {}
@@ -79,8 +79,9 @@ def surroundings(options: Options) -> messages.Surroundings:
         torch_settings=settings.read(),
         warning_filters=filters,
         modules=user_modules.describe() if options.cluster._is_this_machine else module_sources.with_sources(),
-        library_settings=user_modules.library_settings(),
-        log_levels=_log_levels(),
+        library_settings=library_settings.read(),
+        log_levels=log_records.levels(),
+        handled_loggers=log_records.handled(),
     )
 
 
@@ -90,13 +91,6 @@ def _environment() -> dict[str, str]:
     if (raw := dict(vars(os.environ).get("_data") or os.environ)) != _last_environment[0]:
         _last_environment = raw, dict(os.environ)
     return dict(_last_environment[1])
-
-
-def _log_levels() -> dict[str, int]:
-    """Those that are set. torch's own follow from the environment, in the ranks as here."""
-    loggers = list(logging.root.manager.loggerDict.items())
-    levels = {name: level for name, each in loggers if (level := getattr(each, "level", 0)) and name[:5] != "torch"}
-    return levels if logging.root.level == logging.WARNING else {"": logging.root.level, **levels}
 
 
 def _pattern(pattern: object) -> str:
@@ -158,6 +152,7 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
         threads=threads,
         env={**env, **shown},
         surroundings=around,
+        authkey=bytes(multiprocessing.current_process().authkey) if seat.home is None else None,
     )
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 from nbddp._cluster.base import Event, Ranks
-from nbddp._launch import activity
+from nbddp._launch import activity, log_records
 from nbddp._launch.alerts import Alerts
 from nbddp._launch.failures import Failures
 from nbddp._launch.interrupts import Interrupts
@@ -123,6 +123,8 @@ class Supervisor:
             case messages.Show():
                 self.watcher.show(rank, message)
                 self.ranks.send(rank, messages.Answer())
+            case messages.LogRecord():
+                log_records.hand_over(message)
             case messages.Note(text):
                 self.watcher.note(text)
             case messages.Progress(bars, metrics):

@@ -1,10 +1,10 @@
-"""The user's own modules. Ranks read them from disk, so this finds what the notebook has set on them.
+"""The user's own modules. Ranks read them from disk, so this finds what has been changed in them since their import.
 
-A value in the kernel's module may differ from the file because the notebook set it, or because the file
-was edited since. Only the first kind is sent. An attribute counts as set if it changed after this module
-first saw it, if a cell assigns to it by name, or if it differs from the literal that it was imported with.
+A value in the kernel's module may differ from the file because something set it, or because the file was edited since.
+Only the first kind is sent. In IPython each module is noted as its import ends. For one that was imported before nbddp,
+the cells' text and the file's literals must tell what was set until then.
 
-This file imports no torch: in IPython it takes its first look as nbddp is imported, and after each cell.
+This file imports no torch: it takes its first look as nbddp is imported, and one after each cell.
 """
 
 from __future__ import annotations
@@ -12,11 +12,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import linecache
+import importlib.machinery
 import os
 import pathlib
-import pickle
-import re
 import struct
 import sys
 import types
@@ -24,14 +22,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbddp._launch import history
 from nbddp._protocol.messages import UserModule
-from nbddp._transfer import code
+from nbddp._transfer import code, slots
+from nbddp._transfer.glance import attributes
+from nbddp._transfer.slots import Slot
 
 _Path = tuple[str, ...]
-
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), pathlib.PosixPath, range)
-_MOST_ITEMS = 10_000  # a larger table is data that the module loads, not a setting
-_ASSIGNMENT = re.compile(r"\b(\w+(?:\.\w+)+)(?:\[[^\n]*?\])*\s*(?:[-+*/|]|//|\*\*)?=(?!=)")
+_MOST_ITEMS = 10_000  # a larger table is data, and not a setting that another module's import would read
 
 
 @dataclass
@@ -41,12 +40,50 @@ class _Seen:
     file: str
     source: bytes | None  # as imported; None if the file had changed before the first look
     stamp: tuple[int, int] | None
-    values: dict[_Path, object]
+    watched: slots.Watched
+    is_late: bool  # something may have been set before the first look
 
 
 _seen: dict[str, _Seen] = {}
 _others: dict[str, int] = {}  # the id of each module that is not the user's
 _last_look = (0, 0)  # the number of modules, and the id of the newest
+
+
+class _Finder:
+    """Finds what Python's own does, and has the user's modules noted before any other code can change them."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path, target)
+        loader: Any = spec and spec.loader
+        if type(loader) is importlib.machinery.SourceFileLoader and _is_own(name, loader.path):
+
+            def exec_module(module: types.ModuleType) -> None:
+                global _seen
+                del vars(loader)["exec_module"]
+                loader.exec_module(module)
+                with contextlib.suppress(Exception):  # `look` tries again, and no import may fail by this
+                    _seen = {**_seen, name: _first_look(module, is_late=False)}
+
+            vars(loader)["exec_module"] = exec_module
+        return spec
+
+
+def watch_imports() -> None:
+    if _Finder not in sys.meta_path and importlib.machinery.PathFinder in sys.meta_path:
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), _Finder)
+
+
+def _is_own(name: str, file: object) -> bool:
+    is_source = isinstance(file, str) and file.endswith(".py") and name != "__main__"
+    return is_source and name.partition(".")[0] != "torch" and not code.is_library_file(file)
+
+
+def _first_look(module: types.ModuleType, *, is_late: bool) -> _Seen:
+    own = attributes(module)
+    file = os.path.abspath(own["__file__"])
+    source = None if is_late and _edited_since_import(file, own.get("__cached__")) else _read(file)
+    return _Seen(module, own.get("__spec__"), file, source, _stamp(file), slots.Watched(module), is_late)
 
 
 def look() -> None:
@@ -60,70 +97,106 @@ def look() -> None:
             return
     found = {name: seen for name, seen in _seen.items() if name in sys.modules}  # another thread may be reading `_seen`
     for name, module in list(sys.modules.items()):
-        if _others.get(name) == id(module):
+        if _others.get(name) == id(module) or (name in found and _is_as_seen(found[name], module)):
             continue
-        # A lazy module would import itself at any ordinary attribute access.
-        attributes = object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
-        file, spec = attributes.get("__file__"), attributes.get("__spec__")
-        if name in found and _is_as_seen(found[name], module):
-            continue
-        is_own = isinstance(file, str) and file.endswith(".py") and attributes.get("__name__") == name
-        if not is_own or name == "__main__" or name.partition(".")[0] == "torch" or code.is_library_file(file):
+        own = attributes(module) if issubclass(type(module), types.ModuleType) else {}
+        if own.get("__name__") != name or not _is_own(name, own.get("__file__")):
             _others[name] = id(module)
-            continue
-        file = os.path.abspath(str(file))
-        source = None if _edited_since_import(file, attributes.get("__cached__")) else _read(file)
-        values = {path: _fingerprint(value) for path, value in _attributes(module)}
-        found[name] = _Seen(module, spec, file, source, _stamp(file), values)
+        else:
+            with contextlib.suppress(RuntimeError, OSError):  # a thread is changing it; the next look tries again
+                found[name] = _first_look(module, is_late=True)
     _seen, _last_look = found, now
 
 
 def _is_as_seen(seen: _Seen, module: object) -> bool:
-    return seen.module is module and object.__getattribute__(module, "__dict__").get("__spec__") is seen.spec
+    return seen.module is module and attributes(module).get("__spec__") is seen.spec
+
+
+def is_users(name: object) -> bool:
+    return name in _seen
+
+
+def is_users_own(value: Any) -> bool:
+    """Whether it is code of the notebook or of the user's modules, an instance of such, or a wrapper around such."""
+    cls = type(value)
+    if cls is types.FunctionType:
+        home = value.__globals__.get("__name__")
+        inner = attributes(value).get("__wrapped__")
+        return (
+            home == "__main__" or is_users(home) or (type(inner) is cls and inner is not value and is_users_own(inner))
+        )
+    if cls in (staticmethod, classmethod, types.MethodType):
+        return is_users_own(value.__func__)
+    if cls is property or cls is functools.partial or cls is functools.partialmethod:
+        return is_users_own(value.fget if cls is property else value.func)
+    home = attributes(value if issubclass(cls, type) else cls).get("__module__")
+    return type(home) is str and (home == "__main__" or is_users(home))
+
+
+def changed() -> dict[Slot, Any]:
+    look()
+    found: dict[Slot, Any] = {}
+    for seen in _existing().values():
+        for slot in _set_before_the_first_look(seen) if seen.is_late else ():
+            seen.watched.note_changed(slot)
+        found.update(seen.watched.changed())
+    return found
+
+
+def holding(is_sent: Callable[[int], bool]) -> list[Slot]:
+    """Where the modules hold an object that is sent, by its id. After `from mine import cfg` there is one `cfg`."""
+    found: list[Slot] = []
+    for seen in _existing().values():
+        found += (slot for key, holders in seen.watched.holding.items() if is_sent(key) for slot in holders)
+    stale = set(edited()) if found else ()
+    return [slot for slot in dict.fromkeys(found) if not (slot.module in stale and slot.steps[-1].startswith("__"))]
+
+
+def _existing() -> dict[str, _Seen]:
+    return {name: seen for name, seen in _seen.items() if os.path.exists(seen.file)}
 
 
 def describe() -> dict[str, UserModule]:
-    look()
-    assigned = _assigned_in_cells()
-    return {
-        name: UserModule(seen.file, {path: value for path, value in _set(seen, assigned) if _is_plain(value)})
-        for name, seen in _seen.items()
-        if os.path.exists(seen.file)
-    }
+    """With the plain values that were set, which another module may read as a rank imports it."""
+    settings: dict[str, dict[_Path, Any]] = {}
+    for slot, value in changed().items():
+        inner = {} if issubclass(type(value), (type, types.ModuleType)) else attributes(value)
+        for path, each in (((), value), *(((name,), each) for name, each in list(inner.items()) if type(name) is str)):
+            if not slot.steps[-1].startswith("__") and _is_plain(each):
+                settings.setdefault(slot.module, {})[(*slot.steps, *path)] = each
+    return {name: UserModule(seen.file, settings.get(name, {})) for name, seen in _existing().items()}
 
 
-def patches() -> list[tuple[Any, str, Any]]:
-    """Objects that a cell put into a module, as in `utils.augment = my_augment`."""
-    look()
-    return [
-        (_seen[name].module, path[0], value)
-        for name, paths in _assigned_in_cells().items()
-        for path, value in _attributes(_seen[name].module)
-        if path in paths and len(path) == 1 and not _is_plain(value) and _is_notebooks(value)
-    ]
+def _set_before_the_first_look(seen: _Seen) -> Iterator[Slot]:
+    watched, past, namespace = seen.watched, history.current(), code.namespace()
+    for chain in (*past.assigned, *past.mutated):
+        obj = namespace.get(chain[0])
+        yield from watched.holding.get(id(obj), ())
+        for at, step in enumerate(chain[1:], 1):
+            if obj is seen.module or (issubclass(type(obj), type) and attributes(obj).get("__module__") == _name(seen)):
+                start = () if obj is seen.module else (getattr(obj, "__name__", ""),)
+                is_class = issubclass(type(attributes(obj).get(step)), (type, types.ModuleType)) and at + 1 < len(chain)
+                slot = Slot(_name(seen), (*start, step))
+                yield from [] if is_class or slot not in watched.first else [slot]
+            obj = attributes(obj).get(step)
+    is_named = any(value is seen.module for value in namespace.copy().values())
+    literals, mentioned = _literals(seen.source) if is_named and seen.source is not None else ({}, None)
+    for slot, value in watched.first.items():
+        glance = watched.glances.get(slot)
+        inside = () if glance is None else (*glance.leaves, *map(type, glance.objects()))
+        homes = {each.__globals__.get("__name__") for each in inside if type(each) is types.FunctionType}
+        homes.update(attributes(each).get("__module__") for each in inside if issubclass(type(each), type))
+        is_set = "__main__" in homes or (len(slot.steps) > 1 and any(is_users(each) for each in homes - {slot.module}))
+        if _is_plain(value) and len(slot.steps) == 1:
+            is_set |= literals.get(slot.steps, value) != value or (
+                mentioned is not None and slot.steps[0] not in mentioned
+            )
+        yield from [slot] if is_set else []
+    seen.is_late = False
 
 
-def sharing(is_sent: Callable[[Any], bool]) -> list[tuple[Any, str, Any]]:
-    """After `from mine import model, step`, the ranks' `step` must use the model that was sent."""
-    return [
-        (seen.module, name, value)
-        for seen in _seen.values()
-        for name, value in list(vars(seen.module).items())
-        if is_sent(value) and not name.startswith("__")
-    ]
-
-
-def library_settings() -> dict[tuple[str, str], Any]:
-    """Plain values that a cell assigned to an installed module, as in `ImageFile.LOAD_TRUNCATED_IMAGES = True`."""
-    found = {}
-    for first, *path, name in _targets_in_cells():
-        owner = code.namespace().get(first)
-        for step in path:
-            owner = vars(owner).get(step) if type(owner) is types.ModuleType else None
-        is_library = type(owner) is types.ModuleType and owner.__name__ not in (*_seen, "__main__", "sys")
-        if is_library and name in vars(owner) and _is_plain(vars(owner)[name]):
-            found[vars(owner)["__name__"], name] = vars(owner)[name]
-    return found
+def _name(seen: _Seen) -> str:
+    return str(attributes(seen.module)["__name__"])
 
 
 def edited() -> list[str]:
@@ -143,11 +216,6 @@ def _is_autoreloaded(name: str, file: str) -> bool:
         is_current = reloader.modules_mtimes[name] == os.stat(file).st_mtime
         return bool(reloader.enabled and is_current and file not in reloader.failed)
     return False
-
-
-def _is_notebooks(value: Any) -> bool:
-    held = any(value is variable for variable in code.namespace().copy().values())
-    return held or "__main__" in (getattr(value, "__module__", None), type(value).__module__)
 
 
 def _read(file: str) -> bytes | None:
@@ -174,19 +242,6 @@ def _edited_since_import(file: str, cached: object) -> bool:
     return False
 
 
-def _attributes(module: types.ModuleType) -> Iterator[tuple[_Path, Any]]:
-    """The module's attributes, and those of its configuration classes and objects."""
-    for name, value in list(vars(module).items()):
-        if name.startswith("__"):
-            continue
-        yield (name,), value
-        owner = value if issubclass(type(value), type) else type(value)
-        if owner.__module__ == module.__name__ or owner.__name__ in ("Namespace", "SimpleNamespace"):
-            for inner, setting in list(getattr(value, "__dict__", {}).items()):
-                if not inner.startswith("_"):
-                    yield (name, inner), setting
-
-
 def _is_plain(value: Any) -> bool:
     pending, count = [value], 0
     while pending:
@@ -205,24 +260,6 @@ def _is_library_scalar(cls: type) -> bool:
     if cls.__module__ == "numpy":
         return any(base.__name__ in ("number", "bool") for base in cls.__mro__)
     return cls.__module__ == "torch" and cls.__name__ in ("dtype", "device")
-
-
-def _fingerprint(value: Any) -> object:
-    if not _is_plain(value):
-        return None
-    return (type(value), value) if type(value) in _SCALARS else pickle.dumps(value)
-
-
-def _set(seen: _Seen, assigned: dict[str, set[_Path]]) -> Iterator[tuple[_Path, Any]]:
-    named = assigned.get(seen.module.__name__)
-    literals, mentioned = _literals(seen.source) if named is not None and seen.source is not None else ({}, None)
-    for path, value in _attributes(seen.module):
-        is_set = named is not None and path in named
-        if not is_set and not path[0].startswith("_") and (now := _fingerprint(value)) is not None:
-            is_set = now != seen.values.get(path) or (path in literals and literals[path] != value)
-            is_set |= mentioned is not None and len(path) == 1 and path[0] not in mentioned
-        if is_set:
-            yield path, value
 
 
 @functools.lru_cache(maxsize=64)
@@ -248,50 +285,3 @@ def _literals(source: bytes) -> tuple[dict[_Path, Any], set[str] | None]:
                     if (stores if type(literal) in _SCALARS else names).count(name) == 1 and name not in imported:
                         literals[name,] = literal
     return literals, {*names, *imported}
-
-
-def _assigned_in_cells() -> dict[str, set[_Path]]:
-    """For each module that the notebook has a name for, the attributes that its code assigns to."""
-    if not _seen:
-        return {}
-    namespace = code.namespace().copy()
-    modules = {id(seen.module): name for name, seen in _seen.items()}
-    assigned: dict[str, set[_Path]] = {modules[id(each)]: set() for each in namespace.values() if id(each) in modules}
-    if not assigned:
-        return assigned
-    for first, *path in _targets_in_cells():
-        owner = namespace.get(first)
-        while len(path) > 1 and id(owner) in modules and id(vars(owner).get(path[0])) in modules:
-            owner = vars(owner)[path.pop(0)]  # package.config.LR
-        if id(owner) in modules:
-            assigned.setdefault(modules[id(owner)], set()).add(tuple(path))
-    return assigned
-
-
-@dataclass
-class _History:
-    """What the cells so far assign to. A day's notebook has thousands, so each is read once."""
-
-    cells: list[str]
-    targets: set[_Path]
-
-
-_history = _History([], set())
-
-
-def _targets_in_cells() -> set[_Path]:
-    global _history
-    namespace = code.namespace()
-    cells = namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))]
-    if cells[: len(_history.cells)] != _history.cells:  # after %reset
-        _history = _History([], set())
-    history = _history
-    for cell in cells[len(history.cells) :]:
-        history.targets = history.targets.union(_targets(cell))  # a new set, as another thread may be reading it
-    history.cells = list(cells)
-    return history.targets
-
-
-def _targets(cell: str) -> tuple[_Path, ...]:
-    lines = "\n".join(line for line in cell.splitlines() if not line.lstrip().startswith("#"))
-    return tuple(tuple(target.split(".")) for target in _ASSIGNMENT.findall(lines))

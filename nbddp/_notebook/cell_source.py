@@ -37,11 +37,11 @@ def compile_cell(shell: Any, line: str, text: str) -> tuple[CellCode, Needs]:
     needs = Needs(
         reads=[name for name in reads.names if name in mentioned or name in reads.deleted]
         + sorted(mentioned - {node.id for node in nodes if isinstance(node, ast.Name)}),
-        guesses=list(_words_in_magics(nodes)),
+        guesses=[*_words_in_magics(nodes), *sorted(reads.maybe_stored)],
         stores=reads.stored,
         codes=codes,
     )
-    return CellCode(body, last, source.splitlines(keepends=True), [], []), needs
+    return CellCode(body, last, source.splitlines(keepends=True), []), needs
 
 
 def _ends_in_a_semicolon(source: str) -> bool:
@@ -82,6 +82,7 @@ class _Reads:
         self.names: dict[str, None] = {}
         self.stored: set[str] = set()
         self.deleted: set[str] = set()
+        self.maybe_stored: set[str] = set()  # a rank that does not assign one keeps the notebook's value
         self._block(statements, set())
 
     def _block(self, statements: Iterable[ast.AST], bound: set[str]) -> None:
@@ -91,6 +92,8 @@ class _Reads:
             self.stored.update(bound_by(statement), bound_on_entry(statement))
 
     def _statement(self, statement: ast.AST, bound: set[str]) -> None:
+        if isinstance(statement, (ast.If, ast.Match, ast.Try, ast.While)):
+            self.maybe_stored.update({name for node in ast.walk(statement) for name in bound_by(node)} - bound)
         if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
             self._read(statement.target.id, bound)
         blocks = []

@@ -55,7 +55,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     --deterministic, --env or --cluster restarts the ranks.
 
     %ddp status                the ranks, their memory and their variables
-    %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size
+    %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size, or give a part: a.b[0]
     %ddp push NAME             give all ranks the notebook's value
     %ddp debug [RANK]          open the debugger where the last cell or launch failed
     %ddp stop                  end the ranks, and free their GPUs
@@ -66,11 +66,10 @@ def ddp(line: str, cell: str | None = None) -> Any:
     try:
         if cell is not None:
             return magics.run_cell(line, cell)
-        magics.run_line(line)
+        return magics.run_line(line)
     except BaseException as error:
         tracebacks.hide_own_frames(error)
         raise
-    return None
 
 
 def _misplaced(_: str) -> None:
@@ -88,6 +87,7 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", _after_cell)
     shell.events.register("pre_run_cell", _before_cell)
     shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Run", _show_run)
+    user_modules.watch_imports()
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":
         host.keeps_spares = True

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import contextlib
 import functools
+import re
 import shlex
 import sys
 from typing import Any, NoReturn
@@ -135,10 +138,13 @@ def run_cell(line: str, text: str) -> _Result | None:
     return watcher.result and _Result(watcher.result)
 
 
-def run_line(line: str) -> None:
+def run_line(line: str) -> Any:
     if line.strip().isdecimal():
         _LINE.error("To run a cell on ranks, start it with %%ddp: two percent signs, on its first line.")
-    arguments = _LINE.read(line or "status")
+    # The quotes of a key belong to the name.
+    arguments = _LINE.read(
+        re.sub(r"\S*\[.*?\](?=\s|$)|\S*\[\S*", lambda found: shlex.quote(found[0]), line) or "status"
+    )
     command, names = arguments.command, arguments.names
     if command == "debug" and len(names) + (arguments.rank is not None) <= 1 and all(map(str.isdecimal, names)):
         return _debug(int(names[0]) if names else arguments.rank)
@@ -148,11 +154,25 @@ def run_line(line: str) -> None:
         print(cells.stop())
     elif command == "status":
         _status()
-    for name in names:
-        if command == "pull":
-            cells.pull(name, arguments.rank or 0, Quiet)
-        else:
-            cells.push(name, Quiet)
+    for name in names if command == "push" else ():
+        cells.push(name, Quiet)
+    parts = [cells.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
+    return parts[0] if len(parts) == 1 else tuple(parts) if any(each is not None for each in parts) else None
+
+
+def _part(text: str) -> tuple[str, list[tuple[bool, Any]]]:
+    """A variable, and the attributes and items below it."""
+    steps: list[tuple[bool, Any]] = []
+    with contextlib.suppress(SyntaxError, ValueError):
+        node = ast.parse(text, mode="eval").body
+        while isinstance(node, (ast.Attribute, ast.Subscript)):
+            steps.insert(
+                0, (True, node.attr) if isinstance(node, ast.Attribute) else (False, ast.literal_eval(node.slice))
+            )
+            node = node.value
+        if isinstance(node, ast.Name):
+            return node.id, steps
+    _LINE.error(f"pull takes a variable, or its attributes and items, as in trainer.state.history[0], not {text!r}")
 
 
 def _debug(rank: int | None) -> None:

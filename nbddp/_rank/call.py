@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from nbddp._protocol import messages
-from nbddp._rank import context, imports, models, recovery, setup, unshard, usage
+from nbddp._rank import context, imports, models, recovery, setup, unsendable, unshard, usage
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
-from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, Survey, held_by
+from nbddp._rank.modules import Modules
+from nbddp._transfer import code, kinds, metric_states, parcel, paths, settings, wrappers
+from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
 from nbddp._transfer.parcel import Outbox
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pruning import Pruner
@@ -50,14 +51,14 @@ class CallJob:
         payload = loaded.payload
         self.sent_models = {model: name for name, model in payload.models.items()}
         originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
-        for module, name, replacement in payload.patches:
-            setattr(module, name, replacement)
+        metric_states.reset(payload.stateful if self._rank.rank else ())
         setup.seed()
 
         arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
         value = None
-        roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values()]
+        roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
         with self._loop.reclaimer.during(Pruner(self._mirror, lambda: roots, keeps_changed=False)), self._loop.job():
+            Modules(self._link).prepare(payload.preamble, payload.carried)
             value = payload.fn(*arguments, **payload.kwargs)
         if self._loop.how != "finished":
             for obj in (*payload.stateful, *self._found.trained):
@@ -98,13 +99,23 @@ class CallJob:
         if self._rank.rank == 0:
             return self._return_all(value, loaded, imported)
         with Outbox(self._mirror) as outbox:
-            self._link.send(messages.Returned(self._pack_value(outbox, value), stepped=self._stepped), outbox.segment)
+            result = messages.Returned(self._pack_value(outbox, value), stepped=self._stepped)
+            if self._call.in_place and (states := metric_states.read(loaded.payload.stateful)):
+                result.metric_states = outbox.pack(states, has=parcel.is_shared_code)
+            self._link.send(result, outbox.segment)
 
     def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         mirror, payload = self._mirror, loaded.payload
         mirror.watch_new = False
-        survey = mirror.survey([*payload.roots.values(), *payload.stateful, *loaded.bindings.values()])
+        namespace = code.namespace()
+        made = {name: namespace[name] for name in payload.brought if name in namespace}
+        named = {**payload.models, **payload.roots, **loaded.bindings}
+        survey = mirror.survey(everything := [*named.values(), *payload.stateful, *made.values()])
+        if (notes := unsendable.leave_out_attributes(mirror, survey.entries, named)) is not None:
+            survey = mirror.survey(everything)
         owned = held_by(mirror.entries_of(payload.stateful))
+        brought = [*payload.brought.values(), *made.values()]
+        owned = list(dict.fromkeys([*owned, *below(mirror.entries_of(brought))]))
         as_sent = {
             entry.obj: loaded.spans[entry] for entry in survey.entries if entry in loaded.spans and not entry.dirty
         }
@@ -115,7 +126,8 @@ class CallJob:
             result.gpu_peak, outbox.progress = usage.gpu_peak(), self._link.still_working
             result.weights = self._pack_weights(outbox, changed_models)
             if self._call.in_place:
-                result.update = self._pack_update(outbox, payload, owned)
+                result.notes += notes or ()
+                result.update = self._pack_update(outbox, loaded, owned, made, result.notes)
                 result.own_value = self._pack_own_value(outbox, value, payload, result)
                 result.notes += _left_behind(mirror, survey, set(owned), loaded)
             if unsent := [model for model in self._found.trained if model not in self.sent_models]:
@@ -156,12 +168,30 @@ class CallJob:
         span = outbox.pack(value, has=has)
         return span if met else None
 
-    def _pack_update(self, outbox: Outbox, payload: Payload, owned: list[Entry]) -> Span | str:
-        updates = [entry for entry in owned if entry.dirty and entry.shared]
+    def _pack_update(
+        self, outbox: Outbox, loaded: _Loaded, owned: list[Entry], made: dict[str, Any], notes: list[str]
+    ) -> Span | str:
+        """What cannot be sent costs neither the weights nor the optimizers' state."""
+        mirror, stuck = self._mirror, unsendable.stuck_among(owned)
+        named = {**loaded.payload.models, **loaded.payload.roots, **loaded.bindings, **made}
+        updates = [entry for entry in owned if entry.dirty and entry.shared and entry not in stuck]
+        entries = {name: mirror.entry_of(value) for name, value in made.items()}
+        bindings = {
+            name: made[name]
+            for name, entry in entries.items()
+            if (_is_rebound(name, made[name], loaded.bindings) or (entry is not None and not entry.shared))
+            and entry not in stuck
+        }
+        behind = (stuck[entry] for entry in stuck if entry.shared or entry in entries.values())
+        for cause in list(dict.fromkeys(behind))[:3]:
+            notes.append(
+                f"All came back but what holds this, which cannot be sent: {paths.explain(mirror, named, cause)}."
+            )
         try:
-            return outbox.pack(settings.read_hook_counter(), updates=updates, new=outbox.new_entries((), updates))
+            new = outbox.new_entries(bindings.values(), updates)
+            return outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
         except Exception as error:
-            return paths.why_not(self._mirror, {**payload.models, **payload.roots}, error)
+            return paths.why_not(mirror, named, error)
 
     def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
         trained = dict(self._found.trained)
@@ -179,7 +209,9 @@ def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], loaded: _Loa
         if entry.kind is kinds.FUNCTION and entry.obj.__globals__ is namespace
         for name in code.uses(entry.obj.__code__).writes
     }
+    writes.difference_update(loaded.payload.brought)
     names = [name for name in sorted(writes) if name in namespace and _is_rebound(name, namespace[name], sent)]
+    owned = owned.union(mirror.entries_of(holder for holder, *_ in loaded.payload.preamble.to_wrap))
     changed = [
         entry
         for entry in survey.entries
@@ -191,7 +223,7 @@ def _left_behind(mirror: Mirror, survey: Survey, owned: set[Entry], loaded: _Loa
         return []
     listed = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
     it = "it" if len(names) == 1 else "them"
-    return [f"Rank 0 changed {listed}, but the notebook's own did not change. Return {it} from the function."]
+    return [f"Rank 0 changed {listed}, but the notebook's own did not change. Return {it}, or pass bring_back=True."]
 
 
 def _is_rebound(name: str, value: Any, sent: dict[str, Any]) -> bool:

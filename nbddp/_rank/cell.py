@@ -19,8 +19,9 @@ from nbddp._rank.changes import ChangeReporter
 from nbddp._rank.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
+from nbddp._rank.modules import Modules
 from nbddp._rank.patch_prompts import Debugger
-from nbddp._transfer import code, kinds, parcel
+from nbddp._transfer import code, kinds, metric_states, parcel, slots
 from nbddp._transfer.mirror import Entry, Mirror, below, held_by
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.pruning import Pruner
@@ -42,6 +43,7 @@ class Cells:
         self._failure: BaseException | None = None  # of the last cell, for the debugger
         self._variables = Variables(mirror)
         self._reporter = ChangeReporter(mirror, self._variables, link)
+        self._modules = Modules(link)
         self._in_reach: list[Entry] = []
         self._reached: list[str] = []
 
@@ -53,8 +55,8 @@ class Cells:
                 self._run(message, Segment(fds[0]))
             case messages.Collect():
                 self._collect(message)
-            case messages.Pull(name):
-                self._reporter.pull(name)
+            case messages.Pull(name, steps):
+                self._reporter.pull(name, steps)
             case messages.Settle(name):
                 self._reporter.settle(name)
             case messages.Retract():
@@ -108,15 +110,20 @@ class Cells:
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._mirror.round, self._reached, self._in_reach = message.round, [], []
-        self._rank.job += 1
+        self._rank.job, imports.watches = self._rank.job + 1, True
         rich_output.showing = message.shows
         self._rank.journal.next_step.update(message.next_steps)
         if message.surroundings is not None:
             old, self._surroundings = self._surroundings, message.surroundings
             setup.follow(old, self._surroundings, self._fixed_env)
+        for name in [name for name in code.namespace() if name.startswith(slots.PREFIX)] if message.has_code else ():
+            if name not in message.reached:  # the notebook has taken it back
+                del code.namespace()[name]
+                self._reporter.forget(name)
         delivery = parcel.unpack(self._mirror, segment, message.parcel, gpu=self._rank.device)
         with placement.keeping_models_whole(delivery):
             delivery.apply()
+        metric_states.reset(delivery.new[1] if self._rank.rank else ())
         delivery.enter()
         for name in delivery.bindings:
             self._reporter.received(name)
@@ -140,10 +147,9 @@ class Cells:
             with self._loop.reclaimer.during(pruner, self._variables.let_go), self._loop.job():
                 for name in cell.imports:
                     importlib.import_module(name)
-                for module, name, replacement in cell.patches:
-                    setattr(module, name, replacement)
                 if not dist.is_initialized():  # an earlier cell destroyed the group
                     self._world.start()
+                self._modules.prepare(cell.preamble, code.namespace())
                 for entry in self._in_reach:
                     if entry.kind is kinds.WRAPPER and entry.obj in ddp.live() and ddp.spans_all_ranks(entry.obj):
                         ddp.refit(entry.obj)
@@ -156,6 +162,7 @@ class Cells:
     def _collect(self, message: messages.Collect) -> None:
         objects, self._in_reach = [entry.obj for entry in self._in_reach if entry.obj is not None], []
         self._reporter.kept = message.keep
+        self._modules.note_changes()
         notes = []
         if message.regroup:
             self._world.replace()
@@ -185,6 +192,6 @@ class Cells:
             value = code.namespace().get(name)
             held = held_by(self._variables.held([name]))
             size = sum(entry.obj.nbytes for entry in held if entry.kind is kinds.BYTES)
-            if not isinstance(value, type(os)):
+            if not isinstance(value, type(os)) and not name.startswith(slots.PREFIX):
                 variables.append((name, type(value).__name__, size))
         return messages.Description(os.getpid(), str(self._rank.device), usage.memory(), variables)

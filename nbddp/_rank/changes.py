@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DistributedSampler
 
 from nbddp._protocol import messages
-from nbddp._rank import context, digests, models, usage
+from nbddp._rank import context, ddp, digests, models, unsendable, usage
 from nbddp._rank.link import Link
-from nbddp._transfer import code, kinds, parcel, paths, settings, wrappers
+from nbddp._rank.unsendable import is_pending
+from nbddp._transfer import code, kinds, parcel, paths, per_process, settings, slots, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
-from nbddp._transfer.opaque import CannotPickle
 from nbddp._transfer.variables import Variables
 
 MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting models and optimizers
@@ -22,10 +21,6 @@ MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting 
 
 def _is_own(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def _is_pending(entry: Entry) -> bool:
-    return entry.dirty or not entry.shared
 
 
 class ChangeReporter:
@@ -37,6 +32,7 @@ class ChangeReporter:
         self._mirror = mirror
         self._variables = variables
         self._link = link
+        self._said: set[str] = set()
         self._staying: set[str] = set()  # the notebook has a placeholder for these
         self._last_sent: tuple[list[str], list[int], list[int]] = [], [], []
 
@@ -50,7 +46,8 @@ class ChangeReporter:
 
     def collect_garbage(self) -> bool:
         """Drop what no variable holds. Says whether that included a model or an optimizer."""
-        return any(kinds.is_stateful(type(obj)) for obj in self._mirror.collect())
+        per_process.forget(garbage := self._mirror.collect())
+        return any(kinds.is_stateful(type(obj)) for obj in garbage)
 
     def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
         namespace = code.namespace()
@@ -80,6 +77,10 @@ class ChangeReporter:
     ) -> None:
         mirror, variables = self._mirror, self._variables
         survey = self.survey(objects, reached)
+        if (lines := unsendable.leave_out_attributes(mirror, survey.entries, survey.names)) is not None:
+            notes += [line for line in lines if line not in self._said]
+            self._said.update(lines)
+            survey = self.survey(objects, reached)
         closures = {
             name: below(mirror.entries_of([value])) for name, value in survey.names.items() if not _is_own(name)
         }
@@ -97,6 +98,10 @@ class ChangeReporter:
                 summary[name] = None
                 self.forget(name)
         changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes, gpu_peak=usage.gpu_peak())
+        changes.weight_digests = digests.of_weights(
+            mirror, {name: survey.names[name] for name in closures if name not in keeping}
+        )
+        changes.wrapped_in = ddp.held_by_objects(entry for entry in survey.entries if is_pending(entry))
         with parcel.Outbox(mirror) if self._is_main else contextlib.nullcontext() as outbox:
             if outbox is not None:
                 to_send = {name: closures[name] for name in changed}
@@ -117,11 +122,13 @@ class ChangeReporter:
             self._mirror.agree(self._mirror.survey([code.namespace()[name]]).entries)
             self._variables.agree(name)
 
-    def pull(self, name: str) -> None:
+    def pull(self, name: str, steps: Sequence[tuple[bool, Any]]) -> None:
         mirror, changes = self._mirror, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
         with parcel.Outbox(mirror) as outbox:
             if name not in code.namespace():
                 changes.parcel = "the rank has no such variable"
+            elif steps:
+                changes.parcel = self._pack_part(outbox, code.namespace()[name], steps)
             elif self._is_main:
                 value = code.namespace()[name]
                 mirror.survey([value])
@@ -135,6 +142,17 @@ class ChangeReporter:
                 except Exception as error:
                     changes.parcel = paths.why_not(mirror, {name: code.namespace()[name]}, error)
             self._send(changes, outbox)
+
+    def _pack_part(self, outbox: parcel.Outbox, value: Any, steps: Sequence[tuple[bool, Any]]) -> messages.Span | str:
+        try:
+            for is_attribute, key in steps:
+                value = getattr(value, key) if is_attribute else value[key]
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        try:
+            return outbox.pack(value, has=parcel.is_shared_code)
+        except Exception as error:
+            return paths.why_not(self._mirror, {"it": value}, error)
 
     def retract(self) -> None:
         names, updated, new = self._last_sent
@@ -160,11 +178,11 @@ class ChangeReporter:
     ) -> bool:
         """Says whether it could."""
         mirror = self._mirror
-        stuck = _stuck(survey.entries)
+        stuck = unsendable.stuck_among(survey.entries)
         of_models = set(held_by(entry for entry in survey.entries if kinds.is_stateful(type(entry.obj))))
         bindings, withheld = {}, set(stuck)
         for name, entries in changed.items():
-            value, pending = survey.names[name], [entry for entry in entries if _is_pending(entry)]
+            value, pending = survey.names[name], [entry for entry in entries if is_pending(entry)]
             to_bind = name in self._staying or self._variables.must_be_sent(name)
             data = [entry for entry in pending if entry not in of_models]
             size = sum(entry.obj.nbytes for entry in data if entry.kind is kinds.BYTES)
@@ -174,7 +192,7 @@ class ChangeReporter:
             elif self._holds_kept(entries):
                 changes.stays[name] = self._stays(name, value, entries, "under --keep", can_pull=True)
                 withheld.update(held_by(entries[:1]))
-                pending = [entry for entry in entries if _is_pending(entry) or entry.kind is kinds.BYTES]
+                pending = [entry for entry in entries if is_pending(entry) or entry.kind is kinds.BYTES]
             elif limit is not None and size > limit:
                 changes.stays[name] = self._stays(name, value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
                 withheld.update(data)
@@ -186,7 +204,7 @@ class ChangeReporter:
                     if entry in stuck and name not in changes.stays and not any(value is each for each in gathered):
                         changes.notes.append(self._half_sent(name, value, stuck[entry]))
             if wrappers.inner_of(value) is not None:
-                changes.wrapped.append(name)
+                changes.wrapped[name] = ddp.plain_options(value)
 
         updates = [entry for entry in survey.entries if entry.dirty and entry.shared and entry not in withheld]
         try:
@@ -226,10 +244,11 @@ class ChangeReporter:
             changes.weights = models.pack_weights(outbox, trained, list(trained), is_at_home, gathered, found.retired)
 
     def _why(self, name: str, value: Any, cause: Entry) -> str:
-        return paths.explain(self._mirror, {name: value}, cause)
+        return paths.explain(self._mirror, {slots.shown(name): value}, cause)
 
     def _half_sent(self, name: str, value: Any, cause: Entry) -> str:
-        return f"Part of {name} stays on the ranks, so the notebook's is behind: {self._why(name, value, cause)}."
+        why = self._why(name, value, cause)
+        return f"Part of {slots.shown(name)} stays on the ranks, so the notebook's is behind: {why}."
 
     def _stays(
         self, name: str, value: Any, entries: list[Entry], why: Entry | str, *, can_pull: bool
@@ -241,24 +260,3 @@ class ChangeReporter:
         keys = [entry.key for entry in dict.fromkeys(shared) if entry.shared]
         reason = why if isinstance(why, str) else self._why(name, value, why)
         return messages.Stays(type(value).__name__, reason, can_pull, keys, sorted(reads))
-
-
-def _stuck(entries: list[Entry]) -> dict[Entry, Entry]:
-    """The new or changed objects that cannot go to the notebook, each with the object that is to blame."""
-    pending = [entry for entry in entries if _is_pending(entry)]
-    for entry in pending:
-        cls = type(entry.obj)
-        if not entry.shared and (issubclass(cls, DistributedSampler) or hasattr(cls, "_nbddp_of_one_rank")):
-            entry.error = CannotPickle(entry.obj, ValueError("it is one rank's share of the data"))
-    stuck = {entry: entry for entry in pending if entry.error is not None}
-    holders: dict[Entry, list[Entry]] = {}
-    for entry in pending if stuck else ():
-        for child in entry.children:
-            holders.setdefault(child, []).append(entry)
-    spreading = list(stuck)
-    for entry in spreading:
-        for holder in holders.get(entry, ()) if not entry.shared else ():
-            if holder not in stuck:
-                stuck[holder] = stuck[entry]
-                spreading.append(holder)
-    return stuck

@@ -87,6 +87,13 @@ class Context:
     steps: int = 0  # of all optimizers
     journal: Journal = field(default_factory=Journal)
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
+    _done: list[Callable[[], object]] = field(default_factory=list)
+
+    def set_up(self, function: Callable[[], object]) -> None:
+        """Run a function under `rank_setup`, unless it has run here."""
+        if not any(function is each for each in self._done):
+            function()
+            self._done.append(function)
 
 
 current: Context | None = None

@@ -6,6 +6,7 @@ with no error. Rebuilding the wrapper in place leaves every variable that holds 
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Iterable
@@ -18,7 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
 from nbddp._devices import backends, copies
-from nbddp._transfer import wrappers
+from nbddp._transfer import kinds, wrappers
+from nbddp._transfer.mirror import Entry
 
 _BUILT = "_nbddp_built"
 _CAN_SKIP_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters
@@ -61,10 +63,33 @@ def spans_all_ranks(wrapper: DistributedDataParallel) -> bool:
     return options.get("process_group") is None and options.get("device_mesh") is None
 
 
+def plain_options(obj: Any) -> dict[str, Any] | None:
+    """Those that another wrapper could be built with. None unless this is DDP over all ranks."""
+    if not issubclass(type(obj), DistributedDataParallel) or _BUILT not in vars(obj) or not spans_all_ranks(obj):
+        return None
+    return {name: each for name, each in vars(obj)[_BUILT].options.items() if type(each) in (bool, int, float)}
+
+
+def held_by_objects(entries: Iterable[Entry]) -> list[tuple[int, str, dict[str, Any]]]:
+    """The wrappers that are attributes, each with its holder's key, its name and its options."""
+    found = []
+    for entry in entries if _live else ():
+        if entry.kind is kinds.INSTANCE:
+            for name, value in {**vars(entry.obj), **vars(entry.obj).get("_modules", {})}.items():
+                if (options := plain_options(value)) is not None:
+                    found.append((entry.key, name, options))
+    return found
+
+
+def parameters_in_wrappers() -> set[int]:
+    return {id(each) for wrapper in live() for each in vars(wrapper)[_BUILT].tensors}
+
+
 def release(wrapper: DistributedDataParallel) -> None:
     """Take the wrapper's hooks off the parameters, or a later wrapper would reduce each gradient twice."""
     if "reducer" in vars(wrapper) and (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:
-        return remove()  # type: ignore[no-any-return]
+        with contextlib.suppress(RuntimeError):  # a parameter's dtype or shape has changed, and its hook went with that
+            return remove()  # type: ignore[no-any-return]
     for name in ("logger", "reducer"):  # the reducer's destructor removes them too
         vars(wrapper).pop(name, None)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import types
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import xxhash
 
-from nbddp._transfer import kinds, wrappers
+from nbddp._transfer import kinds, sentinels, wrappers
 from nbddp._transfer.mirror import Entry, Mirror, below
 
 
@@ -29,6 +30,32 @@ def digest(mirror: Mirror, value: Any) -> int:
     return hasher.intdigest()
 
 
+def of_weights(mirror: Mirror, variables: Mapping[str, Any]) -> dict[str, int]:
+    """For models and optimizers. Gradients, hooks and cached activations differ between ranks as a matter of course."""
+    found = {}
+    for name, value in variables.items():
+        obj = wrappers.unwrap(value) if wrappers.inner_name(type(value)) else value
+        if issubclass(type(obj), torch.optim.Optimizer) and "state" in vars(obj):
+            parameters = [each for group in obj.param_groups for each in group["params"]]
+            tensors = [*parameters, *(each for key in parameters for each in obj.state.get(key, {}).values())]
+            rest = [group.get("lr") for group in obj.param_groups if not torch.is_tensor(group.get("lr"))]
+        elif (
+            issubclass(type(obj), torch.nn.Module)
+            and "_parameters" in vars(obj)
+            and any(True for _ in obj.parameters())
+        ):
+            replicated = (each for each in mirror.entries_of(obj.modules()) if _is_replicated(each))
+            ignored = {id(buffer) for entry in replicated for buffer in entry.obj.buffers()}
+            tensors, rest = [*obj.parameters(), *(each for each in obj.buffers() if id(each) not in ignored)], []
+        else:
+            continue
+        entries = mirror.entries_of(tensors)
+        memories = [child for entry in entries for child in entry.children if child.kind is kinds.BYTES]
+        marks = [entry.look and entry.look.mark for entry in (*entries, *memories)]
+        found[name] = xxhash.xxh3_64_intdigest(repr((marks, rest)).encode())
+    return found
+
+
 def _is_replicated(entry: Entry) -> bool:
     local = vars(entry.obj).get(wrappers.LOCAL) if isinstance(entry.obj, torch.nn.Module) else None
     return local is not None and bool(local.replicated)
@@ -40,6 +67,8 @@ def _plain(value: Any) -> Any:
         return hex(value)  # repr refuses a huge one
     if type(value) is types.CodeType:
         return value.co_code
+    if (home := sentinels.home_of(value)) is not None:
+        return home
     if type(value) in kinds.ATOMS or not hasattr(value, "__name__"):
         return value
     return value.__name__

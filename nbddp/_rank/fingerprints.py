@@ -18,10 +18,10 @@ _DEPTH = 4
 _PLAIN = (bool, int, float, str, bytes, os.PathLike)
 
 
-def of_weights(parameters: Sequence[nn.Parameter]) -> list[float]:
+def of_weights(parameters: Sequence[nn.Parameter], most: int = 32) -> list[float]:
     """Some values of some parameters."""
     dense = [each for each in parameters if each.layout is torch.strided and each.is_floating_point()]
-    return [value for each in _spread(dense, 32) for value in _values(each, 32)]
+    return [value for each in _spread(dense, 32) for value in _values(each, most)]
 
 
 def of_batch(batch: Any) -> int | None:

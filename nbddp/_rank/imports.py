@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.machinery
 import importlib.util
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp._protocol.messages import UserModule
+from nbddp._transfer import slots
 
 _Hook = Callable[[types.ModuleType], None]
 
@@ -21,20 +23,27 @@ _hooks: dict[str, list[_Hook]] = {}
 _imported: dict[str, object] = {}  # the user's modules that this rank ran, each with its version then
 
 
+watched: dict[str, slots.Watched] = {}
+watches = False  # for cells, whose changes to the user's modules go back
+
+
+def is_users(name: str) -> bool:
+    return name in _user_modules
+
+
 def install() -> None:
     sys.meta_path.insert(0, _Finder)
 
 
 def use(modules: dict[str, UserModule]) -> None:
     for name, module in modules.items():
-        known, _user_modules[name] = _user_modules.get(name), module
+        _user_modules[name] = module
         loaded = sys.modules.get(name)
         if loaded is not None and getattr(loaded, "__file__", None) != module.file:
             del sys.modules[name]  # the user's module has the name of one that the host imported
-        elif loaded is not None and (known is None or known.settings != module.settings):
-            _apply_settings(loaded)
         if name in sys.modules and name not in _imported:  # a cell imported it before the kernel did
             _imported[name] = _version(module)
+            watched.setdefault(name, slots.Watched(sys.modules[name]))
 
 
 def edited() -> list[str]:
@@ -73,7 +82,8 @@ def _apply_settings(module: types.ModuleType) -> None:
     for (*owners, name), value in _user_modules[module.__name__].settings.items():
         owner = functools.reduce(lambda obj, step: getattr(obj, step, None), owners, module)  # type: ignore[arg-type,return-value]
         if owner is not None:  # the file may have lost it since
-            setattr(owner, name, value)
+            with contextlib.suppress(AttributeError, TypeError):  # it is frozen, and is replaced as a whole
+                setattr(owner, name, value)
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
@@ -92,6 +102,8 @@ class _Loader(importlib.machinery.SourceFileLoader):
         super().exec_module(module)
         if self.name in _user_modules:
             _apply_settings(module)
+            if watches:
+                watched[self.name] = slots.Watched(module)
         for hook in _hooks.pop(self.name, ()):
             hook(module)
 

@@ -6,6 +6,7 @@ which shows each once. A handler of ours on the root logger would turn the user'
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import threading
@@ -19,6 +20,8 @@ from nbddp._protocol import messages
 from nbddp._rank import imports
 from nbddp._rank.link import Link
 from nbddp._transfer import code
+
+handled_loggers: list[str] = []
 
 
 class _Default(int):
@@ -48,6 +51,8 @@ def install(link: Link) -> None:
         unasked = record.levelno < logging.WARNING and isinstance(logger.getEffectiveLevel(), _Default)
         if not unasked or not code.is_library_file(record.pathname):
             handle(logger, record)
+            if handled_loggers and link.is_open and not logger.disabled:
+                _pass_on(link, logger, record)
 
     def thread_failed(failed: Any) -> None:
         if failed.exc_type is not SystemExit:
@@ -60,6 +65,21 @@ def install(link: Link) -> None:
     logging.root.setLevel(_Default(logging.INFO))
     if logging.lastResort is not None:
         logging.lastResort.setLevel(logging.NOTSET)
+
+
+def _pass_on(link: Link, logger: logging.Logger, record: logging.LogRecord) -> None:
+    chain = [logger]
+    while chain[-1].propagate and chain[-1].parent is not None:
+        chain.append(chain[-1].parent)
+    if not any(each.name in handled_loggers for each in chain) or not logger.filter(record):
+        return
+    with contextlib.suppress(Exception):  # arguments that do not fit the format, which its own handlers report
+        fields = {name: each for name, each in vars(record).items() if type(each) in (str, int, float, bool)}
+        failure = record.exc_text or (record.exc_info and logging.Formatter().formatException(record.exc_info)) or None
+        files = [
+            handler.baseFilename for each in chain for handler in each.handlers if hasattr(handler, "baseFilename")
+        ]
+        link.post(messages.LogRecord({**fields, "msg": record.getMessage(), "args": (), "exc_text": failure}, files))
 
 
 def set_levels(levels: Mapping[str, int]) -> None:

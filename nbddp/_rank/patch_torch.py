@@ -24,7 +24,7 @@ from nbddp._rank import ddp
 from nbddp._rank.group import World
 from nbddp._rank.loop import Loop
 from nbddp._rank.patching import after, before
-from nbddp._transfer import workers
+from nbddp._transfer import pages, tensors, workers
 
 _init = dist.init_process_group
 _destroy = dist.destroy_process_group
@@ -39,6 +39,7 @@ def install(world: World, loop: Loop) -> None:
     _patch_sends(world)
     _patch_training(loop)
     _patch_loader_workers()
+    _patch_resizing()
     if accelerator.current() != accelerator.CPU:
         _patch_for_the_device(loop)
 
@@ -131,6 +132,18 @@ def _patch_training(loop: Loop) -> None:
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.witness.epoch_set(sampler))
     after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
+
+
+def _patch_resizing() -> None:
+    """A large tensor from the notebook is mapped, and such memory cannot grow. So it gets its own first."""
+
+    def unmap(tensor: torch.Tensor, *_: Any, **__: Any) -> None:
+        if pages.mappings and tensors.is_dense(tensor) and tensor.is_cpu and pages.is_mapped(tensor.data_ptr()):
+            own = tensor.untyped_storage().clone()
+            tensor.data = tensor.new_empty(0).set_(own, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+    for name in ("resize_", "resize_as_"):
+        before(torch.Tensor, name, torch.compiler.disable(unmap))
 
 
 def _patch_for_the_device(loop: Loop) -> None:

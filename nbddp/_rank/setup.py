@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import dataclasses
 import functools
+import multiprocessing
 import os
 import sys
 import types
@@ -33,7 +34,7 @@ from nbddp._rank import (
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
 from nbddp._rank.shelf import KernelsShelf
-from nbddp._transfer import settings
+from nbddp._transfer import library_settings, settings
 
 
 def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loop) -> group.World:
@@ -41,6 +42,8 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     vars(main)["__builtins__"] = builtins
     sys.modules["__main__"] = main
     imports.install()
+    if setup.authkey is not None:
+        multiprocessing.current_process().authkey = setup.authkey
     patch_alerts.install(link)
 
     env = {**setup.surroundings.env, **setup.env}
@@ -77,19 +80,17 @@ def adopt(surroundings: messages.Surroundings) -> None:
     sys.path[:] = surroundings.path
     sys.argv[:] = surroundings.argv
     imports.use(surroundings.modules)
-    for (library, name), value in surroundings.library_settings.items():
-        imports.after_import(library, functools.partial(_set, name, value))
+    for (topic, key), value in surroundings.library_settings.items():
+        write = functools.partial(library_settings.write, topic, key, value)
+        imports.after_import(library_settings.library_of(topic), write)
     settings.write(surroundings.torch_settings)
     patch_alerts.set_levels(surroundings.log_levels)
+    patch_alerts.handled_loggers[:] = surroundings.handled_loggers
     for action, message, category, module, line in reversed(surroundings.warning_filters):
         owner, _, name = category.rpartition(".")
         found = getattr(sys.modules.get(owner), name, None)
         if found is not None:
             warnings.filterwarnings(action, message, found, module, line)  # type: ignore[arg-type]
-
-
-def _set(name: str, value: object, module: types.ModuleType) -> None:
-    setattr(module, name, value)
 
 
 def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collection[str]) -> None:
@@ -106,6 +107,11 @@ def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collec
         path=[*new.path, *(entry for entry in sys.path if entry not in old.path and entry not in new.path)],
         torch_settings={
             key: value for key, value in new.torch_settings.items() if value != old.torch_settings.get(key)
+        },
+        library_settings={
+            key: new.library_settings.get(key)
+            for key in {**old.library_settings, **new.library_settings}
+            if new.library_settings.get(key) != old.library_settings.get(key)
         },
         warning_filters=[each for each in new.warning_filters if each not in old.warning_filters],
         log_levels=dict(new.log_levels.items() - old.log_levels.items()),

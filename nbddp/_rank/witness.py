@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import weakref
 from collections import Counter
@@ -25,6 +26,8 @@ from nbddp._transfer import code, wrappers
 _COMPARED_AFTER = (1, 8, 64)  # steps; a warm-up hides the drift at first
 _THEN_EVERY = 128  # since layers are unfrozen late
 _MOST_DATASETS = 16
+_MOST_UNWRAPPED = 48
+_FSDP_MARKS = frozenset(["_is_flat_param", "_fsdp_flattened"])
 
 _NO_SET_EPOCH = (
     "A DistributedSampler gave the same order in two epochs. Call sampler.set_epoch(epoch) before each, or use "
@@ -58,6 +61,8 @@ class Witness:
         self._unsynced = False  # the last pass through a DDP model kept its gradients to itself
         self._synced_passes = 0  # the same on all ranks, whatever one of them trains by itself
         self._on_purpose = False
+        self._optimizers = 0  # with unwrapped parameters
+        self._first_samples: weakref.WeakKeyDictionary[Any, tuple[int, list[Any]]] = weakref.WeakKeyDictionary()
         self._said = False
 
     def drew(self, batches: Any, batch: Any) -> None:
@@ -116,10 +121,33 @@ class Witness:
             if this.order is not None:
                 self._check_order(self._orders.setdefault(optimizer, set()), this.order)
         self._on_purpose |= self._unsynced  # local SGD
-        if (taken in _COMPARED_AFTER or (taken and not taken % _THEN_EVERY)) and not self._on_purpose:
+        if (taken in _COMPARED_AFTER or not taken % _THEN_EVERY) and not self._on_purpose:
             assert context.current is not None
-            if context.current.world_size > 1 and _may_read_weights():
-                self._sample_weights(optimizer, found.trained, taken)
+            if context.current.world_size > 1 and os.environ.get("NBDDP_DRIFT_CHECK") != "0" and _may_read_weights():
+                self._sample_unwrapped(optimizer, found.trained, taken)
+                self._sample_weights(optimizer, found.trained if taken else {}, taken)
+
+    def _sample_unwrapped(self, optimizer: Any, trained: Mapping[nn.Module, str], steps: int) -> None:
+        """The parameters that no DDP keeps equal, as they were before the first step and as they are now."""
+        stepped = [each for group in optimizer.param_groups for each in group["params"]]
+        wrapped = ddp.parameters_in_wrappers().union(
+            id(each) for model in trained for each in _meant_to_be_equal(model)
+        )
+        plain = [each for each in stepped if id(each) not in wrapped and _is_whole(each)]
+        chosen = plain[:: len(plain) // _MOST_UNWRAPPED + 1]
+        samples = [fingerprints.of_weights([each], 8) for each in chosen]
+        if not steps:
+            self._optimizers += bool(chosen)
+            self._first_samples[optimizer] = self._optimizers, samples
+        elif chosen and len((first := self._first_samples.get(optimizer, (0, [])))[1]) == len(samples):
+            names = {id(value): name for name, value in code.namespace().items() if type(value) is nn.Parameter}
+            names.update(
+                {id(each): f"{name}.{key}" for model, name in trained.items() for key, each in model.named_parameters()}
+            )
+            labels = [names.get(id(each), f"a parameter of shape {tuple(each.shape)}") for each in chosen]
+            key = first[0], steps, tuple(tuple(each.shape) for each in chosen)
+            is_beside_ddp = any(id(each) in wrapped for each in stepped)
+            self._link.post(messages.Evidence("apart", key, "", (labels, is_beside_ddp, first[1], samples)))
 
     def _check_order(self, earlier: set[Any], order: Any) -> None:
         if order in earlier and not self._said and context.current is not None and context.current.rank == 0:
@@ -135,6 +163,12 @@ class Witness:
                 which = hash(tuple(places))  # ZeRO's inner optimizer steps other ones on each rank
                 key = name, which, steps, self._synced_passes
                 self._link.post(messages.Evidence("drift", key, name, fingerprints.of_weights(shared)))
+
+
+def _is_whole(parameter: Any) -> bool:
+    """As opposed to a shard of FSDP's."""
+    is_shard = type(parameter) not in (nn.Parameter, torch.Tensor) or not _FSDP_MARKS.isdisjoint(vars(parameter))
+    return not is_shard and parameter.requires_grad
 
 
 def _may_read_weights() -> bool:

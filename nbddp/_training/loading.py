@@ -5,11 +5,19 @@ from __future__ import annotations
 import itertools
 import math
 import numbers
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from nbddp._devices import accelerator
 from nbddp._rank import context
@@ -17,6 +25,7 @@ from nbddp._training import collectives, positions, randomness, ranks
 from nbddp._training.batches import to_device
 from nbddp._training.positions import Position
 from nbddp._transfer import workers
+from nbddp._transfer.glance import Glance
 
 
 class _Share(DistributedSampler[int]):
@@ -27,8 +36,9 @@ class _Share(DistributedSampler[int]):
 
     _nbddp_of_one_rank = True
 
-    def __init__(self, dataset: Any, own: list[Position], drop_last: bool) -> None:
-        self._dataset, self._drop_last = dataset, drop_last
+    def __init__(self, dataset: Any, own: list[Position], drop_last: bool, source: Any = None) -> None:
+        """`source` is the user's own sampler or batch sampler, whose order the ranks then share out."""
+        self._dataset, self._drop_last, self._source = dataset if source is None else source, drop_last, source
         self._own, self.position = own, own[0]
         _, self._shuffle, self._exact, _ = self.position.kind
 
@@ -53,7 +63,14 @@ class _Share(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         length = len(self._dataset)
         order: Sequence[int] = range(length)
-        if self._shuffle:
+        if self._source is not None:
+            if hasattr(self._source, "set_epoch"):
+                self._source.set_epoch(self.position.epoch)
+            with randomness.seeded(randomness.mix(positions.seed_of(self.position), self.position.epoch)):
+                order = list(self._source)  # the same on all ranks
+            if len(order) != length:
+                raise ValueError(f"The sampler gave {len(order)} items, and its len() is {length}. They must agree.")
+        elif self._shuffle:
             generator = torch.Generator().manual_seed(
                 randomness.mix(positions.seed_of(self.position), self.position.epoch)
             )
@@ -72,6 +89,13 @@ class _Batches(BatchSampler):
         origin = positions.seed_of(position), position.epoch, ranks.rank()
         batches = enumerate(iter(lambda: list(itertools.islice(indices, size)), []))
         return (_Seeded(batch, (*origin, at)) for at, batch in itertools.islice(batches, skip, len(self)))
+
+
+class _GivenBatches(_Batches):
+    """For the user's own batch sampler, whose batches are what the ranks share out."""
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (_Seeded(list(held[0]), held._origin) for held in super().__iter__())  # type: ignore[call-overload,attr-defined]
 
 
 class _Seeded(list[int]):
@@ -109,12 +133,16 @@ class _StreamShare(IterableDataset[Any]):
         return each + (ranks.rank() < extra if self._exact else bool(extra) and not self._drop_last)
 
 
+_as_started: weakref.WeakKeyDictionary[Any, Glance] = weakref.WeakKeyDictionary()
+
+
 class Loader(DataLoader[Any]):
     """A DataLoader over one rank's share, whose batches are on that rank's device."""
 
     limit: int | None = None
     _positions: Sequence[Position] = ()  # for training, and under no_grad; a framework's copy of the loader has none
     _own_generator = False
+    _follows_changes = False  # its workers persist without the user having asked
     _is_accelerate_prepared = True  # or accelerate would shard the share
 
     def __iter__(self) -> Any:
@@ -138,6 +166,7 @@ class Loader(DataLoader[Any]):
             self.generator = torch.Generator().manual_seed(
                 randomness.mix(positions.seed_of(position), position.epoch, -1)
             )
+        self._restart_stale_workers()
         this_pass = self._this_pass = object()
         try:
             batches = self._start_batches()
@@ -159,6 +188,12 @@ class Loader(DataLoader[Any]):
             if self._this_pass is this_pass:
                 position.left_at, position.given = position.given, None
 
+    def _restart_stale_workers(self) -> None:
+        """They have the dataset as it was when they started, and would miss its `set_epoch`."""
+        if self._follows_changes and (self not in _as_started or _as_started[self].has_changed()):
+            vars(self)["_iterator"] = None
+            _as_started[self] = Glance([self.dataset, self.collate_fn])
+
     def __len__(self) -> int:
         return super().__len__() if self.limit is None else min(super().__len__(), self.limit)
 
@@ -174,7 +209,7 @@ def _drawn_on_the_cpu(batches: Iterator[Any]) -> Iterator[Any]:
 
 def loader(
     dataset: Any,
-    batch_size: int,
+    batch_size: int | None = None,
     *,
     shuffle: bool = False,
     exact: bool = False,
@@ -186,16 +221,34 @@ def loader(
     All ranks get the same number of batches; a few samples are repeated to make it so, or with
     `drop_last=True` left out. An iterable dataset must give the same items on every rank.
 
+    dataset: or a DataLoader, whose dataset and options are then used.
     batch_size: per rank.
     shuffle: a new order for each pass, which depends on the run's seed and the number of the pass alone.
     exact: for evaluation. Each sample comes once, in contiguous blocks in rank order, so ranks may get
         different numbers of batches: gather after the loop, not in it.
     limit: the most batches per pass, for a quick trial.
-    loader_options: passed on to DataLoader. `num_workers` is per machine and split over its ranks.
+    loader_options: passed on to DataLoader. `num_workers` is per machine and split over its ranks. A `sampler` or a
+        `batch_sampler` is for the whole dataset: all ranks draw the same order from it, and each takes its share.
     """
-    _check(dataset, batch_size, shuffle, exact, limit, loader_options)
+    options = dict(loader_options)
+    if isinstance(dataset, DataLoader):
+        given = _options_of(dataset)
+        batch_size = given.pop("batch_size") if batch_size is None else given.pop("batch_size") and batch_size
+        dataset, options = dataset.dataset, {**given, **options}
+    sampler, batches = options.pop("sampler", None), options.pop("batch_sampler", None)
+    if isinstance(sampler, DistributedSampler):  # it is a share already
+        shuffle, sampler = shuffle or sampler.shuffle, None
+    shuffle = options.pop("shuffle", False) or shuffle
+    _check_samplers(dataset, batch_size, shuffle, sampler, batches)
+    batch_size = 1 if batches is not None else batch_size
+    _check(dataset, batch_size, shuffle, exact, limit, options)
+    assert batch_size is not None
     ranks.join_group()
-    options, device = dict(loader_options), ranks.device()
+    source, device, follows = (
+        sampler if batches is None else batches,
+        ranks.device(),
+        "persistent_workers" not in options,
+    )
     options["num_workers"] = math.ceil(options.get("num_workers", 0) / ranks.local_world_size())
     options.setdefault("persistent_workers", options["num_workers"] > 0)
     can_pin = device != accelerator.CPU and accelerator.traits().pins_memory
@@ -208,7 +261,8 @@ def loader(
         options.pop("prefetch_factor", None)
 
     is_stream = isinstance(dataset, IterableDataset)
-    kind = -1 if is_stream else len(dataset), bool(shuffle), bool(exact)
+    kind = -1 if is_stream else len(dataset if source is None else source), bool(shuffle), bool(exact)
+    shuffle = shuffle or source is not None
     own = [positions.for_new_loader((*kind, evaluates)) for evaluates in (False, True)]
     if own[0].seed is None and context.current is None and (shuffle or options["num_workers"]):
         drawn = int(torch.randint(2**31 - 1, (), device="cpu"))
@@ -216,18 +270,48 @@ def loader(
     if is_stream:
         made = Loader(_StreamShare(dataset, exact, drop_last), batch_size, **options)
     else:
-        made = Loader(dataset, batch_size, sampler=_Share(dataset, own, drop_last), **options)
-        vars(made)["batch_sampler"] = _Batches(made.sampler, int(batch_size), drop_last)
+        made = Loader(dataset, batch_size, sampler=_Share(dataset, own, drop_last, source), **options)
+        vars(made)["batch_sampler"] = (_Batches if batches is None else _GivenBatches)(
+            made.sampler, int(batch_size), drop_last
+        )
     made.limit, made._positions, made._own_generator = limit, own, options.get("generator") is None
+    made._follows_changes = follows and options["num_workers"] > 0
     return made
+
+
+def _options_of(given: DataLoader[Any]) -> dict[str, Any]:
+    if isinstance(given, Loader):
+        raise TypeError("This is an nbddp.loader already, and each rank gets its share from it. Use it as it is.")
+    names = ("batch_size", "num_workers", "collate_fn", "drop_last", "timeout", "worker_init_fn", "prefetch_factor")
+    options = {name: getattr(given, name) for name in (*names, "multiprocessing_context")}
+    options.update({name: True for name in ("pin_memory", "persistent_workers") if getattr(given, name)})
+    sampler = given.sampler
+    if given.batch_size is None and given.batch_sampler is not None:
+        options["batch_sampler"] = given.batch_sampler
+    elif type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        options["shuffle"] = True
+    elif type(sampler) is not SequentialSampler and not isinstance(given.dataset, IterableDataset):
+        options["sampler"] = sampler
+    return options
+
+
+def _check_samplers(dataset: Any, batch_size: Any, shuffle: bool, sampler: Any, batches: Any) -> None:
+    if sampler is None and batches is None:
+        return
+    if shuffle or isinstance(dataset, IterableDataset) or (sampler is not None and batches is not None):
+        raise ValueError(
+            "A sampler or a batch_sampler sets the order of a map-style dataset. Give one, and no shuffle."
+        )
+    if batches is not None and batch_size is not None:
+        raise ValueError("A batch_sampler makes the batches, so leave batch_size out.")
+    if not hasattr(batches if sampler is None else sampler, "__len__"):
+        raise TypeError("The sampler needs a length, so that all ranks get the same number of batches.")
 
 
 def _check(dataset: Any, batch_size: Any, shuffle: bool, exact: bool, limit: Any, options: dict[str, Any]) -> None:
     for name, count, least in (("batch_size", batch_size, 1), ("limit", limit or 0, 0)):
         if not isinstance(count, numbers.Integral) or isinstance(count, bool) or int(count) < least:
             raise ValueError(f"{name} must be a whole number, at least {least}, not {count!r}.")
-    if isinstance(dataset, DataLoader):
-        raise TypeError("loader takes a dataset, not a DataLoader. Pass the DataLoader's .dataset.")
     if isinstance(dataset, IterableDataset):
         if shuffle:
             raise ValueError(
@@ -237,8 +321,5 @@ def _check(dataset: Any, batch_size: Any, shuffle: bool, exact: bool, limit: Any
         raise TypeError(
             f"loader takes an IterableDataset, or a dataset with a length and items, not a {type(dataset).__name__}."
         )
-    for name in ("sampler", "batch_sampler"):
-        if options.get(name) is not None:
-            raise ValueError(f"loader chooses each rank's samples itself. For a {name} of your own, use a DataLoader.")
     if exact and options.get("drop_last"):
         raise ValueError("exact=True gives every sample once, and drop_last=True leaves some out. Use one of them.")

@@ -35,6 +35,7 @@ class Position:
         """Gives the number of batches to skip."""
         if self not in _live:  # it came from the notebook, or was taken for an earlier epoch's
             _live[self] = None
+            self.seed = self.seed if context.current is None else None  # or each launch would have the same order
             _claim(self)
         if self._was_a_pass():
             self.count_pass()

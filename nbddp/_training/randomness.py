@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import xxhash
 
 from nbddp._devices import accelerator
+from nbddp._rank import context
 from nbddp._training import ranks
 
 
@@ -43,6 +46,22 @@ def set_state(saved: dict[str, Any]) -> None:
         sys.modules["numpy"].random.set_state((name, keys.tolist(), *rest))
     if accelerator.kind() in saved:
         accelerator.set_random_state(ranks.device(), saved)
+
+
+@contextlib.contextmanager
+def seeded(number: int) -> Iterator[None]:
+    """The CPU's generators give the same on all ranks in here, and go on afterwards as if nothing had been drawn."""
+    numpy = sys.modules.get("numpy")
+    before = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
+    context.seed_the_cpu(number)
+    try:
+        with torch.device("cpu"):
+            yield
+    finally:
+        random.setstate(before[0])
+        torch.set_rng_state(before[1])
+        if numpy is not None:
+            numpy.random.set_state(before[2])
 
 
 def mix(*numbers: int) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from nbddp._transfer import code, kinds, opaque, reducers, tensors, wrappers
+from nbddp._transfer import code, glance, kinds, opaque, reducers, sentinels, tensors, wrappers
 from nbddp._transfer.kinds import ATOMS, Kind
 from nbddp._transfer.pickling import Pickler
 
@@ -67,6 +67,17 @@ def _rule_for(cls: type) -> Kind | _Rule | None:
         return _array
     if _is_value(cls):
         return None
+    kind = _kind_for(cls)
+    if cls is object or sentinels.of_class(cls):
+        return lambda obj: None if sentinels.home_of(obj) else kind
+    if issubclass(cls, dict) and cls.__dictoffset__ and kind is opaque.REDUCED:
+        return lambda obj: kinds.KEYED if glance.attributes(obj) is obj else kind
+    if kind is kinds.WRAPPER:
+        return lambda obj: opaque.REDUCED if wrappers.inner_of(obj) is None else kind
+    return kind
+
+
+def _kind_for(cls: type) -> Kind:
     if wrappers.inner_name(cls):
         return kinds.WRAPPER
     if issubclass(cls, tuple) and hasattr(cls, "_fields") and not cls.__dictoffset__:
@@ -110,7 +121,9 @@ def _pickles_plainly(cls: type) -> bool:
         return False
     if any(hasattr(cls, name) for name in _UNPICKLE_HOOKS) or cls in Pickler.dispatch_table:
         return False
-    if reducers.reducer_for(cls) is not None and not issubclass(cls, torch.utils.data.DataLoader):
+    if reducers.reducer_for(cls) not in (None, reducers.without_lookups) and not issubclass(
+        cls, torch.utils.data.DataLoader
+    ):
         return False
     # Anything larger has slots, or fields in C.
     return cls.__basicsize__ <= _Plain.__basicsize__ and not cls.__itemsize__ and bool(cls.__dictoffset__)

@@ -80,6 +80,10 @@ def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
             yield f"{module}:{each.argval}"
 
 
+def words_in(text: str) -> list[str]:
+    return re.findall(r"[^\W\d]\w*", text)
+
+
 def namespace() -> dict[str, Any]:
     """The notebook's variables, in the kernel; their counterparts, in a rank."""
     return vars(sys.modules["__main__"])
@@ -126,10 +130,16 @@ def importable(obj: Any) -> bool:
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not isinstance(module, str) or module not in sys.modules:
         return False
+    if is_notebooks_function(obj):  # under another's name by functools.wraps, and put in that one's place
+        return False
     found: Any = sys.modules[module]
     for name in getattr(obj, "__qualname__", "").split("."):
         found = getattr(found, name, None)
     return found is obj
+
+
+def is_notebooks_function(obj: Any) -> bool:
+    return type(obj) is types.FunctionType and obj.__globals__ is namespace()
 
 
 def travels_by_value(cls: type) -> bool:
@@ -138,11 +148,11 @@ def travels_by_value(cls: type) -> bool:
 
 
 def library_of(function: types.FunctionType) -> types.ModuleType | None:
-    """The installed module whose live globals a closure, such as a decorator's wrapper, should use."""
+    """The module whose live globals a closure, such as a decorator's wrapper, should use."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     if module is None or vars(module) is not function.__globals__ or module.__name__ == "__main__":
         return None
-    return module if is_library_file(function.__globals__.get("__file__") or PACKAGE) else None
+    return module
 
 
 def globals_read(function: types.FunctionType) -> dict[str, Any]:

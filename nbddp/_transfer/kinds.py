@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nbddp._transfer import code, reducers, tensors, wrappers
+from nbddp._transfer import code, per_process, reducers, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.pickling import Unpickler
 
@@ -121,7 +121,11 @@ class Keyed(Kind):
         return next((f"[{key!r}]" if type(key) in ATOMS else "[...]" for key in keys), "")
 
     def state(self, obj: Any) -> Any:
-        return list(obj.items()), dict(getattr(obj, "__dict__", {})), getattr(obj, "default_factory", None)
+        return (
+            list(obj.items()),
+            {} if (own := getattr(obj, "__dict__", {})) is obj else dict(own),
+            getattr(obj, "default_factory", None),
+        )
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
         items, attributes, factory = state
@@ -129,7 +133,7 @@ class Keyed(Kind):
         obj.clear()
         for key, value in items:
             obj[key] = value
-        if hasattr(obj, "__dict__"):
+        if type(obj).__dictoffset__ and vars(obj) is not obj:
             replace_attributes(obj, attributes)
         if isinstance(obj, collections.defaultdict):
             obj.default_factory = factory
@@ -170,7 +174,7 @@ class Instance(Kind):
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
         cls, attributes = state
-        local = vars(obj).get(wrappers.LOCAL)
+        local, attributes = vars(obj).get(wrappers.LOCAL), per_process.with_own(obj, attributes)
         if cls is not wrappers.bare_state(obj)[0]:
             object.__setattr__(obj, "__class__", cls)
         replace_attributes(obj, attributes, (*self._own(obj), wrappers.LOCAL, *(local.added if local else ())))
@@ -181,7 +185,7 @@ class Dense(Kind):
 
     def look(self, obj: Any) -> Look:
         buffer, view, requires_grad, grad = tensors.take_apart(obj)
-        hooks = _flatten(each.values() for each in tensors.hooks_of(obj).values())
+        hooks = tensors.hooks_of(obj).values()
         return Look((buffer, grad, type(obj), *_flatten(vars(obj).items()), *hooks), (view, requires_grad))
 
     def path(self, obj: Any, part: Any) -> str:
@@ -206,8 +210,9 @@ class Dense(Kind):
             vars(obj).clear()
             if obj.is_leaf:
                 obj.requires_grad_(requires_grad)
-                for name in tensors.hooks_of(obj):
-                    getattr(obj, name).clear()
+                for name, old in tensors.hooks_of(obj).items():
+                    if hooks.get(name) is not old:
+                        old.clear()
                 if loader.held_back is not None and id(grad) in loader.arrivals and grad.device != obj.device:
                     loader.held_back.append((obj, grad))
                     grad = None

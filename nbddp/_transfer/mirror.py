@@ -352,6 +352,8 @@ class _Walk:
                 return Look((), obj.digest() if mirror.watch and watched else None)
             if isinstance(kind, kinds.Opaque):
                 return opaque.look(obj, self._is_tracked, to_ranks=mirror.in_kernel, hash_memory=mirror.watch)
+            if kind is kinds.WRAPPER and mirror.in_kernel and type(obj).__module__.startswith("accelerate"):
+                raise TypeError("it belongs to the process that made it")
             look = kind.look(obj)
         except Exception as error:
             entry.error = opaque.failure(obj, error)

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 import xxhash
 
-from nbddp._transfer import kinds, wrappers
+from nbddp._transfer import kinds, reducers, wrappers
 from nbddp._transfer.kinds import ATOMS, Look
 from nbddp._transfer.memory import Memory
 from nbddp._transfer.pickling import Pickler, Unpickler
 
 _PLAIN_CONSTRUCTORS = {getattr(copyreg, name) for name in ("__newobj__", "__newobj_ex__", "_reconstructor")}
+
+
+_PLAIN_SETTERS = (None, reducers.set_attributes)
 
 
 class CannotPickle(Exception):
@@ -107,7 +110,10 @@ def look(obj: Any, is_tracked: Callable[[Any], bool], *, to_ranks: bool, hash_me
         raise CannotPickle(obj if probe.latest is None else probe.latest, error) from None
     settable = reduced[0] in _PLAIN_CONSTRUCTORS or isinstance(obj, (dict, list, collections.deque))
     settable |= state[0] is not None and hasattr(type(obj), "__setstate__")
-    return Look([part for part in probe.parts if part is not obj], (*mark, settable and len(reduced) < 6))
+    return Look(
+        [part for part in probe.parts if part is not obj],
+        (*mark, settable and (*reduced, *[None] * 4)[5] in _PLAIN_SETTERS),
+    )
 
 
 def _state_in(reduced: tuple[Any, ...]) -> tuple[Any, list[Any] | None, list[Any] | None]:
@@ -143,18 +149,39 @@ class Reduced(kinds.Opaque):
             obj.append(item)
         for key, value in pairs or ():
             obj[key] = value
+        own = self.state(obj)[0]
         setter = getattr(type(obj), "__setstate__", torch.nn.Module.__setstate__)
         if attributes is not None and setter is not torch.nn.Module.__setstate__:
-            obj.__setstate__(attributes)
-            return
+            if type(attributes) is not dict or not _is_a_selection(own, obj):
+                obj.__setstate__(attributes)  # nothing else can read this state
+                return
+            attributes = {**attributes, **_derived(obj, attributes)}
         # Set only what differs: __getstate__ may have put None in place of a handle that is live here.
-        old, new = _halves(self.state(obj)[0]), _halves(attributes)
-        for before, after in zip(old, new, strict=True):
+        for before, after in zip(_halves(own), _halves(attributes), strict=True):
             for name in before.keys() - after.keys():
                 object.__delattr__(obj, name)
             for name, value in after.items():
                 if name not in before or before[name] is not value:
                     object.__setattr__(obj, name, value)
+
+
+def _is_a_selection(state: Any, obj: Any) -> bool:
+    """Whether `__getstate__` only leaves attributes out, or puts None in their place."""
+    own = getattr(obj, "__dict__", {})
+    return type(state) is dict and all(
+        name in own and (each is own[name] or each is None) for name, each in state.items()
+    )
+
+
+def _derived(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The data that `__setstate__` computes from this state. On the live object it would wrap methods twice."""
+    try:
+        scratch = object.__new__(type(obj))
+    except TypeError:  # it has fields in C
+        return {}
+    scratch.__setstate__(dict(state))
+    computed = {name: each for name, each in vars(scratch).items() if each is not state.get(name, scratch)}
+    return {name: each for name, each in computed.items() if not callable(each)}
 
 
 def _halves(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:

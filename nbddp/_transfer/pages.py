@@ -17,10 +17,13 @@ _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in an entry's highest byte
 _IS_OWN_COPY = bytes(bool(flags & (_PRESENT | _SWAPPED)) and not flags & _OF_FILE for flags in range(256))
 
 
+def is_mapped(address: int) -> bool:
+    return any(start <= address < start + size for start, size in list(mappings.items()))
+
+
 def untouched(address: int, length: int) -> bool:
     """True only if these bytes are certainly still those of the segment that they were mapped from."""
-    mapped = any(start <= address < start + size for start, size in list(mappings.items()))
-    return mapped and _pagemap_works() and not _written(address, length)
+    return is_mapped(address) and _pagemap_works() and not _written(address, length)
 
 
 def _written(address: int, length: int) -> bool:

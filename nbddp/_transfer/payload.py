@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+
+
+@dataclass
+class Preamble:
+    """What a rank does before the user's code."""
+
+    imports: list[str] = field(default_factory=list)  # that the notebook made for their effects
+    # Where earlier ranks had a DDP wrapper and the notebook has the bare model: an object, or None for the notebook's
+    # variables, with the attribute's name and DDP's options.
+    to_wrap: list[tuple[Any, str, dict[str, Any]]] = field(default_factory=list)
+    clears_caches: bool = False
 
 
 @dataclass
@@ -18,7 +29,9 @@ class Payload:
     roots: dict[str, Any]  # the function and its arguments, by the names that messages use
     stateful: list[Any]  # what is updated in place, with all that it holds
     models: dict[str, nn.Module]  # the outermost modules, by name
-    patches: list[tuple[Any, str, Any]]  # objects that the notebook put into the user's own modules
+    carried: dict[str, Any]  # by the name of a hidden variable; see `slots.py`
+    preamble: Preamble
+    brought: dict[str, Any]  # the variables and arguments of `bring_back`, with None for one that the job makes
 
 
 @dataclass
@@ -27,4 +40,4 @@ class CellCode:
     last: types.CodeType | None  # the final expression, if its value is to be shown
     source: list[str]
     imports: list[str]  # submodules that the code reaches through a package's name
-    patches: list[tuple[Any, str, Any]]
+    preamble: Preamble = field(default_factory=Preamble)

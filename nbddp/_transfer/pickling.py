@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import pickle
 import types
 import warnings
@@ -15,7 +16,7 @@ import torch
 
 from nbddp._compat import cells, internals
 from nbddp._devices import accelerator
-from nbddp._transfer import code, memory, optimizers, reducers, tensors, wrappers
+from nbddp._transfer import code, memory, optimizers, per_process, reducers, sentinels, tensors, wrappers
 from nbddp._transfer.memory import CPU, Memory
 from nbddp._transfer.segment import MAPPED_FROM, Segment, Span
 
@@ -60,6 +61,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.imports.update(dict.fromkeys(code.uses(obj).imports))
         elif issubclass(cls, types.ModuleType):
             self.imports[obj.__name__] = None
+        if per_process.has_left_out(obj):
+            return reducers.by_attributes(obj)
         if cls not in self._reducers:
             self._reducers[cls] = self._reducer_for(cls)
         reducer = self._reducers[cls]
@@ -90,9 +93,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _array
         if wrappers.inner_name(cls):
             return lambda wrapper: this()._wrapper(wrapper)
-        return reducers.reducer_for(cls)
+        reducer = reducers.reducer_for(cls)
+        if cls is object or sentinels.of_class(cls):
+            return lambda obj: (
+                (sentinels.by_name, home) if (home := sentinels.home_of(obj)) else reducer and reducer(obj)
+            )
+        return reducer
 
     def _wrapper(self, wrapper: Any) -> tuple[Any, ...]:
+        if type(wrapper).__module__.startswith("accelerate") and (self.to_ranks or wrappers.inner_of(wrapper) is None):
+            raise TypeError("it belongs to the process that made it")
         compiled = wrappers.reduce_compiled(wrapper) if self.to_ranks else None
         if compiled is not None:
             return compiled
@@ -134,7 +144,28 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 if isinstance(argument, dict) and "__module__" in argument:
                     argument["__slots__"] = vars(cls)["__slots__"]
         number = self._classes.setdefault(cls, len(self._classes))
-        return _call, (_LOADER, "empty_class", number, *reduced[:2]), *reduced[2:]
+        return _call, (_LOADER, "empty_class", number, *reduced[:2]), *_with_all_attributes(cls, reduced[2:])
+
+
+def _with_all_attributes(cls: type, rest: tuple[Any, ...]) -> tuple[Any, ...]:
+    """cloudpickle drops an attribute that equals the base's, and what `__init__` gave an enum's members."""
+    (attributes, others), *_, setter = rest
+    for name, value in vars(cls).items():
+        if name not in attributes and not name.startswith("__") and not issubclass(cls, enum.Enum):
+            is_inherited = any(vars(base).get(name, cls) is value for base in cls.__mro__[1:])
+            attributes.update({name: value} if is_inherited else {})
+    members = {
+        name: {key: value for key, value in vars(member).items() if not (key.startswith("_") and key.endswith("_"))}
+        for name, member in (cls.__members__.items() if issubclass(cls, enum.Enum) else ())
+    }
+    return (setter, (attributes, others), members), None, None, _finish_class
+
+
+def _finish_class(cls: Any, state: tuple[Any, ...]) -> None:
+    setter, own, members = state
+    setter(cls, own)
+    for name, attributes in members.items():
+        vars(cls[name]).update(attributes)
 
 
 def _the_loader() -> None:

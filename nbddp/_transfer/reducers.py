@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import importlib
 import io
@@ -18,10 +19,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from nbddp._compat import internals
-from nbddp._transfer import code, tensors, wrappers
+from nbddp._transfer import code, custom_ops, per_process, tensors, wrappers
 
 Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
 
+_new = getattr(copyreg, "__newobj__")  # noqa: B009
 _LRU_CACHE = type(functools.lru_cache(len))
 
 # These would arrive broken or not at all, and a copy of some would close a descriptor of the receiver's.
@@ -43,6 +45,7 @@ _BOUND_TO_PROCESS = {
 # Each notes, as it is made, which rank of how many it is on.
 KNOW_THEIR_RANK = {
     *("accelerate.accelerator.Accelerator", "accelerate.state.AcceleratorState", "accelerate.state.PartialState"),
+    *("accelerate.optimizer.AcceleratedOptimizer", "accelerate.scheduler.AcceleratedScheduler"),
     *("accelerate.data_loader.DataLoaderAdapter", "accelerate.state.GradientState"),
     *("transformers.trainer.Trainer", "transformers.training_args.TrainingArguments"),
     *("lightning.pytorch.trainer.trainer.Trainer", "pytorch_lightning.trainer.trainer.Trainer"),
@@ -61,6 +64,8 @@ def is_made_plainly(cls: Any) -> bool:
 
 def keeps_plain_state(cls: type) -> bool:
     """A module or optimizer whose attributes are its whole state, whatever torch's pickling drops."""
+    if any(base.__name__ == "LightningDataModule" for base in cls.__mro__):
+        return is_made_plainly(cls) and cls.__getstate__ is object.__getstate__
     if not issubclass(cls, (nn.Module, torch.optim.Optimizer)) or issubclass(cls, torch.jit.ScriptModule):
         return False
     if not is_made_plainly(cls):
@@ -90,7 +95,11 @@ def _choose(cls: type) -> Reducer | None:
     if names & (_BOUND_TO_PROCESS | KNOW_THEIR_RANK) and not issubclass(cls, (io.BytesIO, io.StringIO)):
         return _stream
     if keeps_plain_state(cls):
-        return _attributes
+        return by_attributes
+    if issubclass(cls, nn.Module) and is_made_plainly(cls) and not issubclass(cls, torch.jit.ScriptModule):
+        return _module_with_own_state
+    if "torch._library.custom_ops.CustomOpDef" in names:
+        return custom_ops.reduce
     if issubclass(cls, DataLoader) and cls.__getstate__ is object.__getstate__:
         return _data_loader
     if issubclass(cls, torch.jit.ScriptModule):
@@ -99,6 +108,12 @@ def _choose(cls: type) -> Reducer | None:
         return tensors.reduce_memmap
     if "triton.runtime.jit.JITFunction" in names:
         return _triton_kernel
+    if (
+        is_made_plainly(cls)
+        and not hasattr(cls, "__setstate__")
+        and (issubclass(cls, dict) or hasattr(cls, "__getattr__"))
+    ):
+        return without_lookups
     return None
 
 
@@ -119,9 +134,53 @@ def _stream(obj: Any) -> tuple[Any, ...]:
     raise TypeError("it belongs to the process that made it")
 
 
-def _attributes(obj: Any) -> tuple[Any, ...]:
+def by_attributes(obj: Any) -> tuple[Any, ...]:
     cls, attributes = wrappers.bare_state(obj)
-    return _blank, (cls,), attributes
+    setter = None if hasattr(cls, "__setstate__") else set_attributes
+    return _blank, (cls,), per_process.for_a_copy(attributes), None, None, setter
+
+
+def _module_with_own_state(module: nn.Module) -> tuple[Any, ...]:
+    state = module.__getstate__()
+    if type(state) is not dict:  # as with quantized layers, whose __setstate__ takes an initialised module for granted
+        return _blank_module, (type(module),), state
+    return _new, (type(module),), per_process.for_a_copy(per_process.without(module, dict(state)))
+
+
+def _blank_module(cls: type[nn.Module]) -> nn.Module:
+    nn.Module.__init__(module := object.__new__(cls))
+    return module
+
+
+def without_lookups(obj: Any) -> tuple[Any, ...] | None:
+    """Pickle would ask the empty object for `__setstate__`, and a `__getattr__` that forwards would never end."""
+    make, arguments, state, items, pairs = (*object.__reduce_ex__(obj, 2), None, None, None)[:5]
+    if type(obj).__dictoffset__ and object.__getattribute__(obj, "__dict__") is obj:
+        return _own_dict, (type(obj),), None, None, pairs
+    return (make, arguments, state, items, pairs, set_attributes) if hasattr(type(obj), "__getattr__") else None
+
+
+def set_attributes(obj: Any, state: Any) -> None:
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    if attributes:
+        object.__getattribute__(obj, "__dict__").update(attributes)
+    for name, value in (slots or {}).items():
+        object.__setattr__(obj, name, value)
+
+
+def _own_dict(cls: type) -> Any:
+    made: Any = dict.__new__(cls)
+    object.__setattr__(made, "__dict__", made)
+    return made
+
+
+def _generator(generator: types.GeneratorType[Any, Any, Any]) -> tuple[Any, ...] | None:
+    return (_used_up, ()) if generator.gi_frame is None else None
+
+
+def _used_up() -> Any:
+    list(generator := (each for each in range(0)))
+    return generator
 
 
 def _blank(cls: type) -> Any:
@@ -218,6 +277,7 @@ def _load_script_function(name: str, archive: bytes) -> Any:
 _BY_TYPE: dict[Any, Reducer] = {
     types.CodeType: code.reduce_code,
     types.CellType: code.reduce_cell,
+    types.GeneratorType: _generator,
     weakref.ref: _weak_reference,
     _LRU_CACHE: _lru_cache,
     functools.cached_property: _cached_property,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import mmap
+import os
 import sys
-from collections import OrderedDict
 from typing import Any, NamedTuple
 
 import torch
@@ -67,8 +67,9 @@ def view_onto(memory: Memory | None, view: View, device: torch.device = CPU) -> 
 
 
 def hooks_of(tensor: torch.Tensor) -> dict[str, Any]:
+    """The very dicts, from which a handle removes its hook."""
     with plain_torch():
-        return {name: dict(hooks) for name in _HOOKS if (hooks := internals.find(tensor, name)) and tensor.is_leaf}
+        return {name: hooks for name in _HOOKS if (hooks := internals.find(tensor, name)) and tensor.is_leaf}
 
 
 def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:
@@ -79,7 +80,8 @@ def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[s
             tensor.grad = grad.to(tensor.device)
             _keep_together(tensor)
         for name, functions in hooks.items():
-            setattr(tensor, name, OrderedDict(functions))
+            if internals.find(tensor, name) is not functions:
+                setattr(tensor, name, functions)
 
 
 def _keep_together(tensor: Any) -> None:
@@ -179,8 +181,22 @@ def reduce_memmap(array: Any) -> tuple[Any, ...] | None:
     root = _root_of(array)
     if not isinstance(root.base, mmap.mmap) or array.filename is None or array.mode == "c" or not array.size:
         return None
+    if _maps_another_file(root.base, str(array.filename)):
+        return None
     view = (array.shape, array.dtype, array.ctypes.data - root.ctypes.data, array.strides)
     return _memmap, (str(array.filename), "r" if array.mode == "r" else "r+", root.offset, root.nbytes, view)
+
+
+def _maps_another_file(mapping: mmap.mmap, filename: str) -> bool:
+    """Whether its file has been deleted, replaced or moved since it was opened."""
+    start = sys.modules["numpy"].frombuffer(mapping, "u1").ctypes.data
+    try:
+        mapped = os.readlink(
+            f"/proc/self/map_files/{start:x}-{start + -(-len(mapping) // mmap.PAGESIZE) * mmap.PAGESIZE:x}"
+        )
+    except OSError:  # not Linux
+        return not os.path.exists(filename)
+    return mapped != os.path.realpath(filename)
 
 
 def _memmap(filename: str, mode: Any, start: int, nbytes: int, view: tuple[Any, ...]) -> Any:

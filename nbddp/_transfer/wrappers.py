@@ -15,8 +15,15 @@ import torch
 from torch import nn
 
 from nbddp._compat import internals
+from nbddp._transfer import per_process
 
 LOCAL = "_nbddp_local"
+ORIGIN = "_nbddp_origin"  # on accelerate's loader, the one that it was made from
+_ACCELERATES = {
+    "accelerate.optimizer": {"AcceleratedOptimizer": "optimizer"},
+    "accelerate.scheduler": {"AcceleratedScheduler": "scheduler"},
+    "accelerate.data_loader": {"DataLoaderShard": ORIGIN, "DataLoaderDispatcher": ORIGIN},
+}
 
 
 class Transparent(nn.Module):
@@ -53,7 +60,7 @@ def local_of(module: nn.Module) -> Local:
 
 def bare_state(obj: Any) -> tuple[type, dict[str, Any]]:
     """An instance's class and attributes, as they would be had `prepare` never touched it."""
-    attributes = dict(vars(obj))
+    attributes = per_process.without(obj, dict(vars(obj)))
     local = attributes.pop(LOCAL, None)
     if local is None or local.original_class is None:
         return type(obj), attributes
@@ -64,6 +71,8 @@ def inner_name(cls: type) -> str | None:
     """The attribute in which a wrapper class keeps its model, or None for any other class."""
     if issubclass(cls, (nn.parallel.DistributedDataParallel, nn.DataParallel, Transparent)):
         return "module"
+    if cls.__module__ in _ACCELERATES and cls.__name__ in _ACCELERATES[cls.__module__]:
+        return _ACCELERATES[cls.__module__][cls.__name__]
     return "_orig_mod" if issubclass(cls, _of_dynamo("OptimizedModule")) else None
 
 
@@ -85,7 +94,9 @@ def compiled_from(function: Any) -> Any:
 def inner_of(obj: Any) -> Any:
     """What a wrapper wraps, or None."""
     name = inner_name(type(obj))
-    return obj._modules[name] if name is not None else compiled_from(obj)
+    if name is None:
+        return compiled_from(obj)
+    return vars(obj).get("_modules", vars(obj)).get(name)
 
 
 def unwrap(obj: Any) -> Any:
@@ -102,7 +113,11 @@ def not_submodules(objects: Sequence[Any]) -> list[Any]:
 
 def keep_wrapper(old: Any, new: Any) -> Any:
     """The notebook has the bare model where a rank has its wrapper, so getting that back is no change."""
-    return old if old is not new and isinstance(old, (nn.Module, types.FunctionType)) and unwrap(old) is new else new
+    return old if old is not new and _may_wrap(old) and unwrap(old) is new else new
+
+
+def _may_wrap(obj: Any) -> bool:
+    return issubclass(type(obj), (nn.Module, types.FunctionType)) or type(obj).__module__ in _ACCELERATES
 
 
 def bare_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -30,8 +30,9 @@ class Surroundings:
     torch_settings: dict[str, Any]
     warning_filters: list[tuple[str, str, str, str, int]]
     modules: dict[str, UserModule]
-    library_settings: dict[tuple[str, str], Any]  # such as PIL.ImageFile's LOAD_TRUNCATED_IMAGES
+    library_settings: dict[tuple[str, str], Any]  # as in `_transfer/library_settings.py`
     log_levels: dict[str, int]  # by logger; "" is the root
+    handled_loggers: list[str]  # those that have a handler in the notebook that is not the console
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Setup:
     threads: int | None
     env: dict[str, str]  # on top of the kernel's
     surroundings: Surroundings
+    authkey: bytes | None  # the kernel's, which a multiprocessing.Manager asks for
 
 
 @dataclass
@@ -79,6 +81,7 @@ class RunCell:
     seed: int | None
     shows: bool  # whether this rank's rich output is wanted
     next_steps: dict[str, int]  # for `log`, where new ranks go on in a folder that has metrics
+    has_code: bool  # a push has none
 
 
 @dataclass
@@ -123,9 +126,10 @@ class Collect:
 
 @dataclass
 class Pull:
-    """Send one variable, whatever its size. Ranks other than 0 send a copy."""
+    """Send one variable, whatever its size. Of a part, and from ranks other than 0, it is a copy."""
 
     name: str
+    steps: Sequence[tuple[bool, Any]] = ()  # to the part: whether each is an attribute, and its name or key
 
 
 @dataclass

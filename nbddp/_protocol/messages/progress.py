@@ -55,6 +55,14 @@ class Alert:
 
 
 @dataclass
+class LogRecord:
+    """For the notebook's own logging handlers."""
+
+    fields: dict[str, Any]
+    files: list[str]  # that the rank's handlers have written it to
+
+
+@dataclass
 class Prompt:
     """Ask the user for a line. `before` is what the debugger printed since its last prompt."""
 

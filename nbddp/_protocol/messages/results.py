@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 Span = tuple[int, int]  # offset and length
 
@@ -28,6 +29,7 @@ class Returned:
     imported: list[str] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)  # the sent parameters that this rank's optimizers hold
     gpu_peak: int = 0  # bytes
+    metric_states: Span | None = None  # of torchmetrics' metrics, from the other ranks
     refers_to: list[Span] = field(default_factory=list)  # in the segment that the kernel sent
 
 
@@ -122,7 +124,10 @@ class Changes:
     parcel: Span | str | None = None
     stays: dict[str, Stays] = field(default_factory=dict)
     withheld: dict[int, str] = field(default_factory=dict)  # changed objects that are not sent, and who holds each
-    wrapped: list[str] = field(default_factory=list)  # variables of which the notebook gets the bare model
+    # Variables of which the notebook gets what is inside, each with DDP's options if it is DDP that is left behind.
+    wrapped: dict[str, dict[str, Any] | None] = field(default_factory=dict)
+    wrapped_in: list[tuple[int, str, dict[str, Any]]] = field(default_factory=list)  # the same, by key and attribute
+    weight_digests: dict[str, int] = field(default_factory=dict)  # of the variables that are models or optimizers
     weights: Weights | str | None = None
     notes: list[str] = field(default_factory=list)
     moved: set[int] = field(default_factory=set)  # keys of memory that went to the device

@@ -1,0 +1,45 @@
+"""The ranks' log records, for the notebook's own handlers. What is for the console, the ranks have printed."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+from nbddp._protocol import messages
+
+
+def _loggers() -> list[logging.Logger]:
+    """Without torch's own, which follow from the environment, in the ranks as here."""
+    named = list(logging.root.manager.loggerDict.items())
+    return [each for name, each in named if isinstance(each, logging.Logger) and name[:5] != "torch"]
+
+
+def _handlers(logger: logging.Logger) -> list[logging.Handler]:
+    consoles = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    kept = (each for each in logger.handlers if not isinstance(each, logging.NullHandler))
+    return [each for each in kept if not any(getattr(each, "stream", each) is console for console in consoles)]
+
+
+def levels() -> dict[str, int]:
+    """Those that are set. "" is the root."""
+    found = {each.name: each.level for each in _loggers() if each.level}
+    return found if logging.root.level == logging.WARNING else {"": logging.root.level, **found}
+
+
+def handled() -> list[str]:
+    return [each.name for each in (logging.root, *_loggers()) if each.handlers and _handlers(each)]
+
+
+def hand_over(message: messages.LogRecord) -> None:
+    record = logging.makeLogRecord(message.fields)
+    logger: logging.Logger | None = logging.getLogger(record.name)
+    if logger is None or not logger.isEnabledFor(record.levelno) or not logger.filter(record):
+        return
+    while logger is not None:
+        for handler in _handlers(logger):
+            if record.levelno >= handler.level and getattr(handler, "baseFilename", None) not in message.files:
+                try:
+                    handler.handle(record)
+                except Exception:
+                    handler.handleError(record)
+        logger = logger.parent if logger.propagate else None

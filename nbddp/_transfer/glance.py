@@ -1,0 +1,108 @@
+"""Tells whether an object, or anything in it, has changed. It runs none of the object's code, and imports no torch."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import enum
+import logging
+import operator
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import xxhash
+
+from nbddp._compat import internals
+
+SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
+_LEAVES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, logging.Logger, enum.Enum)
+_COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
+_MOST = 100_000  # objects; changes beyond these go unseen
+_WHOLE_UP_TO = 4 << 20  # bytes; of larger tensors and arrays it takes a sample
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    """`vars`, past any `__getattr__`. It is the live dict, or an empty one."""
+    with contextlib.suppress(Exception):
+        if issubclass(type(obj), type):
+            return type.__dict__["__dict__"].__get__(obj)  # type: ignore[no-any-return]
+        if type(obj).__dictoffset__ and isinstance(found := object.__getattribute__(obj, "__dict__"), dict):
+            return found
+    return {}
+
+
+def _parts(obj: Any) -> tuple[Any, ...]:
+    cls = type(obj)
+    if issubclass(cls, dict):
+        parts = (*dict.keys(obj), *dict.values(obj))
+    else:
+        parts = next((tuple(base.__iter__(obj)) for base in _COLLECTIONS if issubclass(cls, base)), ())
+    if cls is dict or cls in _COLLECTIONS:
+        return parts
+    for base in cls.__mro__:
+        for slot in attributes(base).values() if "__slots__" in attributes(base) else ():
+            with contextlib.suppress(AttributeError):  # it is not set
+                parts += (slot.__get__(obj),) if type(slot) is types.MemberDescriptorType else ()
+    own = attributes(obj)
+    return (*parts, *dict.keys(own), *dict.values(own))
+
+
+def _content(obj: Any) -> object:
+    """For a tensor or an array."""
+    torch, numpy, version = sys.modules.get("torch"), sys.modules.get("numpy"), None
+    with contextlib.suppress(Exception):  # sparse, lazy, or otherwise without plain memory
+        if issubclass(type(obj), getattr(torch, "Tensor", ())):
+            with internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)():
+                storage, version = (
+                    obj.untyped_storage(),
+                    None if obj.is_inference() else internals.find(obj, "_version"),
+                )
+                address, size = storage.data_ptr(), storage.nbytes() if obj.is_cpu else 0
+        elif type(obj) is getattr(numpy, "ndarray", None) and obj.flags.forc and obj.flags.writeable:
+            address, size = obj.ctypes.data, obj.nbytes
+        else:
+            return None
+        data = memoryview((ctypes.c_char * size).from_address(address) if size and address else b"").cast("B")
+        return (
+            version,
+            address,
+            xxhash.xxh3_64_intdigest(data if size <= _WHOLE_UP_TO else bytes(data[:: size >> 12 | 1])),
+        )
+    return None
+
+
+class Glance:
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self.leaves: list[Any] = []  # the functions, classes and modules in it
+        self._seen: dict[int, tuple[Any, tuple[Any, ...], object]] = {}
+        pending = list(roots)
+        for obj in pending:
+            if type(obj) in SCALARS or id(obj) in self._seen:
+                continue
+            if issubclass(type(obj), _LEAVES):
+                self.leaves.append(obj)
+            elif len(self._seen) < _MOST:
+                parts = _parts(obj)
+                self._seen[id(obj)] = obj, parts, _content(obj)
+                pending += () if SCALARS.issuperset(map(type, parts)) else parts[:_MOST]
+
+    def objects(self) -> list[Any]:
+        """Those that can change."""
+        found = (each[0] for each in self._seen.values())
+        return [obj for obj in found if type(obj) not in (tuple, frozenset) and _can_change(obj)]
+
+    def has_changed(self) -> bool:
+        for obj, parts, content in self._seen.values():
+            now = _parts(obj)
+            if len(now) != len(parts) or not all(map(operator.is_, now, parts)):
+                return True
+            if content is not None and content != _content(obj):
+                return True
+        return False
+
+
+def _can_change(obj: Any) -> bool:
+    return issubclass(type(obj), (dict, *_COLLECTIONS)) or bool(_parts(obj)) or _content(obj) is not None
