@@ -5,6 +5,7 @@ import re
 import sys
 import time
 
+import IPython
 import nbformat
 import pexpect
 import pytest
@@ -58,10 +59,11 @@ def test_magics_shell_commands_imports_and_definitions(nb):
 
 def test_errors_show_the_cells_own_lines(nb):
     cell = nb.fail(f"{DDP}\nx = 1\ny = (", "SyntaxError")
-    assert re.search(r"In\[\d+\], line 4", cell.traceback) and not nb.ranks()
+    assert re.search(r'(In\[\d+\]|"), line 4', cell.traceback) and not nb.ranks()  # IPython 7 names a file
     cell = nb.fail(f"{DDP}def f():\n    return 1 / 0\nf()", "ZeroDivisionError")
     count = cell.of("execute_input")[0]["execution_count"]
-    assert f"Cell In[{count}], line 4" in cell.traceback and re.search(r"-> 3 +return 1 / 0", cell.traceback)
+    assert f"Cell In[{count}], line 4" in cell.traceback or IPython.version_info < (8,)
+    assert re.search(r"-> 3 +return 1 / 0", cell.traceback)
     assert "nbddp/" not in cell.traceback
 
 

@@ -87,6 +87,7 @@ SETUP = """
 """
 
 MISTAKES = {
+    "TRAINING APART": ["epochs(model, nbddp.loader(data, 16))"],
     "drifting apart": [
         "nbddp.prepare(model), epochs(model, nbddp.loader(data, 16))",
         "sharded(data, DDP(model).module)",
@@ -118,7 +119,6 @@ CORRECT = [
     "cached = Cached(); [cached[at] for at in range(nbddp.rank(), 160, 2)]; sharded(cached, DDP(model))",
     "epochs(DDP(model), DataLoader(data, 16, sampler=DistributedSampler(data, shuffle=False)))",
     "model.head.reset_parameters(); epochs(model, DataLoader(data, 16, shuffle=True))",  # a model per rank
-    "epochs(model, nbddp.loader(data, 16))",
     "epochs(DDP(model), DataLoader(Subset(data, range(nbddp.rank(), 160, 2)), 16, shuffle=True))",
     "epochs(DDP(model), DataLoader(TensorDataset(X + nbddp.rank(), Y), 16))",
     "epochs(DDP(model), DataLoader(Generated(), 16))",

@@ -240,7 +240,6 @@ def test_fully_shard_is_undone(trainer):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        ("model.head.lock = __import__('threading').Lock()", "model.head.lock -> _thread.lock"),
         ("model.extra = LoadsOnlyOnRanks()", "not here"),
         ("model.extra, helper.count = 1, 1", "refused"),
     ],

@@ -105,9 +105,22 @@ def step():
     model.bias.grad = torch.ones(1)
     opt.step()
 """)
-    nb.run(f"from {name} import model, opt, step\nmodel.bias.data.fill_(5)")
-    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == 5").notes[0]
-    assert nb.run("launch(lambda model, opt: step(), model, opt); assert model.bias == 4").notes == []
+    nb.run(f"from {name} import model, opt, step\nbefore = model.bias.item()")
+    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == before").notes[0]
+    assert (
+        nb.run("launch(lambda model, opt: step(), model, opt); assert_close(model.bias.item(), before - 1)").notes == []
+    )
+    assert nb.run("model.bias.data.fill_(5); launch(step); assert model.bias == 4").notes == []
+
+
+def test_a_package_installed_into_a_folder_is_a_library(nb, tmp_path):
+    for name in ("installed_here", "written_here"):
+        (tmp_path / f"{name}.py").write_text(
+            "calls = memoryview(bytearray(1))\ndef call(): calls[0] += 1; return calls[0]"
+        )
+    (tmp_path / "installed_here-1.0.dist-info").mkdir()
+    nb.run("import installed_here, written_here\ncall = lambda: (installed_here.call(), written_here.call())")
+    assert nb.value("call(), launch(call).value") == ((1, 1), (1, 2))
 
 
 def test_settings_of_libraries_and_names_in_strings(nb):

@@ -12,7 +12,8 @@ from nbddp._compat import internals
 from nbddp._launch import history, library_patches, user_modules
 from nbddp._launch.placeholder import Placeholder
 from nbddp._transfer import code, paths, slots
-from nbddp._transfer.mirror import Entry, Mirror, Survey
+from nbddp._transfer.entries import Entry, Survey
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.slots import Slot
 
 _said: set[str] = set()

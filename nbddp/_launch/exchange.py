@@ -21,7 +21,7 @@ from nbddp._launch.session import Session
 from nbddp._launch.stopping import Stopping
 from nbddp._launch.supervisor import Supervisor
 from nbddp._protocol import messages
-from nbddp._transfer import code, parcel, slots
+from nbddp._transfer import code, metric_states, parcel, slots
 
 _SLOW_RETURN = 5.0  # seconds
 _UNAVERAGED = "Every rank had made a step with gradients that were never averaged, so none is kept."
@@ -213,8 +213,10 @@ class Exchange:
             self._take_weights(replies[0])
         ledger.delete(name for name, digest in first.digests.items() if digest is None)
 
-        remarks = []
+        remarks, whole = [], self._merge_metrics(reports)
         differing = [name for name in ledger.compare(reports) if name not in stays and not name.startswith("_")]
+        ledger.differing -= whole
+        differing = [name for name in differing if name not in whole]
         ledger.hidden.take(first.digests, ledger.differing)
         if differing:
             remarks.append(f"Differ between ranks (the notebook has rank 0's): {', '.join(differing)}.")
@@ -227,6 +229,22 @@ class Exchange:
         for note in dict.fromkeys(first.notes):
             if not any(note.startswith(f"Part of {name} ") for name in known_behind):
                 watcher.note(note)
+
+    def _merge_metrics(self, reports: list[messages.Changes]) -> set[str]:
+        """Gives the variables that now have all ranks' samples. The next cell sees a change of the notebook's."""
+        ledger = self._ledger
+        keys = {key for each in reports for key in each.metric_states if key not in ledger.behind}
+        metrics = {key: entry.obj for key in keys if (entry := ledger.mirror.entry_for(key)) is not None}
+        if not metrics:
+            return set()
+        others = [
+            {at: each.metric_states[key] for at, key in enumerate(metrics) if key in each.metric_states}
+            for each in reports
+        ]
+        if failed := metric_states.merge(list(metrics.values()), others):
+            self._supervisor.watcher.note(metric_states.NOT_MERGED.format(", ".join(failed)))
+            return set()
+        return {name for name in reports[0].digests if metric_states.is_only_metrics(code.namespace().get(name))}
 
     def _try_to_take(self, reply: Reply) -> str | None:
         """Gives the reason if the changes could not be taken."""

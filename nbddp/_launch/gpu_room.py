@@ -15,7 +15,7 @@ from nbddp._devices import accelerator
 from nbddp._devices.accelerator import CPU
 from nbddp._launch.options import Options
 from nbddp._transfer import code, kinds, optimizers, tensors
-from nbddp._transfer.mirror import held_by
+from nbddp._transfer.entries import held_by
 from nbddp._transfer.parcel import Delivery
 
 _MARGIN = 1.1  # on a rank's peak, for its context and for fragments

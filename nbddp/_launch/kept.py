@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from nbddp._compat import internals
 from nbddp._transfer import kinds
+from nbddp._transfer.entries import Entry
 from nbddp._transfer.memory import CPU
-from nbddp._transfer.mirror import Entry
 
 _LARGE = 1 << 20  # bytes
 

@@ -15,7 +15,8 @@ from nbddp._launch.options import Options
 from nbddp._launch.placeholder import NOTHING, Placeholder
 from nbddp._protocol import messages
 from nbddp._transfer import code, kinds, parcel, settings, slots
-from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer.entries import Entry, Survey, below, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.payload import Preamble
 from nbddp._transfer.segment import Segment, Span
 from nbddp._transfer.variables import Variables

@@ -16,7 +16,8 @@ from nbddp._launch.reply import Reply
 from nbddp._launch.run import Lost, RunState
 from nbddp._protocol import messages
 from nbddp._transfer import code, kinds, metric_states, parcel, settings, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, held_by
+from nbddp._transfer.entries import Entry, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.segment import Segment, Span
 
@@ -53,9 +54,7 @@ class Results:
         if updated and (others := [each for each in returned.values() if each.message.metric_states is not None]):
             states = [self._load(each, each.message.metric_states, copy=True).value for each in others]
             if failed := metric_states.merge(self._payload.stateful, states):
-                self._note(
-                    f"The notebook's {', '.join(failed)} has only rank 0's samples. Call compute() on all ranks."
-                )
+                self._note(metric_states.NOT_MERGED.format(", ".join(failed)))
         if updated and first.own_value:
             values[0] = self._value(returned[0], first.own_value)
         for rank, reply in returned.items():

@@ -19,7 +19,8 @@ from nbddp._launch.placeholder import Placeholder, explanation
 from nbddp._launch.run import RunState, begin
 from nbddp._launch.supervisor import Watcher
 from nbddp._transfer import code, kinds, paths, reducers, slots, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, Survey
+from nbddp._transfer.entries import Entry, Survey, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.parcel import Outbox
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.segment import Span
@@ -61,7 +62,9 @@ def pack_call(
     sent = {id(entry.obj) for entry in survey.entries}
     to_wrap = [*rewrapping.attributes(lambda holder: id(holder) in sent), *rewrapping.variables(survey.names)]
     preamble, brought = Preamble(carried.imports(), to_wrap), _to_bring_back(bring_back, survey, roots)
-    updated = [entry.obj for entry in stateful]
+    owned = set(held_by(stateful))
+    loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
+    updated = [entry.obj for entry in (*stateful, *loose)]
     payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, hidden, preamble, brought)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
     for entry in survey.entries:
@@ -89,6 +92,11 @@ def _to_bring_back(asked: bool | Sequence[str], survey: Survey, roots: Mapping[s
 
 def _is_stateful(entry: Entry) -> bool:
     return entry.kind is not kinds.CLASS and kinds.is_stateful(type(entry.obj))
+
+
+def _is_trainable(entry: Entry) -> bool:
+    """Such as a temperature or a prompt's embedding, which is in no model."""
+    return bool(entry.obj.requires_grad and entry.obj.is_leaf)
 
 
 def pack(outbox: Outbox, value: Any, **parts: Any) -> Span:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import types
@@ -12,16 +13,25 @@ from nbddp._protocol import messages
 from nbddp._transfer.code import PACKAGE
 
 _STUB = compile("raise LookupError", "", "exec")
+_SHOWS_NOTES = (8, 15)  # the IPython of Colab and Kaggle leaves an exception's notes out
 
 
 def hide_own_frames(error: BaseException) -> None:
     """Start the traceback at the user's code. A bare `raise` after this adds no frame of ours back."""
+    if hasattr(error, "__notes__") and getattr(sys.modules.get("IPython"), "version_info", _SHOWS_NOTES) < _SHOWS_NOTES:
+        vars(error)["_render_traceback_"] = functools.partial(_with_notes, error)
     if os.environ.get("NBDDP_TRACEBACK") == "full":
         return
     link = error.__traceback__
     while link is not None and link.tb_frame.f_code.co_filename.startswith(PACKAGE):
         link = link.tb_next
     error.__traceback__ = link
+
+
+def _with_notes(error: BaseException) -> list[str]:
+    formatter = sys.modules["IPython"].get_ipython().InteractiveTB
+    lines: list[str] = formatter.structured_traceback(type(error), error, error.__traceback__)
+    return [*lines, *(note for note in error.__notes__ if not any(note in line for line in lines[-9:]))]
 
 
 def from_frames(frames: list[messages.Frame], variables: Sequence[dict[str, Any]] = ()) -> types.TracebackType | None:

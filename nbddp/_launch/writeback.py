@@ -12,8 +12,9 @@ from nbddp._devices import accelerator
 from nbddp._launch import gpu_room
 from nbddp._launch.options import Options
 from nbddp._transfer import kinds, optimizers, tensors, wrappers
+from nbddp._transfer.entries import held_by
 from nbddp._transfer.memory import CPU, Memory
-from nbddp._transfer.mirror import Mirror, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.parcel import Delivery
 
 

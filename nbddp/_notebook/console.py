@@ -5,12 +5,15 @@ from __future__ import annotations
 import sys
 from collections import deque
 
+from nbddp._notebook import shell
+
 _HEAD_LINES, _HEAD_SIZE = 1000, 100_000
 _TAIL_LINES, _TAIL_SIZE = 50, 10_000
 
 
 class Console:
-    def __init__(self, *, bounded: bool) -> None:
+    def __init__(self, cell: shell.Cell, *, bounded: bool) -> None:
+        self._cell = cell
         self._bounded = bounded
         self._lines_left, self._size_left = _HEAD_LINES, _HEAD_SIZE
         self._tail: deque[tuple[str, str]] = deque(maxlen=_TAIL_LINES)  # stream and line
@@ -29,7 +32,7 @@ class Console:
     def print(self, stream: str, text: str) -> None:
         """Past the bounds, for nbddp's own notes."""
         self._unflushed.add(stream)
-        getattr(sys, stream).write(text)
+        self._cell.write(stream, text)
 
     def _split(self, text: str) -> tuple[str, str]:
         head = "" if self._held_back else text[: self._size_left]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import time
 
 from nbddp._launch.run import RunState
@@ -30,7 +29,7 @@ class Quiet:
         self._has_front_end = shell.has_front_end()
         self._cell = shell.Cell()
         self._mid_line: set[tuple[int, str]] = set()
-        self._console = Console(bounded=self._has_front_end)
+        self._console = Console(self._cell, bounded=self._has_front_end)
         self.result: messages.Show | None = None  # a cell's last value
 
     def refresh(self, *, at_once: bool = False) -> None:
@@ -129,9 +128,13 @@ class Text(Quiet):
     every = _TEXT_EVERY
 
     def _draw(self) -> None:
-        print(" | ".join([render.line(self._state), *self._console.latest(1)]), file=sys.stderr, flush=True)
+        self._say(" | ".join([render.line(self._state), *self._console.latest(1)]))
+
+    def _say(self, text: str) -> None:
+        self._console.print("stderr", f"{text}\n")
+        self._console.flush()
 
     def close(self) -> None:
         super().close()
         if self._has_summary and not self._state.is_collected:
-            print(render.text(self._state), file=sys.stderr, flush=True)
+            self._say(render.text(self._state))

@@ -34,5 +34,14 @@ class Cell:
                 afterwards.callback(self._publisher.unregister_hook, self._address)
             yield
 
+    def write(self, stream: str, text: str) -> None:
+        """Before 6.29, ipykernel gives what any thread prints to the cell that ran last."""
+        file = getattr(sys, stream)
+        if self._header and getattr(file, "__dict__", {}).get("parent_header", self._header) != self._header:
+            content = {"name": stream, "text": text}
+            file.session.send(file.pub_thread, "stream", content=content, parent=self._header, ident=file.topic)
+        else:
+            file.write(text)
+
     def _address(self, message: dict[str, Any]) -> dict[str, Any]:
         return {**message, "parent_header": self._header}

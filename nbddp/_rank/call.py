@@ -15,7 +15,8 @@ from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
 from nbddp._rank.modules import Modules
 from nbddp._transfer import code, kinds, metric_states, parcel, paths, settings, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer.entries import Entry, Survey, below, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.parcel import Outbox
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pruning import Pruner

@@ -22,7 +22,8 @@ from nbddp._rank.loop import Loop
 from nbddp._rank.modules import Modules
 from nbddp._rank.patch_prompts import Debugger
 from nbddp._transfer import code, kinds, metric_states, parcel, slots
-from nbddp._transfer.mirror import Entry, Mirror, below, held_by
+from nbddp._transfer.entries import Entry, below, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.pruning import Pruner
 from nbddp._transfer.segment import Segment
@@ -123,7 +124,8 @@ class Cells:
         delivery = parcel.unpack(self._mirror, segment, message.parcel, gpu=self._rank.device)
         with placement.keeping_models_whole(delivery):
             delivery.apply()
-        metric_states.reset(delivery.new[1] if self._rank.rank else ())
+        if self._rank.rank:
+            metric_states.reset([*delivery.new[1], *(entry.obj for entry, _ in delivery.updates)], in_cells=True)
         delivery.enter()
         for name in delivery.bindings:
             self._reporter.received(name)

@@ -12,8 +12,9 @@ from nbddp._protocol import messages
 from nbddp._rank import context, ddp, digests, models, unsendable, usage
 from nbddp._rank.link import Link
 from nbddp._rank.unsendable import is_pending
-from nbddp._transfer import code, kinds, parcel, paths, per_process, settings, slots, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, Survey, below, held_by
+from nbddp._transfer import code, kinds, metric_states, parcel, paths, per_process, settings, slots, wrappers
+from nbddp._transfer.entries import Entry, Survey, below, held_by
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.variables import Variables
 
 MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting models and optimizers
@@ -109,6 +110,9 @@ class ChangeReporter:
                 if self._pack(outbox, changes, survey, to_send, MOST_DATA, gathered):
                     self._pack_weights(outbox, changes, found, gathered)
             else:
+                pending = [entry for entry in survey.entries if is_pending(entry) and entry not in self._kept_entries]
+                states = metric_states.read([entry.obj for entry in pending], in_cells=True)
+                changes.metric_states = {pending[at].key: state for at, state in states.items()}
                 mirror.agree(survey.entries)
                 for entry in survey.entries:
                     entry.shared = True  # as far as this rank can tell

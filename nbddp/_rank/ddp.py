@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp._compat import internals
 from nbddp._devices import backends, copies
 from nbddp._transfer import kinds, wrappers
-from nbddp._transfer.mirror import Entry
+from nbddp._transfer.entries import Entry
 
 _BUILT = "_nbddp_built"
 _CAN_SKIP_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters

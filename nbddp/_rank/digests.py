@@ -10,7 +10,8 @@ import torch
 import xxhash
 
 from nbddp._transfer import kinds, sentinels, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, below
+from nbddp._transfer.entries import Entry, below
+from nbddp._transfer.mirror import Mirror
 
 
 def digest(mirror: Mirror, value: Any) -> int:

@@ -18,7 +18,8 @@ from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.link import Link
 from nbddp._transfer import code, optimizers, wrappers
-from nbddp._transfer.mirror import Entry, Mirror
+from nbddp._transfer.entries import Entry
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.parcel import Outbox, is_shared_code
 
 MOST_KEPT = 8  # a search that trains a hundred models in one job must not keep them all

@@ -14,7 +14,8 @@ from nbddp._compat import internals
 from nbddp._devices import accelerator, checksum, collectives, copies
 from nbddp._rank import ddp
 from nbddp._transfer import code, wrappers
-from nbddp._transfer.mirror import Entry, Mirror, below
+from nbddp._transfer.entries import Entry, below
+from nbddp._transfer.mirror import Mirror
 
 
 def make_replicas_equal(objects: Mapping[int, Any], source: int, progress: Callable[[], None]) -> list[Any]:

@@ -8,7 +8,8 @@ from typing import Any
 from torch.utils.data import DistributedSampler
 
 from nbddp._transfer import kinds, paths, per_process, slots
-from nbddp._transfer.mirror import Entry, Mirror
+from nbddp._transfer.entries import Entry
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.opaque import CannotPickle
 
 

@@ -12,10 +12,12 @@ import contextlib
 import contextvars
 import dis
 import functools
+import glob
 import importlib
 import linecache
 import marshal
 import os
+import pathlib
 import re
 import site
 import sys
@@ -122,7 +124,15 @@ def is_library_file(path: str) -> bool:
         return True
     real = os.path.realpath(path)
     installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real
-    return installed or real.startswith(library_folders())
+    return installed or real.startswith(library_folders()) or _has_dist_info(pathlib.Path(real))
+
+
+def _has_dist_info(file: pathlib.Path) -> bool:
+    """As after `pip install --target`, into a folder that may hold the user's own modules too."""
+    top = file
+    while (top.parent / "__init__.py").exists() and top.parent != top:
+        top = top.parent
+    return file.suffix == ".py" and any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info"))
 
 
 def importable(obj: Any) -> bool:

@@ -51,9 +51,11 @@ def _parts(obj: Any) -> tuple[Any, ...]:
 
 
 def _content(obj: Any) -> object:
-    """For a tensor or an array."""
+    """For a tensor, an array or a buffer."""
     torch, numpy, version = sys.modules.get("torch"), sys.modules.get("numpy"), None
     with contextlib.suppress(Exception):  # sparse, lazy, or otherwise without plain memory
+        if type(obj) in (bytearray, memoryview):
+            return xxhash.xxh3_64_intdigest(obj[:_WHOLE_UP_TO])
         if issubclass(type(obj), getattr(torch, "Tensor", ())):
             with internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)():
                 storage, version = (

@@ -9,28 +9,46 @@ import torch
 
 from nbddp._compat import internals
 from nbddp._transfer import reducers
+from nbddp._transfer.memory import CPU
 
+NOT_MERGED = "The notebook's {} has only rank 0's samples. Call compute() on all ranks."
 _COUNT = "_update_count"
 
 
-def _metrics(objects: Iterable[Any]) -> dict[int, Any]:
-    """By their place."""
+def _metrics(objects: Iterable[Any], *, in_cells: bool = False) -> dict[int, Any]:
+    """By their place. Between cells, one that computes on each rank alone keeps each rank's samples."""
     modules = {at: obj for at, obj in enumerate(objects) if issubclass(type(obj), torch.nn.Module)}
     classes = {cls for cls in set(map(type, modules.values())) if "torchmetrics.metric.Metric" in reducers.lineage(cls)}
-    return {at: obj for at, obj in modules.items() if type(obj) in classes}
+    return {at: obj for at, obj in modules.items() if type(obj) in classes and (obj.sync_on_compute or not in_cells)}
 
 
-def reset(objects: Iterable[Any]) -> None:
+def is_only_metrics(obj: Any) -> bool:
+    is_collection = "torchmetrics.collections.MetricCollection" in reducers.lineage(type(obj))
+    members = list(obj.children()) if is_collection else [obj]
+    return len(_metrics(members, in_cells=True)) == len(members)
+
+
+def reset(objects: Iterable[Any], *, in_cells: bool = False) -> None:
     """On ranks other than 0, or the samples that the notebook had counted would count once for each rank."""
-    for metric in _metrics(objects).values():
+    for metric in _metrics(objects, in_cells=in_cells).values():
         if internals.find(metric, _COUNT):
+            # `compute` gathers these from all ranks, and needs the same dtype and dimensions on each.
+            joined = (name for name, how in internals.find(metric, "_reductions", {}).items() if _is_cat(how))
+            lists = {name: each for name in joined if isinstance(each := getattr(metric, name), list) and each}
+            empty = {name: [torch.atleast_1d(each[0])[:0].clone()] for name, each in lists.items()}
             metric.reset()
+            for name, value in empty.items():
+                setattr(metric, name, value)
 
 
-def read(objects: Iterable[Any]) -> dict[int, dict[str, Any]]:
+def _is_cat(reduce: Any) -> bool:
+    return getattr(reduce, "__name__", None) == "dim_zero_cat"
+
+
+def read(objects: Iterable[Any], *, in_cells: bool = False) -> dict[int, dict[str, Any]]:
     return {
-        at: {name: getattr(metric, name) for name in (*internals.find(metric, "_reductions", ()), _COUNT)}
-        for at, metric in _metrics(objects).items()
+        at: {name: _moved(getattr(metric, name), CPU) for name in (*internals.find(metric, "_reductions", ()), _COUNT)}
+        for at, metric in _metrics(objects, in_cells=in_cells).items()
         if internals.find(metric, _COUNT)
     }
 
@@ -43,8 +61,8 @@ def merge(objects: Sequence[Any], others: Sequence[dict[int, dict[str, Any]]]) -
         for name, reduce in internals.find(metric, "_reductions", {}).items() if states else ():
             own, theirs = getattr(metric, name), [each[name] for each in states]
             if isinstance(own, list):
-                merged[name] = [*own, *(_moved(each, metric.device) for part in theirs for each in part)]
-            elif reduce is not None and reduce.__name__ != "dim_zero_cat":
+                merged[name] = [*own, *(each for part in _moved(theirs, metric.device) for each in part)]
+            elif reduce is not None and not _is_cat(reduce):
                 merged[name] = reduce(torch.stack([own, *(each.to(own.device) for each in theirs)]))
             else:
                 failed.append(type(metric).__name__)
@@ -56,4 +74,6 @@ def merge(objects: Sequence[Any], others: Sequence[dict[int, dict[str, Any]]]) -
 
 
 def _moved(value: Any, device: torch.device) -> Any:
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+    if isinstance(value, list):
+        return [_moved(each, device) for each in value]
+    return value.detach().to(device) if isinstance(value, torch.Tensor) else value

@@ -8,11 +8,8 @@ place. The kernel and the ranks use the same table, in opposite directions.
 
 from __future__ import annotations
 
-import contextlib
-import gc
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,72 +17,11 @@ import torch
 from nbddp._compat import internals
 from nbddp._transfer import code, kinds, opaque, room
 from nbddp._transfer.classify import Classifier
+from nbddp._transfer.entries import CODE, Entry, Survey, below, without_gc
 from nbddp._transfer.kinds import ATOMS, Kind, Look
 from nbddp._transfer.memory import CPU, Memory
 
-_CODE = (kinds.CLASS, kinds.FUNCTION)
 _STALE = "stale"  # the mark of memory that has changed, and of memory that was not read
-
-
-class Entry:
-    __slots__ = (
-        *("children", "dirty", "error", "holders", "key", "kind", "look", "obj"),
-        *("replaced_at", "shared", "synced_at"),
-    )
-
-    def __init__(self, obj: Any, key: int, kind: Kind) -> None:
-        self.obj = obj
-        self.key = key
-        self.kind = kind
-        self.look: Look | None = None
-        self.children: Sequence[Entry] = ()
-        self.holders = 0  # the entries and the variables that hold it
-        self.shared = False  # the other side has an object under this key
-        self.dirty = False  # it changed since both sides last agreed
-        self.error: opaque.CannotPickle | None = None
-        self.synced_at = 0
-        self.replaced_at = -1  # when it last changed in a way that needs its holders sent again
-
-
-@dataclass
-class Survey:
-    """What some roots reach."""
-
-    entries: list[Entry] = field(default_factory=list)
-    names: dict[str, Any] = field(default_factory=dict)  # the variables, with their values
-
-    def merge(self, other: Survey) -> None:
-        self.entries = list(dict.fromkeys([*self.entries, *other.entries]))
-        self.names.update(other.names)
-
-
-@contextlib.contextmanager
-def without_gc() -> Iterator[None]:
-    """Making many objects in a row would set off one useless collection after another."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def below(starts: Iterable[Entry], enter: Callable[[Entry], bool] = lambda _: True) -> list[Entry]:
-    """The entries that `starts` hold, themselves included, as of the last survey."""
-    found = dict.fromkeys(filter(enter, starts))
-    order = list(found)
-    for entry in order:
-        for child in entry.children:
-            if child not in found and enter(child):
-                found[child] = None
-                order.append(child)
-    return order
-
-
-def held_by(starts: Iterable[Entry]) -> list[Entry]:
-    """The data that these objects hold, as opposed to their classes and functions and what those hold."""
-    return below(starts, lambda entry: entry.kind not in _CODE)
 
 
 class Mirror:
@@ -124,7 +60,7 @@ class Mirror:
     def only_code(self) -> Mirror:
         """A table that knows this one's classes and functions, and keeps none of its data alive."""
         table = Mirror(in_kernel=self.in_kernel, watch=False)
-        table._singletons = {key: each.obj for key, each in self._by_key.items() if each.kind in _CODE}
+        table._singletons = {key: each.obj for key, each in self._by_key.items() if each.kind in CODE}
         return table
 
     def survey(self, objects: Iterable[Any] = (), names: Iterable[str] = (), *, read: bool = True) -> Survey:

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from nbddp._transfer import code, kinds, room, wrappers
+from nbddp._transfer.entries import Entry, below, without_gc
 from nbddp._transfer.memory import CPU, Memory
-from nbddp._transfer.mirror import Entry, Mirror, below, without_gc
+from nbddp._transfer.mirror import Mirror
 from nbddp._transfer.paths import Unsendable
 from nbddp._transfer.pickling import Pickler, Unpickler
 from nbddp._transfer.segment import Segment, Span

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbddp._transfer import code, kinds, opaque, reducers
-from nbddp._transfer.mirror import Entry, Mirror, below
+from nbddp._transfer.entries import Entry, below
+from nbddp._transfer.mirror import Mirror
 
 _MODULE_INTERNALS = re.compile(r"\._(?:modules|parameters|buffers)\['([^']*)'\]")
 

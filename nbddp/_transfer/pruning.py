@@ -19,8 +19,9 @@ from torch.utils.weak import TensorWeakRef
 from nbddp._devices import accelerator
 from nbddp._transfer import kinds, opaque, tensors
 from nbddp._transfer.classify import Classifier
+from nbddp._transfer.entries import Entry, below
 from nbddp._transfer.kinds import ATOMS, Look
-from nbddp._transfer.mirror import Entry, Mirror, below
+from nbddp._transfer.mirror import Mirror
 
 _MOST_NEW = 50_000  # objects that are searched for old ones; a new dataset has millions
 _GONE = object()

@@ -65,7 +65,7 @@ def is_made_plainly(cls: Any) -> bool:
 def keeps_plain_state(cls: type) -> bool:
     """A module or optimizer whose attributes are its whole state, whatever torch's pickling drops."""
     if any(base.__name__ == "LightningDataModule" for base in cls.__mro__):
-        return is_made_plainly(cls) and cls.__getstate__ is object.__getstate__
+        return is_made_plainly(cls) and not any("__getstate__" in vars(base) for base in cls.__mro__[:-1])
     if not issubclass(cls, (nn.Module, torch.optim.Optimizer)) or issubclass(cls, torch.jit.ScriptModule):
         return False
     if not is_made_plainly(cls):
@@ -89,6 +89,8 @@ def reducer_for(cls: type) -> Reducer | None:
 def _choose(cls: type) -> Reducer | None:
     if issubclass(cls, types.ModuleType):
         return _module
+    if cls is memoryview:
+        return lambda view: (_memoryview, (bytes(view) if view.readonly else bytearray(view), view.format, view.shape))
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]
     names = lineage(cls)
@@ -115,6 +117,11 @@ def _choose(cls: type) -> Reducer | None:
     ):
         return without_lookups
     return None
+
+
+def _memoryview(data: bytes, item_format: Any, shape: tuple[int, ...]) -> memoryview:
+    """cloudpickle would give bytes."""
+    return memoryview(data).cast(item_format, shape) if data else memoryview(data)
 
 
 def _module(module: types.ModuleType) -> tuple[Any, ...] | None:

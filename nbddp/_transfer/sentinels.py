@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from nbddp._transfer import code
+from nbddp._transfer import code, slots
 from nbddp._transfer.glance import attributes
 from nbddp._transfer.reducers import is_made_plainly
 
@@ -22,12 +22,12 @@ def home_of(obj: Any) -> tuple[str, str] | None:
     cls = type(obj)
     if cls is object:
         if id(obj) not in _bare_objects:
-            modules = [(name, each) for name, each in list(sys.modules.items()) if name != "__main__"]
+            modules = [(name, each) for name, each in list(sys.modules.items()) if each is not sys.modules["__main__"]]
             places = (
                 (title, name)
                 for title, each in modules
                 for name, value in list(attributes(each).items())
-                if value is obj
+                if value is obj and slots.came_with_import(title, name, obj)
             )
             _bare_objects[id(obj)] = obj, next((each for each in places if each != ("builtins", "_")), None)
         return _bare_objects[id(obj)][1]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import types
+import weakref
 from typing import Any, NamedTuple
 
 from nbddp._transfer.glance import SCALARS, Glance, attributes
@@ -118,6 +119,15 @@ def of_module(module: types.ModuleType) -> dict[Slot, Any]:
     return found
 
 
+_watched: weakref.WeakValueDictionary[str, Watched] = weakref.WeakValueDictionary()
+
+
+def came_with_import(module: str, name: str, value: Any) -> bool:
+    """As far as is known. Another process then has its counterpart under the same name."""
+    watched = _watched.get(module)
+    return watched is None or watched.first.get(Slot(module, (name,))) is value
+
+
 class Watched:
     """A module, and what it held when this was made."""
 
@@ -130,6 +140,7 @@ class Watched:
             for obj in glance.objects():
                 self.holding.setdefault(id(obj), []).append(slot)
         self._changed: dict[Slot, None] = {}
+        _watched[attributes(module)["__name__"]] = self
 
     def note_changed(self, slot: Slot) -> None:
         self._changed[slot] = None

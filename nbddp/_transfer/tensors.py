@@ -77,11 +77,21 @@ def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[s
     vars(tensor).update(attributes)
     with plain_torch():
         if grad is not None:
-            tensor.grad = grad.to(tensor.device)
+            _give_grad(tensor, grad.to(tensor.device))
             _keep_together(tensor)
         for name, functions in hooks.items():
             if internals.find(tensor, name) is not functions:
                 setattr(tensor, name, functions)
+
+
+def _give_grad(tensor: torch.Tensor, grad: torch.Tensor) -> None:
+    """After `model.double()` the gradient's own update may still be to come, and torch refuses one that differs."""
+    if not is_dense(grad) or (grad.dtype, grad.shape) == (tensor.dtype, tensor.shape):
+        tensor.grad = grad
+        return
+    values, grad.data = grad.data, tensor.new_empty(()).expand(tensor.shape)
+    tensor.grad = grad
+    grad.data = values
 
 
 def _keep_together(tensor: Any) -> None:

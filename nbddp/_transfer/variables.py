@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbddp._transfer import code
-from nbddp._transfer.mirror import Entry, Mirror
+from nbddp._transfer.entries import Entry
+from nbddp._transfer.mirror import Mirror
 
 _MISSING = object()
 

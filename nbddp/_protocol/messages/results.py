@@ -128,6 +128,7 @@ class Changes:
     wrapped: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     wrapped_in: list[tuple[int, str, dict[str, Any]]] = field(default_factory=list)  # the same, by key and attribute
     weight_digests: dict[str, int] = field(default_factory=dict)  # of the variables that are models or optimizers
+    metric_states: dict[int, dict[str, Any]] = field(default_factory=dict)  # of torchmetrics' metrics, by key
     weights: Weights | str | None = None
     notes: list[str] = field(default_factory=list)
     moved: set[int] = field(default_factory=set)  # keys of memory that went to the device
