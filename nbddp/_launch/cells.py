@@ -266,9 +266,10 @@ def _exchange(
     raise error
 
 
-def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
-    """An exchange that is no run."""
-    sweep()
+def _ask(watch: Watch, action: Callable[[Exchange], _T], *, is_packed: bool = False) -> _T:
+    """An exchange that is no run. A sweep would drop what `is_packed` for it, since no variable holds that yet."""
+    if not is_packed:
+        sweep()
     session = current()
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*_news, "No ranks are up. Run a %%ddp cell first."]))
@@ -310,7 +311,7 @@ def push(name: str, watch: Watch) -> None:
     shipment = session.ledger.prepare(Needs([name]), push=True)
     with parcel.Outbox(session.ledger.mirror) as outbox:
         spans = session.ledger.pack(shipment, outbox, None)
-        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None, is_push=True))
+        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None, is_push=True), is_packed=True)
     if error is not None:
         raise error
 

@@ -207,6 +207,7 @@ class Ledger:
         self.mirror.agree(shipment.survey.entries)
         for name in shipment.bindings:
             self._variables.agree(name)
+            self._replaced.pop(name, None)
         self.differing.difference_update(shipment.bindings)
 
     def note_keys(self, rank: int, changes: messages.Changes) -> None:

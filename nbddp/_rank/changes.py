@@ -34,6 +34,7 @@ class ChangeReporter:
         self._variables = variables
         self._link = link
         self._said: set[str] = set()
+        self._dropped_a_model = False
         self._staying: set[str] = set()  # the notebook has a placeholder for these
         self._last_sent: tuple[list[str], list[int], list[int]] = [], [], []
 
@@ -47,8 +48,13 @@ class ChangeReporter:
 
     def collect_garbage(self) -> bool:
         """Drop what no variable holds. Says whether that included a model or an optimizer."""
+        self._collect()
+        found, self._dropped_a_model = self._dropped_a_model, False
+        return found
+
+    def _collect(self) -> None:
         per_process.forget(garbage := self._mirror.collect())
-        return any(kinds.is_stateful(type(obj)) for obj in garbage)
+        self._dropped_a_model |= any(kinds.is_stateful(type(obj)) for obj in garbage)
 
     def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
         namespace = code.namespace()
@@ -118,6 +124,7 @@ class ChangeReporter:
                     entry.shared = True  # as far as this rank can tell
             for name in changed:
                 variables.agree(name)
+            self._collect()  # the kernel must know what this rank has dropped before it packs the next cell
             self._send(changes, outbox)
         self._kept_entries = set()
 

@@ -15,6 +15,7 @@ import logging
 import operator
 import pathlib
 import re
+import sys
 import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -307,16 +308,27 @@ class Class(Kind):
     def state(self, obj: Any) -> Any:
         attributes = {name: value for name, value in vars(obj).items() if name not in self._DERIVED}
         if issubclass(obj, enum.Enum):
-            return {name: value for name, value in attributes.items() if type(value) is types.FunctionType}
+            members = ((name, vars(member)) for name, member in obj.__members__.items())
+            own = {
+                sys.intern(f"{name}.{key}"): each[key]
+                for name, each in members
+                for key in each
+                if not key.endswith("_")
+            }
+            return {name: value for name, value in attributes.items() if type(value) is types.FunctionType} | own
         return attributes
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
+        def place(name: str) -> tuple[Any, str]:
+            member, _, key = name.rpartition(".")
+            return (obj[member], key) if member and issubclass(obj, enum.Enum) else (obj, name)
+
         old = self.state(obj)
         for name in old.keys() - state.keys():
-            delattr(obj, name)
+            delattr(*place(name))
         for name, value in state.items():
             if name not in old or old[name] is not value:
-                setattr(obj, name, value)
+                setattr(*place(name), value)
 
 
 class Wrapper(Kind):

@@ -43,7 +43,7 @@ class Notebook:
         self.expect(raised and type(raised).__name__, error, raised)
 
     def expect(self, found, expected, *more):
-        assert found == expected, "\n---\n".join(map(str, [*self.story[-15:], found, expected, *more]))
+        assert found == expected, "\n---\n".join(map(str, [*self.story[-40:], found, expected, *more]))
 
     def assign(self, name):
         value = self.rng.choice([[next(self.numbers)], self.model.notebook.get(name, [])])  # even an equal one
@@ -98,6 +98,8 @@ class Notebook:
         self.model.lose_the_ranks()
 
     def crash(self, _):
+        for name in NAMES:  # what the notebook has changed since is not lost
+            self.look(name)
         lost = self.model.differing()
         self.run(f"{MAGIC}\nif nbddp.rank(): os._exit(3)\ndist.barrier()", "WorkerError")
         self.model.lose_the_ranks()
