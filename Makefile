@@ -1,15 +1,23 @@
 # Each target sets up what it needs. `make test TORCH=2.14.1` picks another torch, PYTHON another Python.
 PYTHON ?= python3
 TORCH ?= 2.13.0
-CUDA_TORCH ?= 2.14.1
 VENV ?= .venv
+# Tests wait for processes much of the time, so two cores take three.
+JOBS ?= 3
 
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses $(JOBS)
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab lint stress bench run-benchmarks test test-slow test-frameworks test-ray test-install test-browser
-.PHONY: test-cuda-build test-exec test-versions test-oldest test-middle test-newest
+# Each of these is a CUDA build of torch, of several GB, most of which is never imported.
+OLDEST := VENV=.venv-oldest PYTHON=python3.11 TORCH=2.6.0 PIP="--no-compile --constraint tests/oldest.txt"
+MIDDLE := VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1 PIP=--no-compile
+NEWEST := VENV=.venv-newest PYTHON=python3.14 TORCH=2.16.0 PIP=--no-compile
+
+.PHONY: demo lab lint stress bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
+.PHONY: test-browser test-cuda-build test-vision test-exec test-versions test-oldest test-middle test-newest
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -18,14 +26,18 @@ lab: $(VENV)/has-lab-$(TORCH)
 	$(BIN)/jupyter lab notebooks
 
 test: $(VENV)/has-test-$(TORCH)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# On the real accelerator if there is one, where the budgets need it to themselves: pass JOBS=0.
+test-gpu: $(VENV)/has-test-$(TORCH)
+	$(PYTEST) -m "gpu and not frameworks" $(ARGS)
 
 test-slow: $(VENV)/has-test-$(TORCH)
-	$(BIN)/pytest -m "slow and not frameworks" $(ARGS)
+	$(PYTEST) -m "slow and not (frameworks or gpu)" $(ARGS)
 
 # Downloads distilgpt2.
 test-frameworks: $(VENV)/has-frameworks-$(TORCH)
-	$(BIN)/pytest -m frameworks $(ARGS)
+	$(PYTEST) -m frameworks $(ARGS)
 
 # Where no network namespace can be made, the tests skip and say so.
 test-ray: $(VENV)/has-test-ray-$(TORCH)
@@ -35,25 +47,27 @@ test-ray: $(VENV)/has-test-ray-$(TORCH)
 test-browser: $(VENV)/has-browser-$(TORCH)
 	$(BIN)/pytest -m browser $(ARGS)
 
-# Installs several GB, in an environment of its own. It needs a C compiler, but no GPU.
+# It needs a C compiler, but no GPU.
 test-cuda-build:
-	$(MAKE) test VENV=.venv-cuda TORCH=$(CUDA_TORCH) ARGS="-m cuda_build $(ARGS)"
+	$(MAKE) test-vision $(NEWEST)
+
+test-vision: $(VENV)/has-vision-$(TORCH)
+	$(PYTEST) -m "cuda_build or vision" $(ARGS)
 
 # As macOS starts ranks. Every launch imports torch, so this is slow.
 test-exec: $(VENV)/has-test-$(TORCH)
-	NBDDP_START_METHOD=exec TEST_CELL_TIMEOUT=900 $(BIN)/pytest --timeout 1800 $(ARGS)
+	NBDDP_START_METHOD=exec TEST_CELL_TIMEOUT=900 $(PYTEST) --timeout 1800 $(ARGS)
 
-# The ends and the middle of the range in pyproject.toml. Each installs a CUDA build of torch, of several GB.
 test-versions: test-oldest test-middle test-newest
 
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest PYTHON=python3.11 TORCH=2.6.0 PINS="--constraint tests/oldest.txt"
+	$(MAKE) test $(OLDEST)
 
 test-middle:
-	$(MAKE) test VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1
+	$(MAKE) test $(MIDDLE)
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest PYTHON=python3.13 TORCH=2.16.0
+	$(MAKE) test $(NEWEST)
 
 lint: $(VENV)/has-lint-$(TORCH)
 	$(BIN)/ruff check .
@@ -65,7 +79,7 @@ test-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install.sh
 
 stress: $(VENV)/has-test-$(TORCH)
-	$(BIN)/pytest -m stress $(ARGS)
+	$(PYTEST) -m stress $(ARGS)
 
 # The peers get an environment of their own. It runs every benchmark, and fails if any missed a target.
 BENCHMARKS ?= launch cell throughput payload ray_train
@@ -81,7 +95,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The stamp's name is has-EXTRA-TORCH. Stamps of another torch are no longer true.
+# A __pycache__ that appeared in site-packages during a test would look like an installation, and replace its host.
 $(VENV)/has-%-$(TORCH): pyproject.toml | $(BIN)/python
 	find $(VENV) -maxdepth 1 -name 'has-*' ! -name 'has-*-$(TORCH)' -delete
-	$(BIN)/pip install --quiet "torch==$(TORCH)" $(PINS) --editable ".[$*]"
+	$(BIN)/pip install --quiet "torch==$(TORCH)" $(PIP) --editable ".[$*]"
+	mkdir -p $$(echo $(VENV)/lib/*/site-packages)/__pycache__
 	touch $@

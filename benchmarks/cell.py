@@ -59,5 +59,28 @@ def cells() -> None:
     verdict("MiB written for a cell that reads it again", written / 2**20, 1)
 
 
+def plain_cells() -> None:
+    libraries = "import lightning, transformers\ntransformers.Trainer, transformers.GPT2LMHeadModel"
+    with Kernel(f"import nbddp\n{libraries}") as ours, Kernel(libraries) as floor:
+        ours.run("nbddp.notebook_launch(int, nprocs=2, devices='cpu')")
+        ours.run("%%ddp 2 --devices cpu\npass")
+        contenders = {"with nbddp": lambda: ours.run("x = 1"), "without": lambda: floor.run("x = 1")}
+        with_us, without = compare("A plain cell, with transformers and Lightning imported", contenders, 200)
+    verdict("ms that nbddp adds", (with_us - without) * 1000, 5)
+
+
+def kept_model() -> None:
+    with Kernel(NBDDP) as kernel:
+        kernel.run("model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(32)))")
+        change = "model[0].weight.data[0] += 1"
+        kernel.run(f"%%ddp 2 --devices cpu --keep model\n{change}")
+        contenders = {
+            "a trivial cell": lambda: kernel.run("%%ddp\nx = 1"),
+            "a cell that changes the kept model": lambda: kernel.run(f"%%ddp\n{change}"),
+        }
+        trivial, kept = compare("--keep, with 512 MiB of weights in 64 tensors", contenders, 50)
+    verdict("with the kept model / trivial", kept / trivial, 2)
+
+
 if __name__ == "__main__":
-    main(cells)
+    main(cells, plain_cells, kept_model)

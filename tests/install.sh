@@ -1,22 +1,22 @@
 #!/usr/bin/env bash
-# Installs a wheel, and the last commit by git, each in a new environment outside the checkout, and runs the quickstart.
+# In a new environment outside the checkout, installs a wheel and then the last commit by git, and tries each.
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 outside=$(mktemp -d)
 trap 'rm -rf "$outside"' EXIT
 cd "$outside"
 cp "$checkout"/notebooks/{run.py,quickstart.ipynb} .
+"$PYTHON" -m venv env
+export PATH=$outside/env/bin:$PATH
 
+pip wheel --quiet --no-deps "$checkout"
+pip install --quiet --no-compile "torch==$TORCH" nbddp-*.whl ipykernel matplotlib nbclient scikit-learn
 for way in wheel git; do
-  "$PYTHON" -m venv $way
-  if [ $way = wheel ]; then
-    $way/bin/pip wheel --quiet --no-deps "$checkout"
-    source=$(echo "$outside"/nbddp-*.whl)
-  else
-    source=git+file://$checkout
+  if [ $way = git ]; then
+    pip install --quiet --force-reinstall --no-deps "git+file://$checkout"
   fi
-  $way/bin/pip install --quiet "torch==$TORCH" "$source" ipykernel matplotlib nbclient scikit-learn
-  test -f $way/lib/*/site-packages/nbddp/py.typed
-  PATH=$outside/$way/bin:$PATH python run.py quickstart.ipynb
-  $way/bin/python -m nbddp doctor
+  test -f env/lib/*/site-packages/nbddp/py.typed
+  test -f env/lib/*/site-packages/nbddp/_notebook/lab.js
+  python run.py quickstart.ipynb
+  python -m nbddp doctor
 done
