@@ -74,7 +74,8 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     kernel, uses = new_kernel(prelude=""), []
     counted = """
         import os, simdevice
-        P, ranks = sum(each.nbytes for each in model.parameters()), os.listdir(os.environ["SIM_STATS_DIR"])
+        P = globals().get("P") or sum(each.nbytes for each in model.parameters())  # under --keep it is not here
+        ranks = os.listdir(os.environ["SIM_STATS_DIR"])
         found = [simdevice.stats(int(pid), reset=True) for pid in ranks]
         print(max(each.peak for each in found if each.to_device) / P, sum(each.to_host for each in found) / P)
     """

@@ -35,12 +35,23 @@ def _is_lightnings(obj: Any) -> bool:
     return any(base.__name__ in ("LightningModule", "LightningDataModule") for base in type(obj).__mro__)
 
 
+def _without_autocast(forward: Any) -> Any:
+    """Each `prepare` puts its autocast around the last one's, which it then takes for the original."""
+    while True:
+        function = forward.__func__ if type(forward) is types.MethodType else forward
+        converter = getattr(function, "__wrapped__", None)
+        if type(converter).__name__ != "ConvertOutputsToFp32":
+            return forward
+        inner = converter.model_forward.__wrapped__  # type: ignore[union-attr]
+        forward = inner if function is forward else types.MethodType(inner, forward.__self__)
+
+
 def without(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     """Takes them out of a copy of its attributes."""
     if not _MARKS.isdisjoint(attributes):
         attributes.pop("_is_accelerate_prepared", None)
         if (original := attributes.pop("_original_forward", None)) is not None:
-            attributes["forward"] = original
+            attributes["forward"] = original = _without_autocast(original)
             if type(original) is types.MethodType and original.__func__ is getattr(type(obj), "forward", None):
                 del attributes["forward"]
         attributes.update({name: Own for name in _LIGHTNINGS if name in attributes} if _is_lightnings(obj) else {})

@@ -73,6 +73,14 @@ def _with_generator(generator: torch.Generator, call: Callable[[], Any]) -> Any:
         torch.set_rng_state(cpu_state)
 
 
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm")
+
+
+def _summing_in_float32(call: functools.partial) -> Tensor:
+    """As a GPU does. On most CPUs it is also a hundred times faster."""
+    return call.func(*(each.float() for each in call.args), **call.keywords).to(call.args[0].dtype)
+
+
 def _fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
     given = {**{each.name: value for each, value in zip(op._schema.arguments, args, strict=False)}, **kwargs}
     device = _device_for(op, given)
@@ -97,6 +105,8 @@ def _fallback(op: Any, *args: Any, **kwargs: Any) -> Any:
     bare = any(str(each.type) == "Tensor" and not torch.is_tensor(given[each.name]) for each in op._schema.arguments)
     values = list(given.values())
     call = functools.partial(op.overloadpacket if bare else op, *values[: len(args)], **{k: given[k] for k in kwargs})
+    if op._schema.name in _PRODUCTS and "out" not in given and values[0].dtype in (torch.float16, torch.bfloat16):
+        call = functools.partial(_summing_in_float32, call)
     try:
         result = _with_generator(_generator(device), call) if torch.Tag.nondeterministic_seeded in op.tags else call()
     except IndexError:  # a GPU finds an index out of range in the kernel, and that ends its context
