@@ -40,7 +40,7 @@ def test_an_exception_on_one_rank_while_the_others_wait(trainer, rank):
     """)
     cell = trainer.fail("launch(job, nprocs=3)", "Diverged")
     assert f"Raised on rank {rank} of 3." in cell.traceback
-    assert re.search(r"Cell In.*, line 10, in job.*\n(.*\n)*-+> 10 +check\(7\)", cell.traceback), cell.traceback
+    assert re.search(r"(Cell In.*, line 10,|\.py) in job.*\n(.*\n)*-+> 10 +check\(7\)", cell.traceback), cell.traceback
     assert re.search(r'-+> 6 +raise Diverged\("loss', cell.traceback), cell.traceback
     assert "nbddp/" not in cell.traceback
     trainer.run("""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,8 @@ class Cell:
     def write(self, stream: str, text: str) -> None:
         """Before 6.29, ipykernel gives what any thread prints to the cell that ran last."""
         file = getattr(sys, stream)
-        if self._header and getattr(file, "__dict__", {}).get("parent_header", self._header) != self._header:
+        is_astray = self._header and getattr(file, "__dict__", {}).get("parent_header", self._header) != self._header
+        if is_astray and threading.current_thread() is not threading.main_thread():
             content = {"name": stream, "text": text}
             file.session.send(file.pub_thread, "stream", content=content, parent=self._header, ident=file.topic)
         else:

@@ -16,7 +16,8 @@ data = TensorDataset(torch.randn(16, 3, 32, 32), torch.randint(3, (16,)))
 
 def train():
     net = torch.nn.parallel.DistributedDataParallel(model.train())
-    for x, y in DataLoader(data, 4, sampler=DistributedSampler(data)):
+    (sampler := DistributedSampler(data)).set_epoch(progress.steps)
+    for x, y in DataLoader(data, 4, sampler=sampler):
         with torch.autocast("cpu", torch.bfloat16):
             loss = timm.loss.LabelSmoothingCrossEntropy()(net(x), y)
         opt.zero_grad(), loss.backward(), opt.step(), average.update(model)
