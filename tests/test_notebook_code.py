@@ -93,7 +93,8 @@ def test_a_notebook_dataset_and_a_lambda_collate_with_loader_workers(nb, context
 
 def test_a_loader_whose_workers_already_run_in_the_notebook(nb):
     cell = nb.run("""
-        batches = torch.utils.data.DataLoader(range(4), 2, num_workers=1, persistent_workers=True)
+        workers = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "fork"}
+        batches = torch.utils.data.DataLoader(range(4), 2, **workers)
         total = lambda: sum(int(batch.sum()) for batch in batches)
         assert total() == launch(total).value == total() == 6
         batches._iterator._shutdown_workers()

@@ -60,6 +60,7 @@ def test_a_small_result_does_not_keep_the_dataset_in_memory(nb):
             return sum(os.stat(path).st_blocks * 512 for path in paths)
 
         data, table = torch.ones(64 << 20), torch.ones(10_000)
+        launch(int), __import__("gc").collect()  # an earlier test's results may still be mapped
         before = mapped_segments()
         run = launch(lambda: (data.sum(), table)[1])
         assert table.nbytes <= mapped_segments() - before < data.nbytes / 2 and run.value.sum() == 10_000

@@ -99,17 +99,15 @@ def test_a_module_loaded_by_its_path(nb, tmp_path, name):
 def test_a_model_that_lives_in_a_module(nb, tmp_path, name):
     (tmp_path / f"{name}.py").write_text("""
 import torch
-model = torch.nn.Linear(1, 1)
+model = torch.nn.LayerNorm(1)
 opt = torch.optim.SGD(model.parameters(), 1.0)
 def step():
     model.bias.grad = torch.ones(1)
     opt.step()
 """)
-    nb.run(f"from {name} import model, opt, step\nbefore = model.bias.item()")
-    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == before").notes[0]
-    assert (
-        nb.run("launch(lambda model, opt: step(), model, opt); assert_close(model.bias.item(), before - 1)").notes == []
-    )
+    nb.run(f"from {name} import model, opt, step")
+    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == 0").notes[0]
+    assert nb.run("launch(lambda model, opt: step(), model, opt); assert model.bias == -1").notes == []
     assert nb.run("model.bias.data.fill_(5); launch(step); assert model.bias == 4").notes == []
 
 

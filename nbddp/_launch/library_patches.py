@@ -21,7 +21,7 @@ from nbddp._transfer.slots import ITEM, MEMBER, Absent, Slot
 
 # Each process has its own of what these hold.
 _NOT_CARRIED = ("__main__", "sys", "os", "nbddp", "IPython", "ipykernel", "ipywidgets", "warnings", "logging", "atexit")
-_REGISTERS = re.compile(r"register|^add_|install|hook", re.IGNORECASE)
+_REGISTERS = re.compile(r"register|^add_|install|hook|^pickle$", re.IGNORECASE)
 _DEPTH = 3  # of calls below a function that registers
 _ALWAYS = {  # torch's global hooks and safe globals, whoever defined them
     "torch.nn.modules.module": r"_global_\w+_hooks\w*",
@@ -48,7 +48,7 @@ class _Holder(NamedTuple):
     @property
     def is_librarys(self) -> bool:
         return (
-            bool(self.module)
+            attributes(sys.modules.get(self.module)).get("__spec__") is not None  # or no rank could import it
             and self.module.partition(".")[0] not in _NOT_CARRIED
             and not user_modules.is_users(self.module)
         )
@@ -178,6 +178,8 @@ def find() -> dict[Slot, Any]:
             if (value := slot.get()) is not Absent and not _is_its_own_home(value, slot):
                 found[slot] = value
     for chain, key in past.items:
+        if chain[-1] == "modules" and getattr(attributes(sys.modules.get(key)).get("__spec__"), "name", key) != key:
+            found[Slot("sys", ("modules", ITEM + _label(key)))] = key, sys.modules[key]  # an alias, as for old pickles
         if len(holders := _along(chain, past)) == len(chain) and holders[-1].is_librarys:
             table = holders[-1].obj
             if (

@@ -9,12 +9,12 @@ This file imports no torch: it takes its first look as nbddp is imported, and on
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import importlib.machinery
 import os
 import pathlib
+import re
 import struct
 import sys
 import types
@@ -22,7 +22,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbddp._launch import history
+from nbddp._launch import global_random, history, module_text
 from nbddp._protocol.messages import UserModule
 from nbddp._transfer import code, slots
 from nbddp._transfer.glance import attributes
@@ -42,6 +42,7 @@ class _Seen:
     stamp: tuple[int, int] | None
     watched: slots.Watched
     is_late: bool  # something may have been set before the first look
+    drew: bool = False  # its import drew random numbers, so another import would give other values
 
 
 _seen: dict[str, _Seen] = {}
@@ -61,9 +62,11 @@ class _Finder:
             def exec_module(module: types.ModuleType) -> None:
                 global _seen
                 del vars(loader)["exec_module"]
+                before = global_random.state()
                 loader.exec_module(module)
                 with contextlib.suppress(Exception):  # `look` tries again, and no import may fail by this
                     _seen = {**_seen, name: _first_look(module, is_late=False)}
+                    _seen[name].drew = global_random.state() != before
 
             vars(loader)["exec_module"] = exec_module
         return spec
@@ -140,7 +143,27 @@ def changed() -> dict[Slot, Any]:
         for slot in _set_before_the_first_look(seen) if seen.is_late else ():
             seen.watched.note_changed(slot)
         found.update(seen.watched.changed())
+        if seen.drew and not _is_edited(seen):
+            found.update({slot: slot.get() for slot in _may_be_random(seen)})
+    # After `from config import LR` a module keeps the old value, where a rank's import would give it the new.
+    names = {slot.steps for slot, value in found.items() if len(slot.steps) == 1 and _is_plain(value)}
+    for name, seen in _existing().items() if names else ():
+        copies = [slot for steps in names if (slot := Slot(name, steps)) in seen.watched.first and slot not in found]
+        if copies and not _is_edited(seen) and seen.source is not None:
+            found.update({slot: slot.get() for slot in copies if slot.steps[0] in module_text.imported(seen.source)})
     return found
+
+
+def _may_be_random(seen: _Seen) -> list[Slot]:
+    """Tensors, arrays, models and plain values; but no integer or text that may come from a rank's own variables."""
+    per_rank = (int, bool, str) if re.search(rb"environ|getenv|rank|world_size", seen.source or b"") else ()
+    watched = seen.watched
+    return [
+        slot
+        for slot, value in watched.first.items()
+        if len(slot.steps) == 1 and value is not None and type(value) not in per_rank
+        if _is_plain(value) or (slot in watched.glances and watched.glances[slot].holds_data())
+    ]
 
 
 def holding(is_sent: Callable[[int], bool]) -> list[Slot]:
@@ -180,7 +203,7 @@ def _set_before_the_first_look(seen: _Seen) -> Iterator[Slot]:
                 yield from [] if is_class or slot not in watched.first else [slot]
             obj = attributes(obj).get(step)
     is_named = any(value is seen.module for value in namespace.copy().values())
-    literals, mentioned = _literals(seen.source) if is_named and seen.source is not None else ({}, None)
+    literals, mentioned = module_text.literals(seen.source) if is_named and seen.source is not None else ({}, None)
     for slot, value in watched.first.items():
         glance = watched.glances.get(slot)
         inside = () if glance is None else (*glance.leaves, *map(type, glance.objects()))
@@ -188,6 +211,7 @@ def _set_before_the_first_look(seen: _Seen) -> Iterator[Slot]:
         homes.update(attributes(each).get("__module__") for each in inside if issubclass(type(each), type))
         is_set = "__main__" in homes or (len(slot.steps) > 1 and any(is_users(each) for each in homes - {slot.module}))
         if _is_plain(value) and len(slot.steps) == 1:
+            is_set |= seen.source is not None and slot.steps[0] in module_text.declared_global(seen.source)
             is_set |= literals.get(slot.steps, value) != value or (
                 mentioned is not None and slot.steps[0] not in mentioned
             )
@@ -260,28 +284,3 @@ def _is_library_scalar(cls: type) -> bool:
     if cls.__module__ == "numpy":
         return any(base.__name__ in ("number", "bool") for base in cls.__mro__)
     return cls.__module__ == "torch" and cls.__name__ in ("dtype", "device")
-
-
-@functools.lru_cache(maxsize=64)
-def _literals(source: bytes) -> tuple[dict[_Path, Any], set[str] | None]:
-    """The names that the source binds once, to a literal; and all that it names, if that can be told."""
-    try:
-        tree = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return {}, None
-    nodes = list(ast.walk(tree))
-    names = [node.id for node in nodes if isinstance(node, ast.Name)]
-    imported = [node.asname or node.name for node in nodes if isinstance(node, ast.alias)]
-    if {"globals", "vars", "exec", "*"} & {*names, *imported}:
-        return {}, None
-    stores = [node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)]
-    literals: dict[_Path, Any] = {}
-    for statement in tree.body:
-        match statement:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
-                with contextlib.suppress(ValueError, TypeError):
-                    literal = ast.literal_eval(value)
-                    # A list or a dict that the module mentions again may be one that it fills itself.
-                    if (stores if type(literal) in _SCALARS else names).count(name) == 1 and name not in imported:
-                        literals[name,] = literal
-    return literals, {*names, *imported}

@@ -8,9 +8,10 @@ import ctypes
 import enum
 import logging
 import operator
+import pickle
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import xxhash
@@ -22,6 +23,13 @@ _LEAVES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
 _MOST = 100_000  # objects; changes beyond these go unseen
 _WHOLE_UP_TO = 4 << 20  # bytes; of larger tensors and arrays it takes a sample
+_STATES: dict[tuple[str, str], Callable[[Any], object]] = {  # of objects whose state is in C
+    ("random", "Random"): lambda each: each.getstate(),
+    ("itertools", "count"): repr,
+    ("numpy.random._generator", "Generator"): lambda each: pickle.dumps(each.bit_generator.state),
+    ("numpy.random.mtrand", "RandomState"): lambda each: pickle.dumps(each.get_state()),
+    ("torch._C", "Generator"): lambda each: each.device.type == "cpu" and each.get_state().numpy().tobytes(),
+}
 
 
 def attributes(obj: Any) -> dict[str, Any]:
@@ -51,11 +59,13 @@ def _parts(obj: Any) -> tuple[Any, ...]:
 
 
 def _content(obj: Any) -> object:
-    """For a tensor, an array or a buffer."""
+    """For a tensor, an array, a buffer or a random generator."""
     torch, numpy, version = sys.modules.get("torch"), sys.modules.get("numpy"), None
     with contextlib.suppress(Exception):  # sparse, lazy, or otherwise without plain memory
         if type(obj) in (bytearray, memoryview):
             return xxhash.xxh3_64_intdigest(obj[:_WHOLE_UP_TO])
+        if (state := _STATES.get((type(obj).__module__, type(obj).__name__))) is not None:
+            return state(obj)
         if issubclass(type(obj), getattr(torch, "Tensor", ())):
             with internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)():
                 storage, version = (
@@ -95,6 +105,9 @@ class Glance:
         """Those that can change."""
         found = (each[0] for each in self._seen.values())
         return [obj for obj in found if type(obj) not in (tuple, frozenset) and _can_change(obj)]
+
+    def holds_data(self) -> bool:
+        return any(content is not None for _, _, content in self._seen.values())
 
     def has_changed(self) -> bool:
         for obj, parts, content in self._seen.values():

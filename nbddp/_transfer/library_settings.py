@@ -1,4 +1,4 @@
-"""The global settings of NumPy, scikit-learn, pandas and matplotlib. None of them is imported for this."""
+"""The global settings of Python, NumPy, scikit-learn, pandas and matplotlib. None of them is imported for this."""
 
 from __future__ import annotations
 
@@ -49,11 +49,16 @@ def _set_in_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
     matplotlib.rcParams[key] = matplotlib.rcParamsDefault[key] if value is NotImplemented else value
 
 
+def _single(library: str, get: Callable[[Any], Any], set_: Callable[[Any, Any], object]) -> _Settings:
+    return _Settings(library, lambda module: {"": get(module)}, lambda module, _, value: set_(module, value))
+
+
 _ALL = {
+    "recursion": _single("sys", lambda _: sys.getrecursionlimit(), lambda _, limit: sys.setrecursionlimit(limit)),
+    "csv": _single("csv", lambda csv: csv.field_size_limit(), lambda csv, limit: csv.field_size_limit(limit)),
+    "logging": _single("logging", lambda each: each.root.manager.disable, lambda each, level: each.disable(level)),
     "errors": _Settings("numpy", lambda np: np.geterr(), lambda np, key, value: np.seterr(**{key: value})),
-    "printing": _Settings(
-        "numpy", lambda np: {"": np.get_printoptions()}, lambda np, _, each: np.set_printoptions(**each)
-    ),
+    "printing": _single("numpy", lambda np: np.get_printoptions(), lambda np, each: np.set_printoptions(**each)),
     "sklearn": _Settings("sklearn", lambda sk: sk.get_config(), lambda sk, key, value: sk.set_config(**{key: value})),
     "pandas": _Settings("pandas", _of_pandas, _set_in_pandas),
     "matplotlib": _Settings("matplotlib", _of_matplotlib, _set_in_matplotlib),

@@ -72,6 +72,7 @@ _SETTINGS: dict[str, _Setting] = {
     "grad": _calls("is_grad_enabled", "set_grad_enabled"),
     "anomaly": _calls("is_anomaly_enabled", "set_anomaly_enabled"),
     "sharing": _calls("multiprocessing.get_sharing_strategy", "multiprocessing.set_sharing_strategy"),
+    "hub": (lambda: internals.find(torch.hub, "_hub_dir") or NotImplemented, torch.hub.set_dir),
     "printing": (
         lambda: dict(internals.find(torch, "_tensor_str.PRINT_OPTS.__dict__", {})),
         lambda options: torch.set_printoptions(**options),

@@ -18,6 +18,7 @@ PREFIX = "_nbddp:"
 SETUP = f"{PREFIX}!setup:"  # and the name of a function under `rank_setup`
 KEPT = f"{PREFIX}!kept:"  # for what only has to be loaded
 ITEM, MEMBER = "[", "+"  # start the last step of a dict's entry, whose value is a pair, and of a list's or a set's
+CELL = "("  # starts the step to a variable of a function's closure
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
 
 
@@ -52,6 +53,8 @@ class Slot(NamedTuple):
         holder, name = self.holder(), self.steps[-1]
         if name in _DEFAULTS and type(holder) is types.FunctionType:
             return getattr(holder, name)
+        if name.startswith(CELL):
+            return _closure(holder).get(name, Absent)
         return attributes(holder).get(name, Absent)
 
     def set(self, value: Any) -> Any:
@@ -69,7 +72,10 @@ class Slot(NamedTuple):
             (holder.add if isinstance(holder, set) else holder.append)(value)
             return value
         old = self.get()
-        if value is not Absent and value is not old:
+        if step.startswith(CELL):
+            if old is not Absent:
+                holder.__closure__[holder.__code__.co_freevars.index(step[1:])].cell_contents = value
+        elif value is not Absent and value is not old:
             setattr(holder, step, value)
         elif value is not old:
             delattr(holder, step)
@@ -86,16 +92,36 @@ class Slot(NamedTuple):
                 self.set(old)
 
 
+def _closure(function: Any) -> dict[str, Any]:
+    found = {}
+    if type(function) is types.FunctionType:
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is empty
+                found[CELL + name] = cell.cell_contents
+    return found
+
+
+def _inside(function: Any, module: dict[str, Any]) -> dict[tuple[str, ...], Any]:
+    """The state of a function in a module: its defaults, its attributes and its closure."""
+    own = attributes(function)
+    if "registry" in own and function.__globals__.get("__name__") == "functools":  # singledispatch
+        return {("register", f"{CELL}registry"): _closure(own.get("register")).get(f"{CELL}registry")}
+    if function.__globals__ is not module:
+        return {}
+    parts = {**own, **_closure(function), **{field: each for field in _DEFAULTS if (each := getattr(function, field))}}
+    return {(name,): each for name, each in parts.items() if name not in ("__wrapped__", f"{CELL}__class__")}
+
+
 def shown(name: str) -> str:
     """A variable's name, as the user would write it."""
     slot = Slot.named(name)
     if slot is None:
         return name.removeprefix(SETUP).removeprefix(KEPT)
-    return ".".join([slot.module, *(step for step in slot.steps if not step.startswith((ITEM, MEMBER)))])
+    return ".".join([slot.module, *(step for step in slot.steps if not step.startswith((ITEM, MEMBER, CELL)))])
 
 
 def of_module(module: types.ModuleType) -> dict[Slot, Any]:
-    """Its globals, the attributes of its classes, and the defaults of its functions that could change."""
+    """Its globals, the attributes of its classes, and the state of its functions."""
     title, found = attributes(module)["__name__"], {}
 
     def add(steps: tuple[str, ...], holder: Any) -> None:
@@ -103,17 +129,16 @@ def of_module(module: types.ModuleType) -> dict[Slot, Any]:
             cls = type(value)
             if type(name) is not str or ":" in name or name == "_abc_impl":
                 continue
-            if cls is types.FunctionType and value.__globals__ is attributes(module):
-                for field in _DEFAULTS:
-                    defaults = getattr(value, field) or ()
-                    if not SCALARS.issuperset(map(type, defaults.values() if isinstance(defaults, dict) else defaults)):
-                        found[Slot(title, (*steps, name, field))] = defaults
+            if cls is types.FunctionType:
+                for inner, each in _inside(value, attributes(module)).items():
+                    found[Slot(title, (*steps, name, *inner))] = each
             is_submodule = issubclass(cls, types.ModuleType) and attributes(value).get("__name__") == f"{title}.{name}"
             is_torchs = cls is types.FunctionType and "hooked" in attributes(value)  # around an optimizer's step
             if not is_submodule and not is_torchs and (not name.startswith("__") or cls is types.FunctionType):
                 found[Slot(title, (*steps, name))] = value
-            if not steps and issubclass(cls, type) and attributes(value).get("__module__") == title:
-                add((name,), value)
+            is_own_class = issubclass(cls, type) and attributes(value).get("__module__") == title
+            if is_own_class and (not steps or value.__qualname__ == ".".join([*steps, name])):
+                add((*steps, name), value)
 
     add((), module)
     return found
@@ -156,6 +181,7 @@ class Watched:
     def _differs(self, slot: Slot, value: Any) -> bool:
         if value is Absent and (slot.steps[-1] in _DEFAULTS or slot.get() is not Absent):
             return False  # it is no longer one that is watched
-        if slot.steps[-1] in _DEFAULTS and slot not in self.first:
-            return False
+        holders = (Slot(slot.module, slot.steps[:length]) for length in range(1, len(slot.steps)))
+        if any(each in self.first and each.get() is not self.first[each] for each in holders):
+            return False  # it goes with what has replaced its holder
         return value is not self.first.get(slot, Absent) or (slot in self.glances and self.glances[slot].has_changed())

@@ -1,5 +1,6 @@
 """What goes wrong only on a device."""
 
+import re
 import textwrap
 
 import pytest
@@ -190,7 +191,7 @@ def test_a_slow_start_of_the_device_is_no_hang(new_kernel, tmp_path, device):
         torch.sim.set_device = lambda at, set_device=torch.sim.set_device: (time.sleep(7), set_device(at))
     """
     cell = with_start_up(new_kernel, tmp_path, device, slow).run("nbddp.notebook_launch(int);")
-    assert any("starting" in page for page in cell.pages) and not any("No progress" in page for page in cell.pages)
+    assert any("starting" in page for page in cell.pages) and not re.findall("No progress[^<]*", "".join(cell.pages))
 
 
 @simulated
