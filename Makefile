@@ -16,8 +16,12 @@ OLDEST := VENV=.venv-oldest PYTHON=python3.11 TORCH=2.6.0 PIP="--no-compile --co
 MIDDLE := VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1 PIP=--no-compile
 NEWEST := VENV=.venv-newest PYTHON=python3.14 TORCH=2.16.0 PIP=--no-compile
 
-.PHONY: demo lab lint stress bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
+.PHONY: setup demo lab lint stress bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
 .PHONY: test-browser test-cuda-build test-vision test-exec test-versions test-oldest test-middle test-newest
+
+# All that the targets need in this environment, so that several can run at once.
+setup: $(VENV)/has-dev-$(TORCH)
+	touch $(foreach extra,test frameworks test-ray browser,$(VENV)/has-$(extra)-$(TORCH))
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb

@@ -5,8 +5,7 @@ import pathlib
 import pytest
 
 
-@pytest.mark.parametrize("seed", range(6))
-@pytest.mark.anywhere
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.anywhere), *range(1, 6)])
 def test_random_cells_match_one_process(nb, seed):
     program = pathlib.Path(__file__).with_name("random_cells.py")
     nb.run(f"""

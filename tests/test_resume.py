@@ -11,8 +11,10 @@ from resumable import JOB
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("options", ["dict()", "dict(workers=0, at_the_top=True)", "dict(anew=True)"])
-@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param("dict()", marks=pytest.mark.anywhere), "dict(workers=0, at_the_top=True)", "dict(anew=True)"],
+)
 def test_max_restarts_from_every_kind_of_place(trainer, options):
     trainer.run(JOB)
     cell = trainer.run(f"""

@@ -71,8 +71,10 @@ def interrupt(kernel, code, after=0.0, once="going"):
     "way", ["launch(iterate, {!r})", "%%ddp 2 --devices cpu\niterate({!r})"], ids=["launch", "cell"]
 )
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["loader", "loader, two optimizers", "plain", "plain, two optimizers"])
-@pytest.mark.anywhere
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param("loader", marks=pytest.mark.anywhere), "loader, two optimizers", "plain", "plain, two optimizers"],
+)
 def test_at_a_random_moment_and_on_from_there(trainer, kind, way):
     trainer.run(LOOPS)
     moments = random.Random(kind + way)

@@ -106,9 +106,11 @@ def step():
     opt.step()
 """)
     nb.run(f"from {name} import model, opt, step")
-    assert f"{name}.model was made anew" in nb.run("launch(step); assert model.bias == 0").notes[0]
-    assert nb.run("launch(lambda model, opt: step(), model, opt); assert model.bias == -1").notes == []
+    assert nb.run("launch(step); assert model.bias == -1").notes == []
     assert nb.run("model.bias.data.fill_(5); launch(step); assert model.bias == 4").notes == []
+    nb.run(f"del sys.modules[{name!r}]\nimport {name} as again")
+    (tmp_path / f"{name}.py").write_text((tmp_path / f"{name}.py").read_text() + "# edited")
+    assert any(f"{name}.model was made anew" in note for note in nb.run("launch(again.step)").notes)
 
 
 def test_a_package_installed_into_a_folder_is_a_library(nb, tmp_path):

@@ -143,8 +143,8 @@ def changed() -> dict[Slot, Any]:
         for slot in _set_before_the_first_look(seen) if seen.is_late else ():
             seen.watched.note_changed(slot)
         found.update(seen.watched.changed())
-        if seen.drew and not _is_edited(seen):
-            found.update({slot: slot.get() for slot in _may_be_random(seen)})
+        if (own := [*_models(seen), *(_may_be_random(seen) if seen.drew else ())]) and not _is_edited(seen):
+            found.update({slot: slot.get() for slot in own})
     # After `from config import LR` a module keeps the old value, where a rank's import would give it the new.
     names = {slot.steps for slot, value in found.items() if len(slot.steps) == 1 and _is_plain(value)}
     for name, seen in _existing().items() if names else ():
@@ -154,8 +154,14 @@ def changed() -> dict[Slot, Any]:
     return found
 
 
+def _models(seen: _Seen) -> list[Slot]:
+    """With optimizers and their like. A rank's own would be trained in place of the notebook's."""
+    classes = {slot: type(seen.watched.first[slot]) for slot in seen.watched.glances if len(slot.steps) == 1}
+    return [slot for slot, cls in classes.items() if any("load_state_dict" in attributes(base) for base in cls.__mro__)]
+
+
 def _may_be_random(seen: _Seen) -> list[Slot]:
-    """Tensors, arrays, models and plain values; but no integer or text that may come from a rank's own variables."""
+    """Tensors, arrays and plain values; but no integer or text that may come from a rank's own variables."""
     per_rank = (int, bool, str) if re.search(rb"environ|getenv|rank|world_size", seen.source or b"") else ()
     watched = seen.watched
     return [

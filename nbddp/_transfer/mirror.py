@@ -284,7 +284,10 @@ class _Walk:
                 if not self._reads_bytes:
                     return entry.look or Look((), _STALE)
                 # What is too large to send is refused without being read.
-                watched = entry.shared or (mirror.watch_new and (not mirror.in_kernel or room.fits(obj.nbytes)))
+                watched = entry.shared or (
+                    not mirror.in_kernel and entry.look is not None and entry.look.mark is not None
+                )
+                watched = watched or (mirror.watch_new and (not mirror.in_kernel or room.fits(obj.nbytes)))
                 return Look((), obj.digest() if mirror.watch and watched else None)
             if isinstance(kind, kinds.Opaque):
                 return opaque.look(obj, self._is_tracked, to_ranks=mirror.in_kernel, hash_memory=mirror.watch)

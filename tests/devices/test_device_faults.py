@@ -178,9 +178,10 @@ def test_a_default_device_and_loaders_of_every_sort(nb):
 
 
 def with_start_up(new_kernel, tmp_path, device, lines):
-    (tmp_path / "site").mkdir()
-    (tmp_path / "site" / "sitecustomize.py").write_text(textwrap.dedent(lines))
-    return new_kernel({"PYTHONPATH": f"{tmp_path / 'site'}:{device[0]['PYTHONPATH']}"})
+    site = tmp_path / "site-packages"  # so that it is not taken for the user's code
+    (site / "__pycache__").mkdir(parents=True)
+    (site / "sitecustomize.py").write_text(textwrap.dedent(lines))
+    return new_kernel({"PYTHONPATH": f"{site}:{device[0]['PYTHONPATH']}"})
 
 
 @simulated
