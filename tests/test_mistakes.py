@@ -87,7 +87,10 @@ SETUP = """
 """
 
 MISTAKES = {
-    "TRAINING APART": ["epochs(model, nbddp.loader(data, 16))"],
+    "TRAINING APART": [
+        "epochs(model, nbddp.loader(data, 16))",
+        "model.head.reset_parameters(); epochs(model, nbddp.loader(data, 16))",
+    ],
     "drifting apart": [
         "nbddp.prepare(model), epochs(model, nbddp.loader(data, 16))",
         "sharded(data, DDP(model).module)",

@@ -118,9 +118,8 @@ class Ledger:
             if not _is_placeholder(name, value) and (name in rebind or self._variables.must_be_sent(name))
         }
         updates = [entry for entry in survey.entries if entry.dirty and entry.shared]
-        anew = {id(entry.obj) for entry in survey.entries if not entry.shared}
         clears, self._cache_clears = self._cache_clears, history.current().cache_clears
-        to_wrap = rewrapping.attributes(lambda holder: id(holder) in anew)
+        to_wrap = rewrapping.attributes(entry.obj for entry in survey.entries if not entry.shared)
         preamble = Preamble(carried.imports(), to_wrap, clears != self._cache_clears)
         overwritten = sorted(map(slots.shown, self.differing & bindings.keys()))
         return Shipment(survey, bindings, updates, preamble, notes, overwritten, {})

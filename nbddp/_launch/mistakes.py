@@ -20,10 +20,10 @@ def _drifted(samples: list[list[float]]) -> bool:
 
 
 def _came_apart(facts: list[tuple[list[str], bool, list[list[float]], list[list[float]]]]) -> str:
-    """Their names. Those that began apart are taken to differ on purpose, unless their optimizer also steps DDP's."""
-    names, is_beside_ddp, *_ = facts[0]
+    """Their names. Those that began apart differ on purpose, unless they train beside DDP's or on sharded data."""
+    names, is_one_model, *_ = facts[0]
     began_apart = any(_drifted(list(samples)) for samples in zip(*(each[2] for each in facts), strict=True))
-    if began_apart and not is_beside_ddp:
+    if began_apart and not is_one_model:
         return ""
     now = zip(names, *(each[3] for each in facts), strict=True)
     apart = [name for name, *samples in now if _drifted(samples)]

@@ -24,7 +24,8 @@ class Placeholder:
     _nbddp_parts: dict[tuple[bool, Any], Any]  # that were pulled, or placeholders on the way to them
 
     def __init__(self, name: str, stays: messages.Stays, older: Any = NOTHING) -> None:
-        for slot, value in zip(self.__slots__, (False, name, older, {}, stays), strict=True):
+        values: tuple[Any, ...] = False, name, older, {}, stays
+        for slot, value in zip(self.__slots__, values, strict=True):
             object.__setattr__(self, slot, value)
 
     def __repr__(self) -> str:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
 
-from nbddp._transfer import code
+from nbddp._transfer import code, wrappers
 
 _Options = dict[str, Any]
-_attributes: dict[tuple[int, str], tuple[weakref.ref[Any], weakref.ref[nn.Module], _Options]] = {}
+# By the holder's id, since a dict has no weak reference. That it still holds the model there shows it to be the same.
+_attributes: dict[tuple[int, Any], tuple[weakref.ref[nn.Module], _Options]] = {}
 _variables: dict[str, tuple[weakref.ref[nn.Module], _Options]] = {}
 
 
-def note_attribute(holder: Any, name: str, options: _Options) -> None:
-    with contextlib.suppress(TypeError, AttributeError):  # no weak reference can be had; the check for drift remains
-        _attributes[id(holder), name] = weakref.ref(holder), weakref.ref(getattr(holder, name)), options
+def note_attribute(holder: Any, name: Any, options: _Options) -> None:
+    if issubclass(type(model := wrappers.places_in(holder).get(name)), nn.Module):
+        _attributes[id(holder), name] = weakref.ref(model), options  # type: ignore[arg-type]
 
 
 def note_variables(wrapped: Mapping[str, _Options | None]) -> None:
@@ -32,13 +32,13 @@ def forget_variables(names: Any) -> None:
         _variables.pop(name, None)
 
 
-def attributes(is_sent_anew: Callable[[Any], bool]) -> list[tuple[Any, str, _Options]]:
-    found = []
-    for (key, name), (holder, model, options) in list(_attributes.items()):
-        if holder() is None or model() is None or getattr(holder(), name, None) is not model():
+def attributes(sent_anew: Iterable[Any]) -> list[tuple[Any, Any, _Options]]:
+    found, holders = [], {id(each): each for each in (sent_anew if _attributes else ())}
+    for (key, name), (model, options) in list(_attributes.items()):
+        if model() is None or (key in holders and wrappers.places_in(holders[key]).get(name) is not model()):
             del _attributes[key, name]
-        elif is_sent_anew(holder()):
-            found.append((holder(), name, options))
+        elif key in holders:
+            found.append((holders[key], name, options))
     return found
 
 

@@ -59,8 +59,7 @@ def pack_call(
         name = paths.variable_in(path)
         models[name if name not in models else f"{name}_{len(models)}"] = wrappers.unwrap(entry.obj)
 
-    sent = {id(entry.obj) for entry in survey.entries}
-    to_wrap = [*rewrapping.attributes(lambda holder: id(holder) in sent), *rewrapping.variables(survey.names)]
+    to_wrap = [*rewrapping.attributes(entry.obj for entry in survey.entries), *rewrapping.variables(survey.names)]
     preamble, brought = Preamble(carried.imports(), to_wrap), _to_bring_back(bring_back, survey, roots)
     owned = set(held_by(stateful))
     loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]

@@ -173,7 +173,7 @@ class CallJob:
         self, outbox: Outbox, loaded: _Loaded, owned: list[Entry], made: dict[str, Any], notes: list[str]
     ) -> Span | str:
         """What cannot be sent costs neither the weights nor the optimizers' state."""
-        mirror, stuck = self._mirror, unsendable.stuck_among(owned)
+        mirror, stuck = self._mirror, unsendable.stuck_among(below(owned))  # a new hook's closure too
         named = {**loaded.payload.models, **loaded.payload.roots, **loaded.bindings, **made}
         updates = [entry for entry in owned if entry.dirty and entry.shared and entry not in stuck]
         entries = {name: mirror.entry_of(value) for name, value in made.items()}
@@ -183,7 +183,7 @@ class CallJob:
             if (_is_rebound(name, made[name], loaded.bindings) or (entry is not None and not entry.shared))
             and entry not in stuck
         }
-        behind = (stuck[entry] for entry in stuck if entry.shared or entry in entries.values())
+        behind = (stuck[entry] for entry in owned if entry in stuck and (entry.shared or entry in entries.values()))
         for cause in list(dict.fromkeys(behind))[:3]:
             notes.append(
                 f"All came back but what holds this, which cannot be sent: {paths.explain(mirror, named, cause)}."

@@ -70,15 +70,15 @@ def plain_options(obj: Any) -> dict[str, Any] | None:
     return {name: each for name, each in vars(obj)[_BUILT].options.items() if type(each) in (bool, int, float)}
 
 
-def held_by_objects(entries: Iterable[Entry]) -> list[tuple[int, str, dict[str, Any]]]:
-    """The wrappers that are attributes, each with its holder's key, its name and its options."""
-    found = []
-    for entry in entries if _live else ():
-        if entry.kind is kinds.INSTANCE:
-            for name, value in {**vars(entry.obj), **vars(entry.obj).get("_modules", {})}.items():
-                if (options := plain_options(value)) is not None:
-                    found.append((entry.key, name, options))
-    return found
+def held_by_objects(entries: Iterable[Entry]) -> list[tuple[int, Any, dict[str, Any]]]:
+    """The wrappers that are attributes or items, each with its holder's key, its name or index, and its options."""
+    return [
+        (entry.key, name, options)
+        for entry in (entries if _live else ())
+        if any(child.kind is kinds.WRAPPER for child in entry.children) or issubclass(type(entry.obj), nn.Module)
+        for name, value in wrappers.places_in(entry.obj).items()
+        if (options := plain_options(value)) is not None
+    ]
 
 
 def parameters_in_wrappers() -> set[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import importlib
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -77,11 +78,8 @@ class Modules:
                     code.namespace()[slot.name] = self._values[slot.name] = value
 
 
-def _wrap(holder: Any, name: str, options: dict[str, Any]) -> None:
+def _wrap(holder: Any, name: Any, options: dict[str, Any]) -> None:
     prepare = importlib.import_module("nbddp._training.wrapping").prepare  # by name, as the helpers build on the rank
-    model = code.namespace()[name] if holder is None else getattr(holder, name)
-    if wrappers.inner_of(model) is None:
-        if holder is None:
-            code.namespace()[name] = prepare(model, **options)
-        else:
-            setattr(holder, name, prepare(model, **options))
+    holder = code.namespace() if holder is None else holder
+    if wrappers.inner_of(model := wrappers.places_in(holder)[name]) is None:
+        (operator.setitem if isinstance(holder, (dict, list)) else setattr)(holder, name, prepare(model, **options))

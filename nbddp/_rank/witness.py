@@ -41,6 +41,7 @@ class _Pass:
 
     order: Any = None  # all that the order of a shuffling DistributedSampler depends on
     whole: messages.Evidence | None = None  # for a loader that is not known to be sharded
+    is_share: bool = False
     batch_length: int | None = None
     draws: int = 0
     fed: bool = False
@@ -83,14 +84,15 @@ class Witness:
         sampler = indices if isinstance(indices, DistributedSampler) else getattr(indices, "sampler", indices)
         if type(sampler) is DistributedSampler and sampler.shuffle and sampler not in self._epoch_set:
             this.order = len(dataset), sampler.seed, sampler.epoch
+        shares = getattr(sampler, "num_replicas", None) or getattr(indices, "num_processes", None)  # or accelerate's
+        this.is_share = hasattr(sampler, "_nbddp_of_one_rank") or shares == size
         if size == 1 or id(dataset) in self._datasets or len(self._datasets) >= _MOST_DATASETS:
             return
         self._datasets.add(id(dataset))
         site = _user_line()
         self._sites[site] += 1
         key, name = (site, self._sites[site]), type(dataset).__name__
-        shares = getattr(sampler, "num_replicas", None) or getattr(indices, "num_processes", None)
-        if hasattr(sampler, "_nbddp_of_one_rank") or shares == size:  # `num_processes` is accelerate's
+        if this.is_share:
             self._link.post(messages.Evidence("shards", key, name, fingerprints.of_samples(dataset)))
         elif not hasattr(dataset, "_nbddp_of_one_rank") and not hasattr(sampler, "num_replicas"):
             plain = type(sampler) is SequentialSampler or (type(sampler) is RandomSampler and not sampler.replacement)
@@ -146,8 +148,10 @@ class Witness:
             )
             labels = [names.get(id(each), f"a parameter of shape {tuple(each.shape)}") for each in chosen]
             key = first[0], steps, tuple(tuple(each.shape) for each in chosen)
-            is_beside_ddp = any(id(each) in wrapped for each in stepped)
-            self._link.post(messages.Evidence("apart", key, "", (labels, is_beside_ddp, first[1], samples)))
+            # An optimizer that shards by itself steps flat tensors, which are in no model.
+            on_shares = self._pass is not None and self._pass.is_share and all(id(each) in names for each in chosen)
+            is_one_model = on_shares or any(id(each) in wrapped for each in stepped)
+            self._link.post(messages.Evidence("apart", key, "", (labels, is_one_model, first[1], samples)))
 
     def _check_order(self, earlier: set[Any], order: Any) -> None:
         if order in earlier and not self._said and context.current is not None and context.current.rank == 0:

@@ -17,7 +17,7 @@ class Preamble:
     imports: list[str] = field(default_factory=list)  # that the notebook made for their effects
     # Where earlier ranks had a DDP wrapper and the notebook has the bare model: an object, or None for the notebook's
     # variables, with the attribute's name and DDP's options.
-    to_wrap: list[tuple[Any, str, dict[str, Any]]] = field(default_factory=list)
+    to_wrap: list[tuple[Any, Any, dict[str, Any]]] = field(default_factory=list)
     clears_caches: bool = False
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from nbddp._compat import internals
-from nbddp._transfer import per_process
+from nbddp._transfer import glance, per_process
 
 LOCAL = "_nbddp_local"
 ORIGIN = "_nbddp_origin"  # on accelerate's loader, the one that it was made from
@@ -109,6 +109,18 @@ def not_submodules(objects: Sequence[Any]) -> list[Any]:
     """Those that are no child of a module among them."""
     children = {id(child) for obj in objects if isinstance(obj, nn.Module) for child in obj._modules.values()}
     return [obj for obj in objects if id(obj) not in children]
+
+
+def places_in(holder: Any) -> dict[str | int, Any]:
+    """Where an object can hold a model: its items if it is a list or a dict, and else its attributes."""
+    if type(holder) is list:
+        return dict(enumerate(holder))
+    own = (
+        holder
+        if isinstance(holder, dict)
+        else {**glance.attributes(holder), **glance.attributes(holder).get("_modules", {})}
+    )
+    return {name: value for name, value in own.items() if type(name) in (str, int)}
 
 
 def keep_wrapper(old: Any, new: Any) -> Any:

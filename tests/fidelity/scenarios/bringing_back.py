@@ -40,3 +40,14 @@ runner = {"lock": threading.Lock(), "state": StandardScaler().fit([[nbddp.rank()
 # %% %ddp pull runner["state"].mean_[0] --rank 1
 # %%
 assert runner["state"].mean_[0] == 1
+
+
+def with_a_hook():
+    lock = threading.Lock()
+    model.register_forward_hook(lambda *_: lock.locked() or None)
+    model.bias.data.fill_(9)
+
+
+nbddp.notebook_launch(with_a_hook, nprocs=2, devices="cpu")
+# %%
+assert model.bias == 9 and not model._forward_hooks and "All came back but" in SHOWN

@@ -37,3 +37,10 @@ seen.third = learner.fit()
 last = nbddp.notebook_launch(learner.fit, nprocs=2, devices="cpu").value
 assert seen.first != seen.second != seen.third != last == [each.tolist() for each in learner.net.parameters()]
 assert learner.net.weight.dtype is torch.float64
+nets = {"first": [torch.nn.Linear(4, 1)]}
+# %% %%ddp
+nets["first"][0] = nbddp.prepare(nets["first"][0])
+# %% %%ddp --fresh
+is_wrapped = isinstance(nets["first"][0], torch.nn.parallel.DistributedDataParallel)
+# %%
+assert is_wrapped and type(nets["first"][0]) is torch.nn.Linear
