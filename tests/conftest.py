@@ -10,6 +10,15 @@ from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
 
 from nbddp._protocol.start_method import uses_exec
 
+# What a test has put into its modules would go to the ranks of all later tests.
+FORGET_MODULES = """
+def forget(sys=__import__("sys")):
+    for name, module in list(sys.modules.items()):
+        if type(module) is type(sys) and str(vars(module).get("__file__")).startswith({folder!r}):
+            del sys.modules[name]
+forget()
+"""
+
 
 def pytest_addoption(parser):
     parser.addoption("--ray", action="store_true", help="run the ranks on a Ray cluster (make test-ray)")
@@ -77,7 +86,7 @@ def nb(shared_kernel, device, tmp_path, request):
     with contextlib.ExitStack() as unless_clean:
         unless_clean.callback(kernel.close)
         if not request.node.failed:
-            kernel.run("%ddp stop")
+            kernel.run(f"%ddp stop\n{FORGET_MODULES.format(folder=str(tmp_path))}")
             kernel.check_clean()
             unless_clean.pop_all()
 

@@ -48,7 +48,8 @@ hook.remove()
 # %% %%ddp
 after = look()
 # %%
-logger.removeHandler(handler), handler.close(), torch.serialization.get_safe_globals()
+logger.removeHandler(handler), handler.close()
+others = [each for each in torch.serialization.get_safe_globals() if each is not Saved]
+torch.serialization.clear_safe_globals(), torch.serialization.add_safe_globals(others)
 assert (before, after) == ((True, 7, 9, 1, True, Saved), (False, 60, 1.5, 0, True, Saved))
 assert len(pathlib.Path("train.log").read_text().splitlines()) == 6
-del sys.modules["registers_itself"]

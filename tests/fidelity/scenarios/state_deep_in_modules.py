@@ -42,4 +42,3 @@ def look():
 found = nbddp.notebook_launch(look, nprocs=2, devices="cpu").rank_values
 assert found == [look()] * 2 and found[0][1:] == ("int", 2, 6, 4, (1, 5, 999, True))
 csv.field_size_limit(limit)
-del sys.modules["its_old_name"], sys.modules["deep"], sys.modules["deep_settings"]
