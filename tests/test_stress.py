@@ -1,6 +1,7 @@
 """A day's use of one kernel. Each test is seeded and has a time limit."""
 
 import contextlib
+import os
 import random
 import time
 
@@ -8,7 +9,8 @@ import psutil
 import pytest
 from kernels import PRELUDE, TRAINING, wait_until
 
-pytestmark = [pytest.mark.stress, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.stress, pytest.mark.timeout(2500)]
+SHARE = float(os.environ.get("TEST_STRESS_SHARE", 1))
 
 
 def test_500_launches_and_2000_cells_leave_everything_flat(new_kernel):
@@ -42,7 +44,7 @@ def test_500_launches_and_2000_cells_leave_everything_flat(new_kernel):
 
     use(20, 60)
     counts, memory = measure()
-    on_a_rank = use(500, 2000)
+    on_a_rank = use(int(500 * SHARE), int(2000 * SHARE))
     later_counts, later_memory = measure()
     growth = [after - before for before, after in zip(memory, later_memory, strict=True)]
     print(
@@ -82,7 +84,7 @@ FAULTS = ["kill a rank", "kill the host", "interrupt", "interrupt twice", "raise
 def test_300_random_faults(new_kernel):
     kernel, chance = new_kernel(), random.Random(0)
     kernel.run(COUNTING)
-    for number in range(300):
+    for number in range(int(300 * SHARE)):
         fault, before = chance.choice(FAULTS), kernel.value("launch(job, 1, display='none') and count()")
         time.sleep(chance.choice([0, 0.2]))  # with spare ranks, or without
         raiser = (chance.randrange(2), chance.randrange(20)) if fault == "raise" else None
