@@ -234,8 +234,9 @@ class Kernel:
         if self.ray:
             ours = [each for each in self.ray.process.children(recursive=True) if runs("nbddp._host.main", each)]
             return [each for each in ours if not runs("nbddp._host.main", each, parent=True)]
-        # Older torch starts a worker of its own as soon as something is compiled.
-        return [each for each in self.process.children() if is_running(each) and not runs("compile_worker", each)]
+        # torch starts a worker or a tracker of its own as soon as something is compiled.
+        children = filter(is_running, self.process.children())
+        return [each for each in children if not runs("compile_worker", each) and not runs("resource_tracker", each)]
 
     def descendants(self, spares=False):
         found = []

@@ -17,6 +17,19 @@ _PRESENT, _SWAPPED, _OF_FILE = 0x80, 0x40, 0x20  # in an entry's highest byte
 _IS_OWN_COPY = bytes(bool(flags & (_PRESENT | _SWAPPED)) and not flags & _OF_FILE for flags in range(256))
 
 
+_memfd_create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)  # conda's Python has none in `os`
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str) -> int | None:
+    """A descriptor, or None on a system that has no such files."""
+    if _memfd_create is None:
+        return None
+    if (fd := int(_memfd_create(name.encode(), _CLOSE_ON_EXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
 def is_mapped(address: int) -> bool:
     return any(start <= address < start + size for start, size in list(mappings.items()))
 
@@ -43,7 +56,9 @@ def _pagemap_works() -> bool:
     if sys.platform != "linux" or sys.byteorder != "little":
         return False
     try:
-        with open(os.memfd_create("nbddp-probe"), "wb") as file:
+        if (fd := memory_file("nbddp-probe")) is None:
+            return False
+        with open(fd, "wb") as file:
             file.truncate(mmap.PAGESIZE)
             with mmap.mmap(file.fileno(), mmap.PAGESIZE, access=mmap.ACCESS_COPY) as page:
                 address = ctypes.addressof(ctypes.c_char.from_buffer(page))

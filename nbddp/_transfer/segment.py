@@ -46,9 +46,7 @@ def _round_up(number: int, unit: int) -> int:
 class Segment:
     def __init__(self, fd: int | None = None) -> None:
         """A new, empty segment, or the one behind a descriptor, which this object then owns."""
-        if fd is None and hasattr(os, "memfd_create"):
-            fd = os.memfd_create("nbddp")
-        elif fd is None:
+        if fd is None and (fd := pages.memory_file("nbddp")) is None:
             with tempfile.TemporaryFile() as file:
                 fd = os.dup(file.fileno())
         self.fd = fd
