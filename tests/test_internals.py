@@ -31,7 +31,7 @@ def test_private_names_of_torch_are_reached_only_through_find():
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     private = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
-    assert "_parameters" in private and private - own - NOT_TORCHS <= OF_EVERY_PICKLED_MODEL
+    assert private >= OF_EVERY_PICKLED_MODEL and private - own - NOT_TORCHS == OF_EVERY_PICKLED_MODEL - own
 
 
 def test_this_torch_costs_no_feature():
