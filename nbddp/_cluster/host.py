@@ -15,9 +15,9 @@ from collections.abc import Callable, Mapping
 
 from nbddp._cluster import libraries
 from nbddp._cluster.base import Request
+from nbddp._compat import library_files
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
-from nbddp._transfer import code
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -50,7 +50,7 @@ def _library_path() -> list[str]:
     own = {os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0] if sys.argv else "."))}
     paths = [os.path.abspath(path) for path in sys.path]
     others = [path for path in paths if path not in own or path.endswith(_SITE_FOLDERS)]
-    return [*others, os.path.dirname(os.path.abspath(code.PACKAGE))]
+    return [*others, os.path.dirname(os.path.abspath(library_files.PACKAGE))]
 
 
 class Host:

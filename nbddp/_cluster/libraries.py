@@ -7,7 +7,7 @@ import importlib.util
 import re
 from collections.abc import Iterable
 
-from nbddp._transfer import code
+from nbddp._compat import library_files
 
 # They keep no state of the importing process. The host still checks, as what they import depends on what is installed.
 _KNOWN = frozenset(
@@ -37,5 +37,5 @@ def _is_installed(library: str) -> bool:
     """As opposed to a module of the user's with the same name, or a checkout that is being edited."""
     with contextlib.suppress(ValueError):  # it has no spec
         spec = importlib.util.find_spec(library)
-        return spec is not None and spec.origin is not None and code.is_library_file(spec.origin)
+        return spec is not None and spec.origin is not None and library_files.is_library(spec.origin)
     return False

@@ -37,3 +37,7 @@ def label(filename: str) -> str | None:
         inputs = [each.strip() for each in shell.history_manager.input_hist_parsed]
         number = max((at for at, each in enumerate(inputs) if each == "".join(lines).strip()), default=None)
     return None if number is None else f"Cell In[{number}]"
+
+
+def remember(filename: str, lines: list[str]) -> None:
+    linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)

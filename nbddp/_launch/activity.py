@@ -50,9 +50,7 @@ class RankView:
     @property
     def awaits_all(self) -> bool:
         """At the start of `save`, `restore` or `main_first`, which no rank leaves before all have come."""
-        return self.state == "running" and any(
-            each.function == "_arrive" and "nbddp" in each.file for each in self.stack
-        )
+        return self.state == "running" and self.pulse is not None and self.pulse.awaits_all
 
     def feel(self, pulse: messages.Pulse) -> None:
         old, now = self.pulse, time.monotonic()
@@ -89,6 +87,8 @@ class RankView:
 
     def collective(self, everyone: Sequence[RankView]) -> str | None:
         """The collective that it waits in."""
+        if self.pulse is not None and self.pulse.waits_in is not None:
+            return self.pulse.waits_in
         on_stack = places.collective(self.stack)
         pending = self.inspection.pending if self.inspection is not None else None
         if on_stack == places.BACKWARD and not pending and not any(map(self.is_ahead_of, everyone)):

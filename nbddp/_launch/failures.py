@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from nbddp._cluster.base import Ranks
-from nbddp._launch import activity, errors, gpu_holders, places
+from nbddp._launch import activity, errors, gpu_holders
 from nbddp._launch.reply import Reply
 from nbddp._launch.run import RunState
 from nbddp._protocol import messages
@@ -99,7 +99,7 @@ class Failures:
         if (pair := activity.alone_at_checkpoint(views)) is not None:
             caller, absent = pair
             explanation = (
-                f"rank {caller} called {places.collective(views[caller].stack)}, and rank {absent} did not. Call it on "
+                f"rank {caller} called {views[caller].collective(views)}, and rank {absent} did not. Call it on "
                 f"all ranks, not under `if rank == 0`.\nNow {activity.whereabouts(views)}."
             )
             return Reply(caller, Stranded(explanation), None)

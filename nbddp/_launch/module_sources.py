@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from nbddp._compat import library_files
 from nbddp._launch import user_modules
 from nbddp._protocol.messages import UserModule
 from nbddp._transfer import code
@@ -58,9 +59,9 @@ def _files_of(name: str) -> Iterator[tuple[str, str]]:
     if spec is None or name in ("__main__", "torch"):
         return
     if spec.submodule_search_locations is None and str(spec.origin).endswith(".py"):
-        yield from [] if code.is_library_file(str(spec.origin)) else [(name, os.path.abspath(str(spec.origin)))]
+        yield from [] if library_files.is_library(str(spec.origin)) else [(name, os.path.abspath(str(spec.origin)))]
     for root in spec.submodule_search_locations or ():
-        if not code.is_library_file(os.path.join(root, "__init__.py")):
+        if not library_files.is_library(os.path.join(root, "__init__.py")):
             yield from _package(name, Path(root).absolute())
 
 

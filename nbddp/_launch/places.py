@@ -8,9 +8,8 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
-from nbddp._compat import cells
+from nbddp._compat import cells, library_files
 from nbddp._protocol.messages import Place
-from nbddp._transfer import code
 
 BACKWARD = "backward()"
 
@@ -31,23 +30,20 @@ def source(place: Place) -> str:
 
 def users(stack: Sequence[Place]) -> Place | None:
     """The innermost place in the user's own code."""
-    own = (each for each in reversed(stack) if not code.is_library_file(each.file))
+    own = (each for each in reversed(stack) if not library_files.is_library(each.file))
     return next((each for each in own if not each.file.startswith(("<frozen", "<string>"))), None)
 
 
 def collective(stack: Sequence[Place]) -> str | None:
     """The call into torch.distributed that the stack is in, or the part of DDP that may wait for other ranks."""
     for place in stack:
-        if place.file.endswith("nbddp/_training/checkpoints.py") and place.function in ("save", "restore"):
-            return f"nbddp.{place.function}"
-        if place.file.endswith("nbddp/_training/meeting.py") and place.function == "main_first":
-            return "nbddp.main_first"
         if place.file.endswith("distributed_c10d.py"):
             return place.function
     if stack and stack[-1].file.endswith("torch/autograd/graph.py"):
         return BACKWARD
     if stack and stack[-1].file.endswith(("torch/nn/parallel/distributed.py", "torch/distributed/utils.py")):
-        return "DDP's constructor" if any(each.function == "recording_init" for each in stack) else "DDP's forward"
+        in_ddp = (each.function for each in stack if each.file.endswith("torch/nn/parallel/distributed.py"))
+        return "DDP's constructor" if "__init__" in in_ddp else "DDP's forward"
     return None
 
 
@@ -60,8 +56,8 @@ def from_dump(text: str) -> list[Place]:
 
 def listing(stack: Sequence[Place]) -> str:
     """As in a traceback: the latest call last, without nbddp's frames or those that started the rank."""
-    ours = [at for at, each in enumerate(stack) if each.file.startswith(code.PACKAGE)]
-    shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(code.PACKAGE))
+    ours = [at for at, each in enumerate(stack) if each.file.startswith(library_files.PACKAGE)]
+    shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(library_files.PACKAGE))
     return "".join(
         f"  {file_name(each.file)}, line {each.line}, in {each.function}\n"
         + f"    {source(each)}\n" * bool(source(each))

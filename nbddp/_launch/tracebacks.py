@@ -9,8 +9,8 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
+from nbddp._compat.library_files import PACKAGE
 from nbddp._protocol import messages
-from nbddp._transfer.code import PACKAGE
 
 _STUB = compile("raise LookupError", "", "exec")
 _SHOWS_NOTES = (8, 15)  # the IPython of Colab and Kaggle leaves an exception's notes out

@@ -22,6 +22,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from nbddp._compat import library_files
 from nbddp._launch import global_random, history, module_text
 from nbddp._protocol.messages import UserModule
 from nbddp._transfer import code, slots
@@ -79,7 +80,7 @@ def watch_imports() -> None:
 
 def _is_own(name: str, file: object) -> bool:
     is_source = isinstance(file, str) and file.endswith(".py") and name != "__main__"
-    return is_source and name.partition(".")[0] != "torch" and not code.is_library_file(file)
+    return is_source and name.partition(".")[0] != "torch" and not library_files.is_library(file)
 
 
 def _first_look(module: types.ModuleType, *, is_late: bool) -> _Seen:

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO, Protocol
 
 import torch
 
 from nbddp._devices import scalars
-from nbddp._rank.ddp import broadcast_values, note_built, refit, release
 from nbddp._storage.checkpoints import Standing
-
-__all__ = ["Context", "Journal", "Shelf", "broadcast_values", "current", "note_built", "refit", "release"]
 
 
 class Shelf(Protocol):
@@ -86,6 +84,8 @@ class Context:
     job: int = 0  # the number of the cell, the same on all ranks
     steps: int = 0  # of all optimizers
     journal: Journal = field(default_factory=Journal)
+    waits_in: str | None = None  # the helper of nbddp's that the job is in, if all ranks must call that
+    awaits_all: bool = False  # at its start, which no rank leaves before all have come
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
     _done: list[Callable[[], object]] = field(default_factory=list)
 
@@ -97,6 +97,20 @@ class Context:
 
 
 current: Context | None = None
+
+
+@contextlib.contextmanager
+def waiting(helper: str | None = None, *, for_all: bool = False) -> Iterator[None]:
+    """For the heartbeat, by which the supervisor names a hang, and sees a helper that only some ranks call."""
+    if (rank := current) is None:
+        yield
+        return
+    before = rank.waits_in, rank.awaits_all
+    rank.waits_in, rank.awaits_all = helper or rank.waits_in, for_all
+    try:
+        yield
+    finally:
+        rank.waits_in, rank.awaits_all = before
 
 
 def seed_the_cpu(number: int) -> None:

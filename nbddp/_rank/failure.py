@@ -9,11 +9,12 @@ import time
 import traceback
 import types
 
+from nbddp._compat import library_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import usage
 from nbddp._rank.link import Link
-from nbddp._transfer import code, parcel
+from nbddp._transfer import parcel
 from nbddp._transfer.exceptions import Rebuilt, text_of
 from nbddp._transfer.mirror import Mirror
 
@@ -88,4 +89,4 @@ def user_frames(error: BaseException) -> list[tuple[types.FrameType, int]]:
 
 
 def is_ours(frame: types.FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(code.PACKAGE)
+    return frame.f_code.co_filename.startswith(library_files.PACKAGE)

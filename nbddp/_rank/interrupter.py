@@ -6,14 +6,18 @@ import contextlib
 import signal
 import threading
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from nbddp._compat import library_files
 
 _AGAIN_AFTER = 0.002
-_BOOKKEEPING = (__name__, "nbddp._protocol.channel", "nbddp._rank.reclaiming")
 
 
 class Interrupter:
-    def __init__(self) -> None:
+    def __init__(self, around_the_job: types.CodeType, bookkeeping: Iterable[types.ModuleType]) -> None:
+        """No interrupt lands in the code of the job's `with` block, or below any code of these modules."""
+        self._around_the_job = around_the_job
+        self._bookkeeping = {__name__, *(module.__name__ for module in bookkeeping)}
         self._in_job = False
         self.reset()
 
@@ -43,26 +47,36 @@ class Interrupter:
     def _on_signal(self, _: int, frame: types.FrameType | None) -> None:
         if not self._wanted or not self._in_job:
             return
-        if _is_at_the_jobs_edge(frame) or _is_uninterruptible(frame):
+        if self._is_at_the_jobs_edge(frame) or self._is_uninterruptible(frame):
             threading.Timer(_AGAIN_AFTER, self._signal).start()
             return
         self._wanted, self.struck = False, True
         raise KeyboardInterrupt
 
+    def _is_at_the_jobs_edge(self, frame: types.FrameType | None) -> bool:
+        """An exception on the way into or out of the job's `with` block would skip the block's clean-up."""
+        if frame is not None and frame.f_globals is vars(contextlib):
+            return frame.f_back is not None and frame.f_back.f_code.co_filename.startswith(library_files.PACKAGE)
+        return frame is not None and frame.f_code is self._around_the_job
 
-def _is_at_the_jobs_edge(frame: types.FrameType | None) -> bool:
-    """An exception on the way into or out of the job's `with` block would skip the block's clean-up."""
-    if frame is not None and frame.f_code.co_qualname.startswith("_GeneratorContextManager.__e"):
-        return frame.f_back is not None and frame.f_back.f_globals.get("__package__") == __package__
-    return frame is not None and frame.f_code.co_qualname == "Loop.job"
+    def _is_uninterruptible(self, frame: types.FrameType | None) -> bool:
+        """In an optimizer's step, in the middle of a message or of pruning, or in a finalizer, which swallows it."""
+        return is_in_a_step(frame) or any(
+            each.f_code.co_name == "__del__" or each.f_globals.get("__name__") in self._bookkeeping
+            for each in _outwards(frame)
+        )
 
 
-def _is_uninterruptible(frame: types.FrameType | None) -> bool:
-    """In an optimizer's step, in the middle of a message or of pruning, or in a finalizer, which would swallow it."""
+def is_in_a_step(frame: types.FrameType | None) -> bool:
+    """Torch wraps every optimizer's `step` in this function."""
+    return any(
+        each.f_globals.get("__name__") == "torch.optim.optimizer"
+        and each.f_code.co_qualname.startswith("Optimizer.profile_hook_step.")
+        for each in _outwards(frame)
+    )
+
+
+def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
     while frame is not None:
-        name, module = frame.f_code.co_qualname, frame.f_globals.get("__name__")
-        in_step = module == "torch.optim.optimizer" and name.startswith("Optimizer.profile_hook_step.")
-        if in_step or name.endswith(".__del__") or module in _BOOKKEEPING:
-            return True
+        yield frame
         frame = frame.f_back
-    return False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import threading
 import time
@@ -14,8 +15,8 @@ from typing import Any
 import torch
 
 from nbddp._devices import accelerator
-from nbddp._protocol import messages
-from nbddp._rank import context, failure, recovery
+from nbddp._protocol import channel, messages
+from nbddp._rank import context, failure, reclaiming, recovery
 from nbddp._rank.group import World
 from nbddp._rank.interrupter import Interrupter
 from nbddp._rank.link import Link
@@ -35,7 +36,7 @@ class Loop:
         self.models = Models()
         self.reclaimer = Reclaimer(self.models)
         self.stopper = Stopper()
-        self.interrupter = Interrupter()
+        self.interrupter = Interrupter(inspect.unwrap(Loop.job).__code__, [channel, reclaiming])
         self.witness = Witness(link)
         self._link = link
         self._thread = threading.get_ident()  # the job's

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import failure, models, post_mortem, setup, usage
+from nbddp._rank import context, failure, models, post_mortem, setup, usage
 from nbddp._rank.call import CallJob
 from nbddp._rank.cell import Cells
 from nbddp._rank.group import World
@@ -140,7 +140,9 @@ class _Rank:
         if self._late is not None:
             self._late.check()
         starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
-        return messages.Pulse(loop.iterations, loop.draws, collectives, usage.now(), *_where_the_job_is(), starting)
+        waits = (None, False) if context.current is None else (context.current.waits_in, context.current.awaits_all)
+        counts = loop.iterations, loop.draws, collectives
+        return messages.Pulse(*counts, usage.now(), *_where_the_job_is(), starting, *waits)
 
     def _abandon(self) -> None:
         try:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbddp._compat import library_files
 from nbddp._devices import accelerator, copies
 from nbddp._protocol import messages
 from nbddp._rank import context
@@ -210,7 +211,7 @@ def _user_scopes() -> Iterator[dict[str, Any]]:
     frames: list[types.FrameType] = []
     frame: types.FrameType | None = sys._getframe()
     while frame is not None:
-        if not code.is_library_file(frame.f_code.co_filename):
+        if not library_files.is_library(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back
     yield code.namespace()

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from nbddp._compat import library_files
 from nbddp._protocol import messages
 from nbddp._rank import context, imports
 from nbddp._rank.link import Link
@@ -42,8 +43,8 @@ class Modules:
                     self._import(slot.module)
                 imports.after_import(slot.module, functools.partial(self._fill, slot))
         for cache in (each for each in gc.get_objects() if type(each) is _CACHE) if preamble.clears_caches else ():
-            if not code.is_library_file(
-                getattr(getattr(cache.__wrapped__, "__code__", None), "co_filename", code.PACKAGE)
+            if not library_files.is_library(
+                getattr(getattr(cache.__wrapped__, "__code__", None), "co_filename", library_files.PACKAGE)
             ):
                 cache.cache_clear()
         for name, function in hidden.items():

@@ -16,10 +16,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from nbddp._compat import library_files
 from nbddp._protocol import messages
 from nbddp._rank import imports
 from nbddp._rank.link import Link
-from nbddp._transfer import code
 
 handled_loggers: list[str] = []
 
@@ -49,7 +49,7 @@ def install(link: Link) -> None:
 
     def handle_record(logger: logging.Logger, record: logging.LogRecord) -> None:
         unasked = record.levelno < logging.WARNING and isinstance(logger.getEffectiveLevel(), _Default)
-        if not unasked or not code.is_library_file(record.pathname):
+        if not unasked or not library_files.is_library(record.pathname):
             handle(logger, record)
             if handled_loggers and link.is_open and not logger.disabled:
                 _pass_on(link, logger, record)

@@ -10,11 +10,11 @@ import sys
 import types
 from typing import Any
 
+from nbddp._compat import library_files
 from nbddp._protocol import messages
 from nbddp._rank import failure, imports
 from nbddp._rank.link import Link
 from nbddp._rank.loop import Loop
-from nbddp._transfer import code
 
 
 def install(link: Link, loop: Loop) -> None:
@@ -72,7 +72,7 @@ class Debugger(pdb.Pdb):
     def get_stack(self, *args: Any) -> tuple[list[tuple[types.FrameType, int]], int]:
         """Without nbddp's frames, and those that started the rank."""
         stack, current = super().get_stack(*args)
-        first = next((at for at, (frame, _) in enumerate(stack) if not code.is_library_file(_file_of(frame))), 0)
+        first = next((at for at, (frame, _) in enumerate(stack) if not library_files.is_library(_file_of(frame))), 0)
         shown = [
             at for at in range(min(first, current), len(stack)) if at == current or not failure.is_ours(stack[at][0])
         ]
@@ -88,7 +88,7 @@ class Debugger(pdb.Pdb):
 
 def _file_of(frame: types.FrameType) -> str:
     name = frame.f_code.co_filename
-    return code.PACKAGE if name.startswith(("<string>", "<frozen")) else name
+    return library_files.PACKAGE if name.startswith(("<string>", "<frozen")) else name
 
 
 class _InAJob(Debugger):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from nbddp._compat import library_files
 from nbddp._protocol import messages
 from nbddp._rank import failure
 from nbddp._rank.link import Link
@@ -27,7 +28,7 @@ def send(error: BaseException, mirror: Mirror, link: Link) -> None:
     copies: dict[int, tuple[Any, messages.Span | str]] = {}
     deadline = time.monotonic() + _SECONDS
     # The user's own frames first and the innermost first, in case the time or the room runs out.
-    order = sorted(range(len(frames)), key=lambda at: (code.is_library_file(frames[at].f_code.co_filename), -at))
+    order = sorted(range(len(frames)), key=lambda at: (library_files.is_library(frames[at].f_code.co_filename), -at))
     with parcel.Outbox(mirror) as outbox:
         for at in order:
             for name, value in _variables(frames[at]).items():

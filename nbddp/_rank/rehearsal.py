@@ -11,9 +11,10 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from nbddp._compat import library_files
 from nbddp._devices import accelerator
 from nbddp._rank import ddp, transports, usage
-from nbddp._transfer import code, parcel, settings
+from nbddp._transfer import parcel, settings
 from nbddp._transfer.mirror import Mirror
 
 
@@ -43,7 +44,7 @@ def _rehearse_set_up() -> None:
     with warnings.catch_warnings():
         for _, message, _, module, _ in list(warnings.filters):
             warnings.filterwarnings("ignore", getattr(message, "pattern", ""), module=getattr(module, "pattern", ""))
-    code.is_library_file(__file__)
+    library_files.is_library(__file__)
     for function in (dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__):
         inspect.signature(function)
     settings.read()

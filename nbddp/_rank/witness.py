@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
-from nbddp._compat import internals
+from nbddp._compat import internals, library_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context, ddp, fingerprints
@@ -195,6 +195,6 @@ def _meant_to_be_equal(model: nn.Module) -> Iterator[nn.Parameter]:
 
 def _user_line() -> tuple[str, int]:
     frame: Any = sys._getframe()
-    while frame.f_back is not None and code.is_library_file(frame.f_code.co_filename):
+    while frame.f_back is not None and library_files.is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno

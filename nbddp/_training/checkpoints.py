@@ -47,6 +47,7 @@ def _on_rank_zero(action: Callable[[], _T]) -> _T:
     return outcome  # type: ignore[no-any-return]
 
 
+@context.waiting("nbddp.save")
 def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "max"] | None = None) -> bool:
     """Write the checkpoint `last`, and `best` too if the score improved. Returns whether it did. Call it on all ranks.
 
@@ -104,6 +105,7 @@ def _write(content: dict[str, Any], file: Any) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+@context.waiting("nbddp.restore")
 def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last") -> dict[str, Any]:
     """Load a checkpoint into the objects, and return the plain values. Call it on all ranks.
 

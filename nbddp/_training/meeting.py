@@ -1,7 +1,7 @@
 """All ranks exchange an object, through the store and not by a collective.
 
 If only some ranks came to a collective, it would pair with whatever the others do next, and fail in a way that says
-nothing. Here they just wait, which the kernel recognises by the name `_arrive` on their stacks.
+nothing. Here they just wait, and say so in their heartbeats.
 """
 
 from __future__ import annotations
@@ -22,13 +22,14 @@ from nbddp._training import collectives, ranks
 
 _TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
 
-_meetings: Counter[int] = Counter()  # by job, since a cell's error leaves the ranks with different counts
+_barriers: Counter[int] = Counter()  # by job, since a cell's error leaves the ranks with different counts
 
 
 @contextlib.contextmanager
 def main_first() -> Iterator[None]:
     """Rank 0 runs the block before the others do, so that it alone downloads or fills a cache. It may take any time."""
 
+    @context.waiting("nbddp.main_first")
     def meet() -> None:
         _arrive("main_first", None, math.inf)
         exchange(None)
@@ -41,12 +42,13 @@ def main_first() -> Iterator[None]:
 
 
 def begin(what: str, obj: Any = None) -> list[Any]:
-    """The first meeting of `save` or `restore`. Another must follow, so that no rank leaves while one is still here."""
+    """The first barrier of `save` or `restore`. Another must follow, so that no rank leaves while one is still here."""
     return _arrive(what, obj, _TIMEOUT)
 
 
 def _arrive(what: str, obj: Any, timeout: float) -> list[Any]:
-    everyones = exchange((what, obj), timeout)
+    with context.waiting(for_all=True):
+        everyones = exchange((what, obj), timeout)
     if len({each[0] for each in everyones}) > 1:
         calls = ", ".join(f"rank {rank} {each[0]}" for rank, each in enumerate(everyones))
         raise RuntimeError(f"All ranks must make the same call, but they did not: {calls}.")
@@ -59,8 +61,8 @@ def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
     if (get_store := internals.find(dist, "distributed_c10d._get_default_store")) is None:
         return list(collectives.gather(obj))
     store, job = get_store(), 0 if context.current is None else context.current.job
-    number = _meetings[job] = _meetings[job] + 1
-    keys = [f"nbddp/meeting/{job}/{number}/{rank}" for rank in range(ranks.world_size())]
+    number = _barriers[job] = _barriers[job] + 1
+    keys = [f"nbddp/barrier/{job}/{number}/{rank}" for rank in range(ranks.world_size())]
     store.set(keys[ranks.rank()], pickle.dumps(obj))
     since = time.monotonic()
     while not store.check(keys):  # the store's own wait cannot be interrupted
@@ -68,5 +70,5 @@ def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
         if waited > timeout and context.current is None:
             raise TimeoutError("Some ranks did not come to nbddp.save or nbddp.restore. Call it on all of them.")
         time.sleep(min(0.02, 0.0002 + waited / 10))
-    store.delete_key(f"nbddp/meeting/{job}/{number - 1}/{ranks.rank()}")  # all have read it, as all are here
+    store.delete_key(f"nbddp/barrier/{job}/{number - 1}/{ranks.rank()}")  # all have read it, as all are here
     return [pickle.loads(store.get(key)) for key in keys]

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator
-from nbddp._rank import context
+from nbddp._rank import context, ddp
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer import wrappers
@@ -228,7 +228,7 @@ def prepare(
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        context.broadcast_values([*module.parameters(), *module.buffers()])
+        ddp.broadcast_values([*module.parameters(), *module.buffers()])
         return _wrap(module, Alone, asked)
     return _wrap(module, Distributed, {"device_ids": None if device == accelerator.CPU else [device], **ddp_options})
 
@@ -238,11 +238,11 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
     wrapper = local.wrapper
     if type(wrapper) is not cls:
         if isinstance(wrapper, DistributedDataParallel):
-            context.release(wrapper)
+            ddp.release(wrapper)
         wrapper = local.wrapper = cls(module, **options)
-        context.note_built(wrapper, options)
+        ddp.note_built(wrapper, options)
     elif isinstance(wrapper, DistributedDataParallel):
-        context.refit(wrapper, module, options)
+        ddp.refit(wrapper, module, options)
     else:
         wrapper.module = module
     if isinstance(wrapper, DistributedDataParallel):

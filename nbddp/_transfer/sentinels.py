@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from nbddp._transfer import code, slots
+from nbddp._compat import library_files
+from nbddp._transfer import slots
 from nbddp._transfer.glance import attributes
 from nbddp._transfer.reducers import is_made_plainly
 
@@ -40,7 +41,7 @@ def of_class(cls: type) -> dict[int, tuple[str, str]]:
         own = (
             attributes(sys.modules.get(cls.__module__)) if is_made_plainly(cls) and cls.__module__ != "builtins" else {}
         )
-        is_librarys = isinstance(file := own.get("__file__"), str) and code.is_library_file(file)
+        is_librarys = isinstance(file := own.get("__file__"), str) and library_files.is_library(file)
         named = (
             [(name, each) for name, each in list(own.items()) if type(each) is cls]
             if cls.__module__ != "__main__"

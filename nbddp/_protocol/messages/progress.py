@@ -100,6 +100,8 @@ class Pulse:
     stack: list[Place]  # the job's, outermost first
     handling: str | None  # the exception that it is handling or passing on
     starting: bool = False  # it is setting up its device and its process group, or loading the job onto the device
+    waits_in: str | None = None  # a helper of nbddp's that all ranks must call
+    awaits_all: bool = False  # at its start, which no rank leaves before all have come
 
 
 @dataclass

@@ -1,0 +1,37 @@
+"""Tells installed code from the user's own."""
+
+from __future__ import annotations
+
+import functools
+import glob
+import os
+import pathlib
+import site
+import sysconfig
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@functools.cache
+def library_folders() -> tuple[str, ...]:
+    folders = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
+    folders.update(site.getsitepackages(), [site.getusersitepackages()])
+    return tuple(sorted(os.path.realpath(folder) + os.sep for folder in folders))
+
+
+@functools.cache
+def is_library(path: str) -> bool:
+    """Installed code, as opposed to the user's own."""
+    if path.startswith((*library_folders(), PACKAGE)):
+        return True
+    real = os.path.realpath(path)
+    installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real
+    return installed or real.startswith(library_folders()) or _has_dist_info(pathlib.Path(real))
+
+
+def _has_dist_info(file: pathlib.Path) -> bool:
+    """As after `pip install --target`, into a folder that may hold the user's own modules too."""
+    top = file
+    while (top.parent / "__init__.py").exists() and top.parent != top:
+        top = top.parent
+    return file.suffix == ".py" and any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info"))
