@@ -16,17 +16,17 @@ from nbddp._notebook import shell as _shell
 
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
-    from nbddp._cluster.ray_cluster import RayCluster
-    from nbddp._launch.errors import Interrupted, WorkerError
-    from nbddp._launch.run import Run, last_run
-    from nbddp._launch.stored import load_run
+    from nbddp._cluster.ray.ray_cluster import RayCluster
+    from nbddp._kernel.returns.remote_errors import Interrupted, WorkerError
+    from nbddp._kernel.stored import load_run
+    from nbddp._run.run import Run, last_run
     from nbddp._training.checkpoints import restore, save
     from nbddp._training.collectives import barrier, broadcast, gather, mean
     from nbddp._training.loading import loader
     from nbddp._training.logging import log
-    from nbddp._training.meeting import main_first
     from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
     from nbddp._training.setups import rank_setup
+    from nbddp._training.store_barrier import main_first
     from nbddp._training.wrapping import prepare
 
 __version__ = "0.1.0"
@@ -62,13 +62,13 @@ __all__ = [
 # Names load on first use, so that the import is quick and a rank never loads the kernel's side.
 _HOMES = {
     "_api": ("notebook_launch", "spawn"),
-    "_cluster.ray_cluster": ("RayCluster",),
-    "_launch.errors": ("Interrupted", "WorkerError"),
-    "_launch.run": ("Run", "last_run"),
-    "_launch.stored": ("load_run",),
+    "_cluster.ray.ray_cluster": ("RayCluster",),
+    "_kernel.returns.remote_errors": ("Interrupted", "WorkerError"),
+    "_run.run": ("Run", "last_run"),
+    "_kernel.stored": ("load_run",),
     "_training.checkpoints": ("restore", "save"),
     "_training.collectives": ("barrier", "broadcast", "gather", "mean"),
-    "_training.meeting": ("main_first",),
+    "_training.store_barrier": ("main_first",),
     "_training.loading": ("loader",),
     "_training.logging": ("log",),
     "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),

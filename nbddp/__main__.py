@@ -2,6 +2,6 @@
 
 import sys
 
-from nbddp._doctor.main import main
+from nbddp._doctor.report import main
 
 sys.exit(main())

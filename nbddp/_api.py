@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, ParamSpec
 
-from nbddp._cluster.ray_cluster import RayCluster
-from nbddp._launch import arguments, options, tracebacks
-from nbddp._launch.launch import launch
-from nbddp._launch.run import Run
-from nbddp._notebook import display as displays
+from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._kernel import arguments, options
+from nbddp._kernel.launch import launch
+from nbddp._notebook.views import display as displays
+from nbddp._run import tracebacks
+from nbddp._run.run import Run
 
 Display = Literal["auto", "widget", "html", "text", "none"]
 _P = ParamSpec("_P")

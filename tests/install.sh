@@ -16,7 +16,7 @@ for way in wheel git; do
     pip install --quiet --force-reinstall --no-deps "git+file://$checkout"
   fi
   test -f env/lib/*/site-packages/nbddp/py.typed
-  test -f env/lib/*/site-packages/nbddp/_notebook/lab.js
+  test -f env/lib/*/site-packages/nbddp/_notebook/views/lab.js
   python run.py quickstart.ipynb
   python -m nbddp doctor
 done

@@ -232,8 +232,10 @@ class Kernel:
 
     def hosts(self):
         if self.ray:
-            ours = [each for each in self.ray.process.children(recursive=True) if runs("nbddp._host.main", each)]
-            return [each for each in ours if not runs("nbddp._host.main", each, parent=True)]
+            ours = [
+                each for each in self.ray.process.children(recursive=True) if runs("nbddp._forkserver.server", each)
+            ]
+            return [each for each in ours if not runs("nbddp._forkserver.server", each, parent=True)]
         # torch starts a worker or a tracker of its own as soon as something is compiled.
         children = filter(is_running, self.process.children())
         return [each for each in children if not runs("compile_worker", each) and not runs("resource_tracker", each)]

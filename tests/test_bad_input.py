@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbddp._launch import options
+from nbddp._kernel import options
 
 
 @pytest.mark.parametrize(
@@ -111,8 +111,8 @@ class TestWithFourGpusReported:
 def test_what_the_machine_cannot_hold_is_refused_and_the_kernel_lives(nb):
     nb.run("""
         import mmap
-        from nbddp._transfer import room
-        size = int(room.free()) + (1 << 30)
+        from nbddp._transfer.memory import free_memory
+        size = int(free_memory.free()) + (1 << 30)
         huge = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | 0x4000), "u1")  # MAP_NORESERVE
         deep = []
         for _ in range(200_000):
@@ -130,14 +130,14 @@ def test_what_the_machine_cannot_hold_is_refused_and_the_kernel_lives(nb):
     "files", ["memory.max memory.current", "memory/memory.limit_in_bytes memory/memory.usage_in_bytes"]
 )
 def test_free_memory_is_within_the_cgroups_limit(tmp_path, monkeypatch, files):
-    from nbddp._transfer import room
+    from nbddp._transfer.memory import free_memory
 
     limit, used = (tmp_path / name for name in files.split())
     limit.parent.mkdir(exist_ok=True)
     limit.write_text("1000\n"), used.write_text("700\n")
     (limit.parent / "memory.stat").write_text("shmem 500\ninactive_file 50\ntotal_inactive_file 50\n")
-    monkeypatch.setattr(room, "_CGROUPS", tmp_path)
-    assert room.free() == 350
+    monkeypatch.setattr(free_memory, "_CGROUPS", tmp_path)
+    assert free_memory.free() == 350
 
 
 def test_another_launchers_name_points_to_ours(nb):

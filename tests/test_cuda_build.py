@@ -69,7 +69,7 @@ def test_the_ranks_get_the_visible_gpus_and_nccls_workarounds(new_kernel, stub):
     """The stub takes a rank no further than its first call to the driver, so this reads what they are told."""
     kernel = new_kernel({**stub[0], "STUB_GPU_NAME": "GeForce RTX 4090", "STUB_DRIVER_VERSION": "535.1"})
     kernel.run("""
-        from nbddp._launch import start
+        from nbddp._supervisor import start
         told, make = [], start._setup
         start._setup = lambda *arguments: told.append(make(*arguments)) or told[-1]
     """)

@@ -253,7 +253,7 @@ def test_an_exception_that_is_slow_to_send_is_still_the_first(nb):
 def test_who_holds_the_gpus_memory(nb):
     """The driver's figures are made up here. test_accelerator.py runs out of real memory."""
     nb.run("""
-        from nbddp._launch.gpu_holders import explain
+        from nbddp._kernel.returns.gpu_holders import explain
         from nbddp._protocol.messages import GpuMemory
 
         def lines(processes):

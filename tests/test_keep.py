@@ -58,7 +58,7 @@ def test_a_slow_way_back_mentions_it_once(trainer):
 
 def test_recovery_has_no_limit_while_it_gets_further(trainer):
     trainer.run("""
-        from nbddp._launch import supervisor
+        from nbddp._supervisor import supervisor
         usual, supervisor.SILENCE = supervisor.SILENCE, 2
     """)
     slowly = "from nbddp._devices import checksum as c\nc.of = lambda data, of=c.of: (time.sleep(0.25), of(data))[1]"

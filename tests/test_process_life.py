@@ -57,7 +57,7 @@ def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
 def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new_kernel, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, tempfile\n"
-        "if 'nbddp._host.main' in ' '.join(sys.orig_argv): folder = tempfile.TemporaryDirectory(prefix='hosts')"
+        "if 'nbddp._forkserver.server' in ' '.join(sys.orig_argv): folder = tempfile.TemporaryDirectory(prefix='hosts')"
     )
     kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
     kernel.run("launch(lambda: __import__('weakref').finalize(torch, int) and None)")
@@ -74,7 +74,7 @@ def die_if(moment, path):
     if os.path.basename(path).startswith("nbddp-") and os.path.exists(flag := os.path.join(HERE, moment)):
         os.remove(flag), os.kill(os.getpid(), 9)
 
-if "nbddp._host.main" in " ".join(sys.orig_argv):
+if "nbddp._forkserver.server" in " ".join(sys.orig_argv):
     HERE, mkdir, rmtree = os.path.dirname(__file__), os.mkdir, shutil.rmtree
     os.mkdir = lambda path, *args, **kwargs: mkdir(path, *args, **kwargs) or die_if("made", path)
     shutil.rmtree = lambda path, **kwargs: die_if("to be removed", path) or rmtree(path, **kwargs)

@@ -1,1 +1,1 @@
-"""Where hosts run. The rest of the kernel sees a group of ranks that takes and gives messages."""
+"""Places where ranks run. The supervisor sees a group of ranks that takes and gives messages."""

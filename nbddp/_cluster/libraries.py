@@ -1,4 +1,4 @@
-"""Which of a job's imports the host should make, so that no rank has to."""
+"""Which of a job's imports the fork server should make, so that no rank has to."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from nbddp._compat import library_files
 
-# They keep no state of the importing process. The host still checks, as what they import depends on what is installed.
+# They keep no state of the importing process. The server still checks, as their imports depend on what is installed.
 _KNOWN = frozenset(
     [
         *("IPython", "PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "ipywidgets", "matplotlib"),
@@ -18,7 +18,7 @@ _KNOWN = frozenset(
     ]
 )
 
-unfit: set[str] = set()  # a host did not survive importing these
+unfit: set[str] = set()  # a fork server did not survive importing these
 
 
 def to_preload(modules: Iterable[str]) -> list[str]:

@@ -15,8 +15,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from nbddp._cluster import host as hosts
-from nbddp._cluster import machine
+from nbddp._cluster import fork_server, machine
 from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
 from nbddp._devices import nccl
 from nbddp._protocol import messages
@@ -59,7 +58,7 @@ class ThisMachine:
     def _start(self, request: Request, waiting: Waiting) -> LocalRanks:
         ranks = LocalRanks(request, lambda: waiting(None), "127.0.0.1")
         # Nothing listens beyond loopback.
-        network = {**ranks.meeting_point, "GLOO_SOCKET_IFNAME": LOOPBACK, nccl.INTERFACE: LOOPBACK}
+        network = {**ranks.rendezvous, "GLOO_SOCKET_IFNAME": LOOPBACK, nccl.INTERFACE: LOOPBACK}
         ranks.seats = [
             Seat(network, request.gpus, machine.usable_cores(), nccl.workarounds(request.gpus))
         ] * request.nprocs
@@ -71,7 +70,7 @@ class LocalRanks:
     def __init__(self, request: Request, waiting: Callable[[], None], address: str | None) -> None:
         """Start the ranks. The first serves the store at `address`, unless that is None."""
         self.seats: list[Seat] = []
-        self.meeting_point: dict[str, str] = {}
+        self.rendezvous: dict[str, str] = {}
         self.holds_gpus = True  # whose memory must be free when `close` returns
         self.size = request.nprocs
         self.alive: set[int] = set()
@@ -82,7 +81,7 @@ class LocalRanks:
         self._exits: list[messages.RankExited] = []  # heard of, and not yet passed on
         self._pipe_polls: dict[int, select.poll] = {}  # one call in place of three reads that find nothing
         self._selector = selectors.PollSelector()
-        self._host, self._group, self._scratch = hosts.open_group(request, waiting)
+        self._server, self._group, self._scratch = fork_server.open_group(request, waiting)
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
@@ -92,7 +91,7 @@ class LocalRanks:
                     # On macOS, which starts ranks by exec, our copies must stay open until then: see `Channel.send`.
                     while uses_exec() and rank in self.alive and rank not in self.pids:
                         if self._group.wait(0.1):
-                            self._hear_host()
+                            self._hear_server()
                         waiting()
         except BaseException:
             self.close()
@@ -111,7 +110,7 @@ class LocalRanks:
             family = socket.AF_INET6 if ":" in address else socket.AF_INET
             listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
             handed_over.enter_context(listener).setblocking(True)
-            self.meeting_point = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
+            self.rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
             fds.append(listener.fileno())
         self._group.send(messages.StartRank(rank), fds)
         self.alive.add(rank)
@@ -125,18 +124,18 @@ class LocalRanks:
         self._outgoing[rank].send(message, () if fd is None else [fd])
 
     def preload(self, modules: list[str]) -> None:
-        hosts.preload(modules)
+        fork_server.preload(modules)
 
     def poll(self, timeout: float) -> list[Event]:
         ready = dict.fromkeys(key.data for key, _ in self._selector.select(0 if self._exits else timeout))
         if None in ready:
-            self._hear_host()
+            self._hear_server()
         exits, self._exits = self._exits, []
         ranks = dict.fromkeys([*(rank for rank in ready if rank is not None), *(each.rank for each in exits)])
         events = [event for rank in ranks for event in self._hear_rank(rank)]
         return events + [Event(each.rank, each) for each in exits]
 
-    def _hear_host(self) -> None:
+    def _hear_server(self) -> None:
         exits = self._exits
         for message, _ in self._group.drain():
             if isinstance(message, messages.RankStarted):
@@ -147,8 +146,8 @@ class LocalRanks:
         if self._group.ended:
             with contextlib.suppress(KeyError):
                 self._selector.unregister(self._group)
-            self._signal(self.alive, signal.SIGKILL)  # the ranks died with the host, but not their children
-            detail = f"nbddp's host process died, and took it along. {self._host.last_words()}".strip()
+            self._signal(self.alive, signal.SIGKILL)  # the ranks died with the fork server, but not their children
+            detail = f"nbddp's fork server died, and took it along. {self._server.last_words()}".strip()
             exits += [messages.RankExited(rank, None, detail) for rank in sorted(self.alive)]
             self.alive.clear()
 
@@ -166,7 +165,7 @@ class LocalRanks:
             if ended and source in self._selector.get_map():
                 self._selector.unregister(source)
         if not self.holds_gpus and any(type(message) is messages.Leaving for message, _ in received):
-            self.alive.discard(rank)  # the host reaps it; a launch need not wait while it unmaps torch
+            self.alive.discard(rank)  # the fork server reaps it; a launch need not wait while it unmaps torch
         return events + [Event(rank, message, fds[0] if fds else None) for message, fds in received]
 
     def _signal(self, ranks: Iterable[int], number: int) -> None:
@@ -191,7 +190,7 @@ class LocalRanks:
                     elif isinstance(event.message, LAST_WORDS):
                         last.append(event)
         finally:
-            host_died = self._group.ended
+            server_died = self._group.ended
             for outgoing in self._outgoing.values():
                 outgoing.close()
             for channel in (*self._channels.values(), self._group):
@@ -199,8 +198,8 @@ class LocalRanks:
             for pipes in self._pipes.values():
                 for pipe in pipes:
                     os.close(pipe.fd)
-            shutil.rmtree(self._scratch, ignore_errors=True)  # the host does too, unless it is killed first
-            if host_died:
-                self._host.retired = True
-            self._host.group_closed()
+            shutil.rmtree(self._scratch, ignore_errors=True)  # the fork server does too, unless it is killed first
+            if server_died:
+                self._server.retired = True
+            self._server.group_closed()
         return last

@@ -11,7 +11,7 @@ from nbddp._devices import nvidia
 
 INTERFACE = "NCCL_SOCKET_IFNAME"
 CHOOSING_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
-READ_AFTER_FORK = (*CHOOSING_DEVICES, "TORCH_NCCL_")  # so a change needs no new host
+READ_AFTER_FORK = (*CHOOSING_DEVICES, "TORCH_NCCL_")  # so a change needs no new fork server
 ADVICE = {  # by a pattern in the error's text
     r"/dev/shm/nccl-": "NCCL ran out of /dev/shm, through which GPUs with no direct link talk. Enlarge it "
     "(--shm-size=8g in Docker), or pass env={'NCCL_SHM_DISABLE': '1'} (in a cell, --env NCCL_SHM_DISABLE=1). "

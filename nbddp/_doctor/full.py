@@ -14,8 +14,8 @@ from pathlib import Path
 from nbddp._cluster.local import LOOPBACK
 from nbddp._devices import accelerator, backends, nccl, visible
 from nbddp._doctor import notebook, workload
+from nbddp._doctor.environment import Finding
 from nbddp._doctor.notebook import Notebook
-from nbddp._doctor.surroundings import Finding
 from nbddp._doctor.workload import Use
 
 _RUNS = 2

@@ -12,7 +12,7 @@ from torch import nn
 
 import nbddp
 from nbddp._devices import accelerator, nccl
-from nbddp._doctor.surroundings import Finding
+from nbddp._doctor.environment import Finding
 
 _PER_RANK, _STEPS = 8, 20
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # in float64 no GPU takes short cuts

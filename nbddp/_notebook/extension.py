@@ -1,4 +1,4 @@
-"""What `import nbddp` sets up in IPython. It imports no torch, so that the host warms beside the kernel."""
+"""What `import nbddp` sets up in IPython. It imports no torch, so that the fork server warms beside the kernel."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ import os
 import sys
 from typing import Any
 
-from nbddp._cluster import host
-from nbddp._launch import user_modules
+from nbddp._cluster import fork_server
+from nbddp._kernel.capture import user_modules
 
 
 def _after_cell(_: object) -> None:
-    if host.keeps_spares and "torch" in sys.modules and "nbddp._notebook.magics" not in sys.modules:
-        for name in ("nbddp._api", "nbddp._notebook.magics", "nbddp._training"):  # now, and not in the first launch
+    if fork_server.keeps_spares and "torch" in sys.modules and "nbddp._notebook.magics.commands" not in sys.modules:
+        for name in (
+            "nbddp._api",
+            "nbddp._notebook.magics.commands",
+            "nbddp._training",
+        ):  # now, and not in the first launch
             importlib.import_module(name)
     user_modules.look()
-    if (cells := sys.modules.get("nbddp._launch.cells")) is not None:
+    if (cells := sys.modules.get("nbddp._kernel.cells.manager")) is not None:
         cells.sweep()
 
 
@@ -27,7 +31,7 @@ def _before_cell(info: Any) -> None:
 
 
 def _show_run(run: Any) -> dict[str, str]:
-    from nbddp._notebook import display
+    from nbddp._notebook.views import display
 
     return display.again(run._state)
 
@@ -60,13 +64,13 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %ddp debug [RANK]          open the debugger where the last cell or launch failed
     %ddp stop                  end the ranks, and free their GPUs
     """
-    from nbddp._launch import tracebacks
-    from nbddp._notebook import magics
+    from nbddp._notebook.magics import commands
+    from nbddp._run import tracebacks
 
     try:
         if cell is not None:
-            return magics.run_cell(line, cell)
-        return magics.run_line(line)
+            return commands.run_cell(line, cell)
+        return commands.run_line(line)
     except BaseException as error:
         tracebacks.hide_own_frames(error)
         raise
@@ -90,5 +94,5 @@ def load(shell: Any) -> None:
     user_modules.watch_imports()
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":
-        host.keeps_spares = True
-        host.warm()
+        fork_server.keeps_spares = True
+        fork_server.warm()

@@ -1,4 +1,4 @@
-"""How the host starts a rank. The kernel and the host must agree on it."""
+"""How the fork server starts a rank. The kernel and the fork server must agree on it."""
 
 from __future__ import annotations
 

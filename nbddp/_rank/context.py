@@ -16,10 +16,10 @@ from typing import Any, BinaryIO, Protocol
 import torch
 
 from nbddp._devices import scalars
-from nbddp._storage.checkpoints import Standing
+from nbddp._storage.checkpoint_files import Standing
 
 
-class Shelf(Protocol):
+class CheckpointStore(Protocol):
     """Where `save` and `restore` find the run's folder."""
 
     def standing(self) -> Standing: ...
@@ -79,7 +79,7 @@ class Context:
     local_world_size: int
     device: torch.device
     seed: int  # the run's, the same on all ranks
-    shelf: Shelf
+    checkpoint_store: CheckpointStore
     pid: int = field(default_factory=os.getpid)  # loader workers inherit the context, and have another
     job: int = 0  # the number of the cell, the same on all ranks
     steps: int = 0  # of all optimizers

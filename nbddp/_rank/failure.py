@@ -14,9 +14,9 @@ from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import usage
 from nbddp._rank.link import Link
-from nbddp._transfer import parcel
-from nbddp._transfer.exceptions import Rebuilt, text_of
-from nbddp._transfer.mirror import Mirror
+from nbddp._transfer.pickling.exceptions import Rebuilt, text_of
+from nbddp._transfer.table import delta
+from nbddp._transfer.table.object_table import ObjectTable
 
 _MOST_FRAMES = 100  # of a runaway recursion
 _MOST_CAUSES = 8
@@ -28,11 +28,11 @@ _LOST_PEER = re.compile(
 )
 
 
-def report(error: BaseException, mirror: Mirror, link: Link, *, fatal: bool) -> None:
+def report(error: BaseException, table: ObjectTable, link: Link, *, fatal: bool) -> None:
     at = time.time()
     gpu = usage.gpu_memory() if is_out_of_memory(error) else None
     broke = any(isinstance(each, RuntimeError) and accelerator.is_broken_by(text_of(each)) for each in _chain(error))
-    with parcel.Outbox(mirror) as outbox:
+    with delta.Outbox(table) as outbox:
         raised = messages.Raised(
             describe(error, outbox), at, lost_peer(error) and not broke, fatal or broke, gpu, broke
         )
@@ -62,13 +62,13 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "out of memory" in text_of(error)
 
 
-def describe(error: BaseException, outbox: parcel.Outbox, depth: int = 0) -> messages.RemoteError:
+def describe(error: BaseException, outbox: delta.Outbox, depth: int = 0) -> messages.RemoteError:
     cls, text = type(error), text_of(error)
     plain = {name: value for name, value in vars(error).items() if isinstance(value, _PLAIN) or name == "__notes__"}
     forms = []
     for form in (error, Rebuilt(cls, error.args, vars(error)), Rebuilt(cls, (text,), plain)):
         with contextlib.suppress(Exception):  # the kernel makes do with the forms that it gets
-            forms.append(outbox.pack(form, has=parcel.is_shared_code))
+            forms.append(outbox.pack(form, has=delta.is_shared_code))
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     remote_cause = describe(cause, outbox, depth + 1) if cause is not None and depth < _MOST_CAUSES else None
     frames = [_describe_frame(frame, line) for frame, line in user_frames(error)]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp._protocol.messages import UserModule
-from nbddp._transfer import slots
+from nbddp._transfer.state import slots
 
 _Hook = Callable[[types.ModuleType], None]
 
@@ -40,7 +40,7 @@ def use(modules: dict[str, UserModule]) -> None:
         _user_modules[name] = module
         loaded = sys.modules.get(name)
         if loaded is not None and getattr(loaded, "__file__", None) != module.file:
-            del sys.modules[name]  # the user's module has the name of one that the host imported
+            del sys.modules[name]  # the user's module has the name of one that the fork server imported
         if name in sys.modules and name not in _imported:  # a cell imported it before the kernel did
             _imported[name] = _version(module)
             watched.setdefault(name, slots.Watched(sys.modules[name]))
@@ -66,7 +66,7 @@ def names_of(objects: list[Any]) -> list[str]:
 
 
 def since(count: int) -> list[str]:
-    """The modules imported after the first `count`. Touching the host's own would copy their pages."""
+    """The modules imported after the first `count`. Touching the fork server's own would copy their pages."""
     return list(itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - count)))[::-1]
 
 

@@ -18,19 +18,19 @@ from typing import Any
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 from nbddp._rank import context
-from nbddp._transfer.segment import Segment
+from nbddp._transfer.memory.segment import Segment
 
 _INTERVAL = 0.2
 _EASE_AFTER = 3.0  # seconds; ranks on the CPU take every core, so each report is time taken from training
-_DUMP_AFTER = 2.0  # seconds without a pulse
+_DUMP_AFTER = 2.0  # seconds without a heartbeat
 
 _libc = ctypes.CDLL(None)
 
 
 class Link:
-    def __init__(self, channel: Channel, stacks_fd: int, pulse: Callable[[], messages.Pulse]) -> None:
+    def __init__(self, channel: Channel, stacks_fd: int, heartbeat: Callable[[], messages.Heartbeat]) -> None:
         os.set_inheritable(stacks_fd, False)
-        self.pulse = pulse
+        self.heartbeat = heartbeat
         self.answers: queue.SimpleQueue[messages.Answer] = queue.SimpleQueue()
         self._channel = channel
         self._stacks_fd = stacks_fd
@@ -81,7 +81,7 @@ class Link:
         return answer.value if answer.fd is None else (answer.value, Segment(answer.fd))
 
     def still_working(self, *_: object) -> None:
-        """After a job there are no pulses, and the kernel gives up on ranks that stay silent."""
+        """After a job there are no heartbeats, and the kernel gives up on ranks that stay silent."""
         if time.monotonic() > self._worked_at + _INTERVAL:
             self._worked_at = time.monotonic()
             self._send(messages.Working())
@@ -139,7 +139,7 @@ class Link:
         with self._beating:
             if self._busy.is_set():
                 self._put_off_the_dump()
-                self._send(self.pulse())
+                self._send(self.heartbeat())
                 return True
             faulthandler.cancel_dump_traceback_later()  # here, since it takes longer than a cell should wait
             self._armed_at = -math.inf

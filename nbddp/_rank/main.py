@@ -22,15 +22,17 @@ from typing import Any, NoReturn
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import context, failure, models, post_mortem, setup, usage
-from nbddp._rank.call import CallJob
-from nbddp._rank.cell import Cells
-from nbddp._rank.group import World
+from nbddp._rank import context, failure, setup, usage
+from nbddp._rank.dist.group import World
+from nbddp._rank.jobs import frame_locals
+from nbddp._rank.jobs.call import CallJob
+from nbddp._rank.jobs.cell import Cells
 from nbddp._rank.late_variables import LateVariables
 from nbddp._rank.link import Link
-from nbddp._rank.loop import Loop
-from nbddp._transfer.mirror import Mirror
-from nbddp._transfer.segment import Segment
+from nbddp._rank.loop import models
+from nbddp._rank.loop.training_loop import Loop
+from nbddp._transfer.memory.segment import Segment
+from nbddp._transfer.table.object_table import ObjectTable
 
 
 def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str) -> NoReturn:
@@ -49,7 +51,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
     except BaseException:
         traceback.print_exc()
     finally:
-        os._exit(status)  # never back into the host's code, and past destructors that can hang
+        os._exit(status)  # never back into the fork server's code, and past destructors that can hang
 
 
 class _Rank:
@@ -57,8 +59,8 @@ class _Rank:
         self._channel = channel
         self._listener_fd = listener_fd
         self._world: World | None = None
-        self._link = Link(channel, stacks_fd, self._pulse)
-        self._mirror = Mirror(in_kernel=False)
+        self._link = Link(channel, stacks_fd, self._heartbeat)
+        self._table = ObjectTable(in_kernel=False)
         self._loop = Loop(self._link)
         self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
         self._cells: Cells | None = None
@@ -83,7 +85,7 @@ class _Rank:
                 if os.getpid() != pid:
                     raise  # a child that the user's code forked, on its way out
                 self._failure = error
-                failure.report(error, self._mirror, self._link, fatal=True)
+                failure.report(error, self._table, self._link, fatal=True)
 
     def _handle(self, message: Any, fds: list[int]) -> None:
         if isinstance(message, messages.Setup):
@@ -91,13 +93,13 @@ class _Rank:
                 self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
             if message.rank == 0 and message.gpu is not None:
                 self._late = LateVariables(self._link)
-            self._cells = Cells(message, self._mirror, self._link, self._loop, self._world)
+            self._cells = Cells(message, self._table, self._link, self._loop, self._world)
         elif isinstance(message, messages.SendLocals) and self._failure is not None:
-            post_mortem.send(self._failure, self._mirror, self._link)
+            frame_locals.send(self._failure, self._table, self._link)
         elif self._cells is None or self._world is None:
             return  # the set-up failed, and the kernel has been told
         elif isinstance(message, messages.Call):
-            self._job = CallJob(message, self._mirror, self._link, self._loop, self._world)
+            self._job = CallJob(message, self._table, self._link, self._loop, self._world)
             with self._link.reporting():
                 self._job.run(Segment(fds[0]))
         elif isinstance(message, messages.Repair) and self._job is not None:
@@ -135,14 +137,14 @@ class _Rank:
                     self._inbox.put(received)
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
 
-    def _pulse(self) -> messages.Pulse:
+    def _heartbeat(self) -> messages.Heartbeat:
         loop, collectives = self._loop, {} if self._world is None else self._world.collectives()
         if self._late is not None:
             self._late.check()
         starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
         waits = (None, False) if context.current is None else (context.current.waits_in, context.current.awaits_all)
         counts = loop.iterations, loop.draws, collectives
-        return messages.Pulse(*counts, usage.now(), *_where_the_job_is(), starting, *waits)
+        return messages.Heartbeat(*counts, usage.now(), *_where_the_job_is(), starting, *waits)
 
     def _abandon(self) -> None:
         try:
@@ -156,7 +158,7 @@ class _Rank:
         if self._world is None:
             self._link.send(messages.Salvaged("the job had not started"))
         else:
-            models.salvage(self._mirror, self._link, self._loop.models, self._job.sent_models if self._job else {})
+            models.salvage(self._table, self._link, self._loop.models, self._job.sent_models if self._job else {})
 
 
 def _where_the_job_is() -> tuple[list[messages.Place], str | None]:

@@ -13,9 +13,11 @@ import torch.distributed as dist
 
 from nbddp._compat import library_files
 from nbddp._devices import accelerator
-from nbddp._rank import ddp, transports, usage
-from nbddp._transfer import parcel, settings
-from nbddp._transfer.mirror import Mirror
+from nbddp._rank import usage
+from nbddp._rank.dist import ddp, transports
+from nbddp._transfer.state import settings
+from nbddp._transfer.table import delta
+from nbddp._transfer.table.object_table import ObjectTable
 
 
 def rehearse() -> None:
@@ -24,10 +26,10 @@ def rehearse() -> None:
     if accelerator.kind() is not None or not dist.is_gloo_available():
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job replaces the whole environment
-    model = parcel.loads(parcel.dumps(torch.nn.Linear(2, 2)))
-    mirror = Mirror(in_kernel=False)
-    mirror.survey([model])
-    mirror.clear()
+    model = delta.loads(delta.dumps(torch.nn.Linear(2, 2)))
+    table = ObjectTable(in_kernel=False)
+    table.survey([model])
+    table.clear()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     net = torch.nn.parallel.DistributedDataParallel(model)
     net(torch.ones(2, 2)).sum().backward()

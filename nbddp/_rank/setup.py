@@ -1,4 +1,4 @@
-"""Turns a copy of the host into a rank that sees what the notebook sees."""
+"""Turns a copy of the fork server into a rank that sees what the notebook sees."""
 
 from __future__ import annotations
 
@@ -16,10 +16,12 @@ import torch
 
 from nbddp._devices import accelerator, flags
 from nbddp._protocol import messages
-from nbddp._rank import (
-    context,
-    group,
-    imports,
+from nbddp._rank import context, imports
+from nbddp._rank.display import rich_output
+from nbddp._rank.dist import group, transports
+from nbddp._rank.link import Link
+from nbddp._rank.loop.training_loop import Loop
+from nbddp._rank.patches import (
     patch_accelerate,
     patch_alerts,
     patch_lightning,
@@ -28,13 +30,9 @@ from nbddp._rank import (
     patch_torch,
     patch_tqdm,
     patch_transformers,
-    rich_output,
-    transports,
 )
-from nbddp._rank.link import Link
-from nbddp._rank.loop import Loop
-from nbddp._rank.shelf import KernelsShelf
-from nbddp._transfer import library_settings, settings
+from nbddp._rank.remote_store import RemoteStore
+from nbddp._transfer.state import library_settings, settings
 
 
 def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loop) -> group.World:
@@ -58,7 +56,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
         flags.make_deterministic()
     local_size = int(setup.env["LOCAL_WORLD_SIZE"])
     context.current = context.Context(
-        setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed, KernelsShelf(link)
+        setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed, RemoteStore(link)
     )
 
     context.current.reclaim = loop.reclaimer.reclaim

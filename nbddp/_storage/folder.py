@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nbddp._storage import checkpoints, files
+from nbddp._storage import checkpoint_files, files
 
 PARENT = "nbddp-runs"
 
@@ -43,7 +43,7 @@ os.register_at_fork(after_in_child=_let_go_in_child)
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.shelf = checkpoints.Shelf(self.path / "checkpoints")
+        self.checkpoints = checkpoint_files.CheckpointStore(self.path / "checkpoints")
         self.metrics = self.path / "metrics.jsonl"
         self.errors = self.path / "errors.log"
         self._lock: int | None = None
@@ -90,13 +90,13 @@ class RunFolder:
                 f"{self.path} holds other files ({listed}) and no {_INFO} of nbddp's. Nothing was changed. "
                 "A run needs a new or empty folder, which may be inside this one."
             )
-        checkpoints.check_format(info["nbddp_format"], self.path)
+        checkpoint_files.check_format(info["nbddp_format"], self.path)
         return info
 
     def write_info(self, info: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         with files.atomically(self.path / _INFO) as file:
-            file.write(json.dumps({**info, "nbddp_format": checkpoints.FORMAT}, indent=2).encode() + b"\n")
+            file.write(json.dumps({**info, "nbddp_format": checkpoint_files.FORMAT}, indent=2).encode() + b"\n")
 
     def acquire(self) -> None:
         """Take the folder for one run, and sweep up what a killed one left half written."""
@@ -104,7 +104,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         if not self._try_lock():
             raise self.busy()
-        for path in self.shelf.folder.glob(f"{files.UNFINISHED}*"):
+        for path in self.checkpoints.folder.glob(f"{files.UNFINISHED}*"):
             path.unlink(missing_ok=True)
 
     def busy(self) -> RuntimeError:
@@ -147,7 +147,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove the files that nbddp wrote, and no others."""
-        for path in (*self.shelf.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
+        for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
 
     def append(self, path: Path, text: str) -> None:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
-from nbddp._transfer import wrappers
+from nbddp._transfer.pickling import wrappers
 
 
 def _wrapped(model: nn.Module) -> Iterator[tuple[int, nn.Module, Any]]:

@@ -12,14 +12,14 @@ from torch import nn
 
 from nbddp._devices import accelerator
 from nbddp._rank import context
-from nbddp._storage.checkpoints import FORMAT, OWN_KEY
-from nbddp._training import buckets, meeting, positions, randomness, ranks, standalone, states
+from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
+from nbddp._training import buckets, positions, randomness, ranks, standalone, states, store_barrier
 
 _T = TypeVar("_T")
 
 
-def _shelf() -> context.Shelf:
-    return standalone.shelf() if context.current is None else context.current.shelf
+def _checkpoint_store() -> context.CheckpointStore:
+    return standalone.checkpoint_store() if context.current is None else context.current.checkpoint_store
 
 
 def _journal() -> context.Journal:
@@ -39,9 +39,9 @@ def _on_rank_zero(action: Callable[[], _T]) -> _T:
     try:
         outcome = action() if ranks.is_main() else None
     except Exception as error:
-        meeting.exchange(error)
+        store_barrier.exchange(error)
         raise
-    outcome = meeting.exchange(outcome)[0]
+    outcome = store_barrier.exchange(outcome)[0]
     if isinstance(outcome, Exception):
         raise outcome
     return outcome  # type: ignore[no-any-return]
@@ -70,15 +70,15 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
 
     journal = _journal()
     journal.land(wait=True)
-    _shelf().flush_metrics()
+    _checkpoint_store().flush_metrics()
     own = {"log": dict(journal.next_step), "time": time.time(), **positions.state()}
-    everyones = meeting.begin(f"save of {', '.join(state)}", (own, score))
+    everyones = store_barrier.begin(f"save of {', '.join(state)}", (own, score))
     scores = [each[1] for each in everyones if each[1] is not None]
     content = {name: states.of(name, obj) for name, obj in state.items()}
     models = {name: buckets.orders(obj) for name, obj in state.items() if isinstance(obj, nn.Module)}
 
     def write() -> bool:
-        standing, mean = _shelf().standing(), sum(scores) / len(scores) if scores else None
+        standing, mean = _checkpoint_store().standing(), sum(scores) / len(scores) if scores else None
         if mean is not None and (mode is None or standing.mode not in (None, mode)):
             raise ValueError(f"This run's best checkpoint was chosen with mode={standing.mode!r}, not {mode!r}.")
         best = standing.best_score
@@ -92,7 +92,7 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
             **{"models": models, "ranks": [each[0] for each in everyones]},
             "objects": [name for name, obj in state.items() if states.is_stateful(obj)],
         }
-        _shelf().store(lambda file: _write(content, file), is_best=is_best)
+        _checkpoint_store().store(lambda file: _write(content, file), is_best=is_best)
         return is_best
 
     return _on_rank_zero(write)
@@ -120,11 +120,11 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
     if which not in ("last", "best"):
         raise ValueError(f'which must be "last" or "best", not {which!r}.')
     positions.latest_batch.may_be_saved = True
-    meeting.begin(f"restore of {which}")
+    store_barrier.begin(f"restore of {which}")
     if context.current is None:  # only rank 0 knows a folder that it made itself
-        standalone.shelf().folder = _on_rank_zero(lambda: standalone.shelf().folder)
-    content = _shelf().fetch(which)
-    meeting.exchange(None)
+        standalone.checkpoint_store().folder = _on_rank_zero(lambda: standalone.checkpoint_store().folder)
+    content = _checkpoint_store().fetch(which)
+    store_barrier.exchange(None)
     objects = {name: obj for name, obj in state.items() if states.is_stateful(obj)}
     plain = {name: value for name, value in state.items() if name not in objects}
     if content is None:
@@ -134,7 +134,7 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
                 'This run has no best checkpoint. Give save a score, as in score=loss, mode="min".'
                 + elsewhere * (context.current is None)
             )
-        _shelf().rewind({})
+        _checkpoint_store().rewind({})
         return plain
 
     facts = content[OWN_KEY]
@@ -151,7 +151,9 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
     if which == "last":
         _go_on_from(facts)
     if (missing := [name for name in plain if name not in content]) and ranks.is_main():
-        _shelf().note(f"The checkpoint has no {', '.join(missing)}, so restore gives back what it was given for that.")
+        _checkpoint_store().note(
+            f"The checkpoint has no {', '.join(missing)}, so restore gives back what it was given for that."
+        )
     values = {name: each for name, each in content.items() if name not in (OWN_KEY, *facts["objects"], *objects)}
     return {**plain, **states.own_copy(values)}
 
@@ -160,7 +162,7 @@ def _go_on_from(facts: dict[str, Any]) -> None:
     saved, size = facts["ranks"], ranks.world_size()
     own = states.own_copy(saved[ranks.rank() if len(saved) == size else 0])
     _journal().land(wait=True)
-    _shelf().rewind({rank: each["time"] for rank, each in enumerate(saved)})
+    _checkpoint_store().rewind({rank: each["time"] for rank, each in enumerate(saved)})
     _journal().next_step = own["log"]
     positions.set_state(own, own["random"] if len(saved) == size else None)
     if len(saved) == size:
@@ -169,7 +171,7 @@ def _go_on_from(facts: dict[str, Any]) -> None:
     context.seed_the_cpu(seed)
     accelerator.seed(ranks.device(), seed)
     if ranks.is_main():
-        _shelf().note(
+        _checkpoint_store().note(
             f"The checkpoint was saved by {len(saved)} rank{'s' * (len(saved) > 1)}, and this run has {size}. The "
             "loaders go on at the same sample, but the random streams differ from those of an unbroken run."
         )

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbddp._devices import accelerator, backends, collectives
+from nbddp._devices import accelerator, backends, object_collectives
 from nbddp._training import ranks
 from nbddp._training.batches import map_tensors
 
@@ -30,7 +30,7 @@ def broadcast(obj: _T) -> _T:
     """Rank 0's `obj`, on every rank. Tensors that were on a GPU arrive on each rank's own."""
     if _alone():
         return obj
-    theirs: _T = collectives.broadcast(_portable(obj) if ranks.is_main() else None)
+    theirs: _T = object_collectives.broadcast(_portable(obj) if ranks.is_main() else None)
     return obj if ranks.is_main() else theirs
 
 
@@ -40,7 +40,7 @@ def gather(obj: Any, cat: bool = False) -> Any:
     With `cat=True`, tensors, arrays or lists are joined along their first dimension, in rank order, and
     their lengths may differ. Dicts and tuples of these are joined item by item.
     """
-    parts = [obj] if _alone() else collectives.gather(_portable(obj))
+    parts = [obj] if _alone() else object_collectives.gather(_portable(obj))
     return _joined(parts) if cat else parts
 
 

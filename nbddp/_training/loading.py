@@ -24,8 +24,8 @@ from nbddp._rank import context
 from nbddp._training import collectives, positions, randomness, ranks
 from nbddp._training.batches import to_device
 from nbddp._training.positions import Position
-from nbddp._transfer import workers
-from nbddp._transfer.glance import Glance
+from nbddp._transfer.memory import workers
+from nbddp._transfer.state.glance import Glance
 
 
 class _Share(DistributedSampler[int]):

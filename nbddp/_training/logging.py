@@ -38,7 +38,7 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
     for name, value in readings:
         journal.add(name, step, value)
     if context.current is None:
-        standalone.shelf().after_log()
+        standalone.checkpoint_store().after_log()
 
 
 def _read(name: Any, value: Any) -> float | torch.Tensor:

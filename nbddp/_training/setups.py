@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import xxhash
 
 from nbddp._rank import context
-from nbddp._transfer import code, slots
+from nbddp._transfer.state import code, slots
 
 _F = TypeVar("_F", bound=Callable[[], Any])
 

@@ -13,28 +13,28 @@ from typing import Any, BinaryIO
 
 from nbddp._rank.context import Journal
 from nbddp._storage import records
-from nbddp._storage.checkpoints import Standing
+from nbddp._storage.checkpoint_files import Standing
 from nbddp._storage.folder import RunFolder
 from nbddp._training import ranks
 
 _FLUSH_EVERY = 1.0
 
 
-def shelf() -> OwnShelf:
+def checkpoint_store() -> LocalStore:
     named = os.environ.get("NBDDP_RUN_DIR")
-    return _shelf_at(os.path.abspath(named) if named else None)
+    return _checkpoint_store_at(os.path.abspath(named) if named else None)
 
 
 def journal() -> Journal:
-    return shelf().journal
+    return checkpoint_store().journal
 
 
 @functools.cache
-def _shelf_at(path: str | None) -> OwnShelf:
-    return OwnShelf(path)
+def _checkpoint_store_at(path: str | None) -> LocalStore:
+    return LocalStore(path)
 
 
-class OwnShelf:
+class LocalStore:
     """Under torchrun, all ranks must see the folder."""
 
     def __init__(self, path: str | None) -> None:
@@ -61,20 +61,20 @@ class OwnShelf:
         return self.folder
 
     def standing(self) -> Standing:
-        return self._open().shelf.standing()
+        return self._open().checkpoints.standing()
 
     def store(self, write: Callable[[BinaryIO], None], *, is_best: bool) -> None:
         with contextlib.closing(RunFolder(self._open().path)) as folder:
             folder.acquire()
-            folder.shelf.store(write, is_best=is_best)
+            folder.checkpoints.store(write, is_best=is_best)
 
     def fetch(self, which: str) -> dict[str, Any] | None:
         if self.folder is None or self.folder.info() is None:
             return None
         if ranks.is_main() and which == "last":
-            self.folder.shelf.check()
-            self.folder.shelf.mend()
-        content = self.folder.shelf.fetch(which)
+            self.folder.checkpoints.check()
+            self.folder.checkpoints.mend()
+        content = self.folder.checkpoints.fetch(which)
         if content is not None and ranks.is_main():
             self.note(f"Restoring {which}.pt of {os.path.relpath(self.folder.path)}.")
         return content

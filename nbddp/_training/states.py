@@ -14,7 +14,7 @@ from torch import nn
 
 from nbddp._devices import copies
 from nbddp._training import ranks
-from nbddp._transfer import wrappers
+from nbddp._transfer.pickling import wrappers
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
 

@@ -13,10 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator
-from nbddp._rank import context, ddp
+from nbddp._rank import context
+from nbddp._rank.dist import ddp
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
-from nbddp._transfer import wrappers
+from nbddp._transfer.pickling import wrappers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 

@@ -1,1 +1,1 @@
-"""Objects and tensors between processes. `mirror.py` is the way in."""
+"""Objects and tensors between processes. `table/object_table.py` is the way in."""

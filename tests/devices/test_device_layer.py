@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from nbddp._devices import checksum, nccl
-from nbddp._launch import errors
+from nbddp._kernel.returns import remote_errors
 
 TESTS = pathlib.Path(__file__).parent.parent
 
@@ -55,7 +55,7 @@ def test_with_dockers_dev_shm_nccl_uses_sockets(monkeypatch):
 
 
 def test_nccls_error_about_dev_shm_does_not_blame_the_loader():
-    advice = errors._advice_on("Error while creating shared memory segment /dev/shm/nccl-Xk2 (size 9637888)")
+    advice = remote_errors._advice_on("Error while creating shared memory segment /dev/shm/nccl-Xk2 (size 9637888)")
     assert "NCCL_SHM_DISABLE" in advice and "loader" not in advice
 
 

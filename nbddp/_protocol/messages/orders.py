@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbddp._protocol.messages.results import Span
+from nbddp._protocol.messages.replies import Span
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Setup:
 class Call:
     """Call the function in the attached segment."""
 
-    parcel: Span
+    delta: Span
     pass_rank: bool
     in_place: bool
 
@@ -72,9 +72,9 @@ class Forget:
 
 @dataclass
 class RunCell:
-    """Take the changes in the attached segment, and run the cell that is the parcel's value."""
+    """Take the changes in the attached segment, and run the cell that is the delta's value."""
 
-    parcel: Span
+    delta: Span
     round: int
     reached: list[str]  # the variables that the cell may use
     surroundings: Surroundings | None  # if they changed

@@ -90,7 +90,7 @@ class Usage:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     """A sign of life, several times a second."""
 
     iterations: int
@@ -136,7 +136,7 @@ class Position:
 class Done:
     """The user's code has ended on this rank. Its results follow."""
 
-    pulse: Pulse
+    heartbeat: Heartbeat
     how: str  # "finished", "failed", "stopped" between two iterations, or "interrupted" elsewhere
 
 

@@ -1,0 +1,1 @@
+"""The fork server: one clean, warm process from which ranks are forked."""

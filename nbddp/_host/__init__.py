@@ -1,1 +1,0 @@
-"""The host: one clean, warm process from which ranks are forked."""

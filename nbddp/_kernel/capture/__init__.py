@@ -1,0 +1,1 @@
+"""Gathers what a job needs from the notebook."""

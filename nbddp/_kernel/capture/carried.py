@@ -1,0 +1,134 @@
+"""What goes to the ranks beside the notebook's variables: the state of modules, imports, and `rank_setup` functions."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nbddp._cluster import libraries
+from nbddp._compat import internals
+from nbddp._kernel.capture import history, library_patches, user_modules
+from nbddp._kernel.capture.placeholder import Placeholder
+from nbddp._transfer.state import code, slots
+from nbddp._transfer.state.slots import Slot
+from nbddp._transfer.table import paths
+from nbddp._transfer.table.entries import Entry, Survey
+from nbddp._transfer.table.object_table import ObjectTable
+
+_said: set[str] = set()
+
+
+def values() -> dict[str, Any]:
+    """By the name of a hidden variable."""
+    namespace, found = code.namespace(), {}
+    for slot, value in (*user_modules.changed().items(), *library_patches.find().items()):
+        found[slot.name] = value
+    for name, operator_ in list(internals.find(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).items()):
+        if code.is_notebooks_function(internals.find(operator_, "_init_fn")):  # code may reach it as torch.ops.a.b
+            found[slots.KEPT + name] = operator_
+    for name, function in namespace.copy().items():
+        if name.startswith(slots.SETUP):
+            is_a_variable = code.is_notebooks_function(function) and function.__qualname__.isidentifier()
+            if is_a_variable and namespace.get(function.__qualname__) is not function:
+                del namespace[name]  # it was deleted, or defined anew without the decorator
+            else:
+                found[name] = function
+    return found
+
+
+def _reached_by(entries: list[Entry]) -> dict[str, Any]:
+    """The slots that hold any of these objects, and the patches to their classes."""
+    sent = {id(entry.obj) for entry in entries}
+    classes = {entry.obj if issubclass(type(entry.obj), type) else type(entry.obj) for entry in entries}
+    found = {slot: slot.get() for slot in user_modules.holding(sent.__contains__)}
+    return {slot.name: value for slot, value in {**found, **library_patches.in_classes(classes)}.items()}
+
+
+def sendable(table: ObjectTable, wanted: Mapping[str, Any], notes: list[str] | None) -> tuple[dict[str, Any], Survey]:
+    """Those that can be sent, and what they reach. `notes` gets a line for each of the others, once in a kernel."""
+    found, survey = {}, Survey()
+    for name, value in wanted.items():
+        own = table.survey([value])
+        broken = next((entry for entry in own.entries if entry.error is not None), None)
+        if broken is None or type(broken.obj) is Placeholder or name.startswith(slots.SETUP):
+            found[name] = value
+            survey.merge(own)
+        elif notes is not None and name not in _said:
+            _said.add(name)
+            notes.append(
+                f"The ranks do not have the notebook's {slots.shown(name)}, since this cannot be sent: "
+                f"{paths.explain(table, {slots.shown(name): value}, broken)}. If they need it, set it in a function "
+                "under @nbddp.rank_setup."
+            )
+    return found, survey
+
+
+def with_all_they_share(table: ObjectTable, survey: Survey, notes: list[str]) -> dict[str, Any]:
+    """Adds to the survey. What is carried may lead to more that modules hold."""
+    found, more = sendable(table, values(), notes)
+    tried = set(found)
+    while True:
+        survey.merge(more)
+        new = {name: each for name, each in _reached_by(survey.entries).items() if name not in tried}
+        if not new:
+            return found
+        tried.update(new)
+        new, more = sendable(table, new, None)
+        found.update(new)
+
+
+def imports() -> list[str]:
+    """Those that the notebook can have made only for what they do: it never uses their names, or took all of them."""
+    past = history.current()
+    wanted = [*(module for module, name in past.bare_imports.items() if name not in past.names), *past.stars]
+    plain = {*sys.stdlib_module_names, "nbddp", "__main__"}
+    found = [each for each in wanted if each in sys.modules and each.partition(".")[0] not in plain]
+    return [each for each in found if not libraries.is_known(each)]
+
+
+class HiddenVariables:
+    """Keeps the modules and the hidden variables of a set of cell ranks in step."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, Any] = {}  # what each slot held when that last went into its variable, or came from it
+        self._linked: set[str] = set()
+
+    def refresh(self, table: ObjectTable, survey: Survey, notes: list[str]) -> list[str]:
+        """Gives the names that the cell needs."""
+        namespace = code.namespace()
+        linked = {name: slot.get() for name in self._linked if (slot := Slot.named(name)) and slot.holder() is not None}
+        survey.merge(sendable(table, linked, None)[1])
+        wanted = with_all_they_share(table, survey, notes)
+        self._linked = {name for name in wanted if (slot := Slot.named(name)) and user_modules.is_users(slot.module)}
+        for name in self._given.keys() - wanted.keys():
+            del self._given[name]
+            namespace.pop(name, None)
+        for name, value in wanted.items():
+            if name not in namespace or name not in self._given or not _is_same(name, self._given[name], value):
+                namespace[name] = self._given[name] = value
+        return [name for name in namespace.copy() if name.startswith(slots.PREFIX)]
+
+    def take(self, names: Iterable[str], differing: Iterable[str]) -> None:
+        """Put what a cell assigned into the notebook's modules. A private value that each rank has its own of stays."""
+        for name in names:
+            slot, value = Slot.named(name), code.namespace().get(name)
+            if slot is None or name not in code.namespace() or slot.holder() is None or type(value) is Placeholder:
+                continue
+            if user_modules.is_users(slot.module) and not (name in differing and slot.steps[-1].startswith("_")):
+                slot.set(value)
+                self._given[name] = value
+                self._linked.add(name)
+
+
+def _is_same(name: str, old: Any, new: Any) -> bool:
+    is_pair = name.rpartition(":")[2].startswith(slots.ITEM)
+    return old is new or (is_pair and all(map(operator.is_, old, new)))
+
+
+def forget_hidden_variables() -> None:
+    for name in [
+        name for name in code.namespace() if name.startswith(slots.PREFIX) and not name.startswith(slots.SETUP)
+    ]:
+        del code.namespace()[name]

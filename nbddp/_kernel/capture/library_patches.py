@@ -1,0 +1,206 @@
+"""What the notebook has put into installed modules: patches, settings, and entries in registries.
+
+Going through all modules would take longer than a launch. So this looks in those modules, classes and containers that
+the cells name, in the registries of the functions that they call, and in the classes of the objects that are sent.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from nbddp._kernel.capture import history, user_modules
+from nbddp._kernel.capture.history import Chain, History
+from nbddp._transfer.state import code
+from nbddp._transfer.state.glance import attributes
+from nbddp._transfer.state.slots import ITEM, MEMBER, Absent, Slot
+
+# Each process has its own of what these hold.
+_NOT_CARRIED = ("__main__", "sys", "os", "nbddp", "IPython", "ipykernel", "ipywidgets", "warnings", "logging", "atexit")
+_REGISTERS = re.compile(r"register|^add_|install|hook|^pickle$", re.IGNORECASE)
+_DEPTH = 3  # of calls below a function that registers
+_ALWAYS = {  # torch's global hooks and safe globals, whoever defined them
+    "torch.nn.modules.module": r"_global_\w+_hooks\w*",
+    "torch.optim.optimizer": r"_global_optimizer_\w+_hooks",
+    "torch._weights_only_unpickler": r"_marked_safe_globals_set",
+}
+
+
+class _Holder(NamedTuple):
+    obj: Any
+    module: str
+    steps: tuple[str, ...]
+
+    def child(self, name: str) -> _Holder | None:
+        value = attributes(self.obj).get(name, Absent)
+        if value is Absent and issubclass(type(self.obj), type):  # inherited
+            value = next((attributes(base)[name] for base in self.obj.__mro__ if name in attributes(base)), Absent)
+            return None if value is Absent else _Holder(value, "", ())
+        return None if value is Absent else _at_home(value) or _Holder(value, self.module, (*self.steps, name))
+
+    def slot(self, step: str) -> Slot:
+        return Slot(self.module, (*self.steps, step))
+
+    @property
+    def is_librarys(self) -> bool:
+        return (
+            attributes(sys.modules.get(self.module)).get("__spec__") is not None  # or no rank could import it
+            and self.module.partition(".")[0] not in _NOT_CARRIED
+            and not user_modules.is_users(self.module)
+        )
+
+
+def _at_home(obj: Any) -> _Holder | None:
+    """A module or a class, by its own name."""
+    own = attributes(obj)
+    if issubclass(type(obj), types.ModuleType) and sys.modules.get(own.get("__name__", "")) is obj:
+        return _Holder(obj, own["__name__"], ())
+    if issubclass(type(obj), type) and type(module := own.get("__module__")) is str:
+        slot = Slot(module, tuple(obj.__qualname__.split(".")))
+        return _Holder(obj, *slot) if slot.get() is obj else None
+    return None
+
+
+def _along(chain: Chain, past: History) -> list[_Holder]:
+    """What each start of the chain stands for. Shorter than the chain, if part of that cannot be followed."""
+    first = _at_home(value := code.namespace().get(chain[0]))
+    for path in (
+        () if first or value is None else (past.aliases.get(chain[0]), *((each, chain[0]) for each in past.stars))
+    ):
+        if path and attributes(module := sys.modules.get(".".join(path[:-1]))).get(path[-1]) is value:
+            first = _Holder(value, attributes(module)["__name__"], path[-1:])
+    return _follow(first, chain[1:])
+
+
+def _follow(first: _Holder | None, steps: Iterable[str]) -> list[_Holder]:
+    found = [first] if first else []
+    for step in steps:
+        if not found or (following := found[-1].child(step)) is None:
+            break
+        found.append(following)
+    return found
+
+
+def _with_containers(holder: _Holder) -> Iterator[_Holder]:
+    """A registry is most often an object around a dict."""
+    yield holder
+    if not issubclass(type(holder.obj), (type, types.ModuleType, types.FunctionType)):
+        for name, value in list(attributes(holder.obj).items()):
+            if type(name) is str and issubclass(type(value), (dict, list, set)):
+                yield _Holder(value, holder.module, (*holder.steps, name))
+
+
+def _registries(function: Any, owners: list[_Holder], depth: int = _DEPTH) -> Iterator[_Holder]:
+    function = function.__func__ if type(function) in (classmethod, staticmethod) else function
+    home = (
+        _at_home(sys.modules.get(function.__globals__.get("__name__", "")))
+        if type(function) is types.FunctionType
+        else None
+    )
+    if home is None or not depth or not home.is_librarys:
+        return
+    words, scopes = code.uses(function.__code__).words, [home, *owners]
+    scopes += [each for word in words if (each := home.child(word)) and issubclass(type(each.obj), types.ModuleType)]
+    for found in filter(None, (scope.child(word) for scope in scopes for word in words)):
+        if type(found.obj) in (types.FunctionType, classmethod, staticmethod):
+            yield from _registries(found.obj, [], depth - 1)
+        else:
+            yield from _with_containers(found)
+
+
+_named: tuple[object, list[_Holder]] = (None, [])
+_scans: dict[int, tuple[Any, tuple[Any, ...], dict[str, Any]]] = {}  # by holder: its content, and what is the user's
+
+
+def _named_holders(past: History) -> list[_Holder]:
+    global _named
+    if (key := (id(past), len(past.chains), len(past.called), len(past.targets), len(sys.modules))) != _named[0]:
+        found = [each for chain in past.chains for holder in _along(chain, past) for each in _with_containers(holder)]
+        for chain in past.called:
+            if _REGISTERS.search(chain[-1]) and len(holders := _along(chain, past)) == len(chain):
+                found += _registries(holders[-1].obj, holders[-2:-1])
+        for first, *steps in (target.split(".") for target in past.targets):
+            found += _follow(_at_home(sys.modules.get(first)), steps[:-1])
+        _named = key, list({id(each.obj): each for each in found if each.is_librarys}.values())
+        _scans.clear()
+    return _named[1]
+
+
+def _label(key: Any) -> str:
+    name = repr(key) if type(key) in (str, int) else f"{getattr(key, '__qualname__', type(key).__name__)} {id(key)}"
+    return name.replace(":", ";")
+
+
+def _entries(obj: Any) -> dict[str, Any]:
+    if issubclass(type(obj), dict):
+        return {ITEM + _label(key): (key, value) for key, value in list(dict.items(obj))}
+    return {MEMBER + _label(each): each for each in list(obj)} if type(obj) in (list, set) else {}
+
+
+def _users_in(holder: _Holder) -> dict[Slot, Any]:
+    obj, is_own = holder.obj, user_modules.is_users_own
+    items = dict.values(obj) if issubclass(type(obj), dict) else obj if type(obj) in (list, set) else ()
+    content, known = (*attributes(obj).values(), *items), _scans.get(id(obj))
+    if known is None or len(known[1]) != len(content) or not all(map(operator.is_, known[1], content)):
+        found = {name: each for name, each in list(attributes(obj).items()) if type(name) is str and is_own(each)}
+        for step, each in _entries(obj).items() if any(map(is_own, items)) or issubclass(type(obj), dict) else ():
+            found.update({step: each} if any(map(is_own, each if step.startswith(ITEM) else [each])) else {})
+        known = _scans[id(obj)] = obj, content, {name: each for name, each in found.items() if name != "_"}
+    return {holder.slot(step): each for step, each in known[2].items()}
+
+
+def _torchs_registries() -> Iterator[tuple[Slot, Any]]:
+    for name, pattern in _ALWAYS.items():
+        for variable, container in list(attributes(sys.modules.get(name)).items()):
+            if variable[:2] in ("_g", "_m") and container and re.fullmatch(pattern, variable):
+                for step, entry in _entries(container).items():
+                    value = entry[1] if step.startswith(ITEM) else entry[0] if type(entry) is tuple else entry
+                    module = str(getattr(value, "__module__", ""))
+                    is_torchs_own = module.startswith("torch") and not step.startswith(ITEM)
+                    if not is_torchs_own and not module.startswith("nbddp"):
+                        yield Slot(name, (variable, step)), entry
+
+
+def find() -> dict[Slot, Any]:
+    past, found = history.current(), dict(_torchs_registries())
+    if any("backward_hooks" in slot.steps[0] or "backward_pre" in slot.steps[0] for slot in found):
+        flag = Slot("torch.nn.modules.module", ("_global_is_full_backward_hook",))
+        found[flag] = flag.get()
+    for holder in _named_holders(past):
+        found.update(_users_in(holder))
+    for chain in past.assigned:
+        if len(holders := _along(chain[:-1], past)) == len(chain) - 1 and holders[-1].is_librarys:
+            slot = holders[-1].slot(chain[-1])
+            if (value := slot.get()) is not Absent and not _is_its_own_home(value, slot):
+                found[slot] = value
+    for chain, key in past.items:
+        if chain[-1] == "modules" and getattr(attributes(sys.modules.get(key)).get("__spec__"), "name", key) != key:
+            found[Slot("sys", ("modules", ITEM + _label(key)))] = key, sys.modules[key]  # an alias, as for old pickles
+        if len(holders := _along(chain, past)) == len(chain) and holders[-1].is_librarys:
+            table = holders[-1].obj
+            if (
+                issubclass(type(table), dict)
+                and dict.__contains__(table, key)
+                and "RcParams" not in type(table).__name__
+            ):
+                found[holders[-1].slot(ITEM + _label(key))] = key, dict.__getitem__(table, key)
+    return found
+
+
+def in_classes(classes: Iterable[type]) -> dict[Slot, Any]:
+    """As after `type(model.block).forward = mine`."""
+    holders = (_at_home(base) for base in {base for cls in classes for base in cls.__mro__})
+    return {
+        slot: each for holder in holders if holder and holder.is_librarys for slot, each in _users_in(holder).items()
+    }
+
+
+def _is_its_own_home(value: Any, slot: Slot) -> bool:
+    """The library's original. By its name, a rank would find the patch that it is to replace."""
+    if not issubclass(type(value), (type, types.FunctionType)) or user_modules.is_users_own(value):
+        return False
+    return (value.__module__, value.__qualname__) == (slot.module, ".".join(slot.steps))

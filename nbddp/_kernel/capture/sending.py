@@ -1,0 +1,199 @@
+"""Gathers what a function needs from the notebook, and refuses what cannot be sent."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import re
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from nbddp._kernel.capture import carried, rewrapping
+from nbddp._kernel.capture.placeholder import Placeholder, explanation
+from nbddp._kernel.returns.remote_errors import Interrupted
+from nbddp._run.run import RunState, begin
+from nbddp._supervisor.interrupts import Interrupts
+from nbddp._supervisor.supervisor import Watcher
+from nbddp._transfer.memory.segment import Span
+from nbddp._transfer.payload import Payload, Preamble
+from nbddp._transfer.pickling import reducers, wrappers
+from nbddp._transfer.state import code, slots
+from nbddp._transfer.table import kinds, paths
+from nbddp._transfer.table.delta import Outbox
+from nbddp._transfer.table.entries import Entry, Survey, held_by
+from nbddp._transfer.table.object_table import ObjectTable
+
+_LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
+_UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
+
+# Held while the notebook's objects are read or updated, so that no thread's launch sends half of another's update.
+notebook_lock = threading.RLock()
+
+
+def pack_call(
+    outbox: Outbox,
+    table: ObjectTable,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    roots: dict[str, Any],
+    bring_back: bool | Sequence[str],
+    notes: list[str],
+) -> tuple[Payload, Span]:
+    survey = table.survey(roots.values())
+    refuse_unsendable(table, roots, survey.entries)
+    strings = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
+    add_names_looked_up(table, survey, (), strings)
+
+    hidden = carried.with_all_they_share(table, survey, notes)
+    roots = {**roots, **{slots.shown(name): value for name, value in hidden.items()}}
+    refuse_unsendable(table, roots, survey.entries)
+    stateful = [entry for entry in survey.entries if _is_stateful(entry)]
+    tops = table.entries_of(wrappers.not_submodules([each.obj for each in stateful if isinstance(each.obj, nn.Module)]))
+    models: dict[str, nn.Module] = {}
+    for entry, path in paths.paths_to(table, {**roots, **survey.names}, tops).items():
+        name = paths.variable_in(path)
+        models[name if name not in models else f"{name}_{len(models)}"] = wrappers.unwrap(entry.obj)
+
+    to_wrap = [*rewrapping.attributes(entry.obj for entry in survey.entries), *rewrapping.variables(survey.names)]
+    preamble, brought = Preamble(carried.imports(), to_wrap), _to_bring_back(bring_back, survey, roots)
+    owned = set(held_by(stateful))
+    loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
+    updated = [entry.obj for entry in (*stateful, *loose)]
+    payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, hidden, preamble, brought)
+    span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
+    for entry in survey.entries:
+        entry.shared = True
+    table.agree(survey.entries)
+    return payload, span
+
+
+def _to_bring_back(asked: bool | Sequence[str], survey: Survey, roots: Mapping[str, Any]) -> dict[str, Any]:
+    if asked is False:
+        return {}
+    functions = (entry.obj for entry in survey.entries if code.is_notebooks_function(entry.obj))
+    known = {**dict.fromkeys(name for each in functions for name in code.uses(each.__code__).writes), **survey.names}
+    if asked is True:
+        return {**known, **{f"({name})": value for name, value in roots.items()}}
+    found = {name: known[name] for name in asked if name in known}
+    for name in asked:
+        given = [value for path, value in roots.items() if paths.variable_in(path) == name and " -> " in path]
+        given += (each for each in roots.values() if each is code.namespace().get(name, roots))
+        found.update({f"({name})": given[0]} if given else {})
+        if name not in found and not given:
+            raise ValueError(f"bring_back names {name!r}, which is no variable or argument that the function uses.")
+    return found
+
+
+def _is_stateful(entry: Entry) -> bool:
+    return entry.kind is not kinds.CLASS and kinds.is_stateful(type(entry.obj))
+
+
+def _is_trainable(entry: Entry) -> bool:
+    """Such as a temperature or a prompt's embedding, which is in no model."""
+    return bool(entry.obj.requires_grad and entry.obj.is_leaf)
+
+
+def pack(outbox: Outbox, value: Any, **parts: Any) -> Span:
+    try:
+        return outbox.pack(value, **parts)
+    except pickle.PicklingError as error:
+        if isinstance(error.__cause__, RecursionError):
+            raise ValueError(
+                "Something that the ranks need is nested too deeply to be sent, as a long linked list is. "
+                "Flatten it, or build it on the ranks."
+            ) from None
+        raise
+
+
+def refuse_unsendable(table: ObjectTable, roots: Mapping[str, Any], entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        if entry.error is None:
+            continue
+        if type(entry.obj) is Placeholder:
+            raise TypeError(f"Cannot send a placeholder to the ranks: {explanation(entry.obj)}")
+        if reducers.lineage(type(entry.error.culprit)) & reducers.KNOW_THEIR_RANK:
+            advice = _where_to_move(entry.error.culprit)
+        elif paths.is_one_shot(entry):
+            advice = "An iterator cannot be copied: make it on the ranks, or turn it into a list."
+        else:
+            advice = (
+                "Create it in the code that runs on the ranks, so that each has its own, and keep it out of "
+                "the objects that this code uses (a class can leave it out in `__getstate__`)."
+            )
+        raise TypeError(f"Cannot send this to the ranks: {paths.explain(table, roots, entry)}\n{advice}")
+
+
+def _where_to_move(culprit: Any) -> str:
+    name = type(culprit).__name__
+    made_by = "Accelerator" if type(culprit).__module__.startswith("accelerate") and name != "PartialState" else name
+    made_by = "Fabric" if "Strategy" in name else made_by
+    cells = code.namespace().get("In")
+    found = [
+        f"`{line.strip()}` (Cell In[{number}], line {at})"
+        for number, cell in enumerate(cells if isinstance(cells, list) else ())
+        if "run_cell_magic('ddp'" not in cell
+        for at, line in enumerate(cell.splitlines(), 1)
+        if re.match(rf"(\S.*)?\b{made_by}\(", line)  # not indented, so not in a function
+    ]
+    return (
+        f"It was set up for the kernel's one process, and each rank would train alone. Move "
+        f"{found[-1] if found else f'the line that makes the {made_by}'} into the function or the %%ddp cell, with the "
+        "lines that use it."
+    )
+
+
+def add_names_looked_up(
+    table: ObjectTable, survey: Survey, cell: Iterable[types.CodeType], strings: list[str], guesses: Iterable[str] = ()
+) -> None:
+    """Add what code may ask for by a name in a string, as `globals()[name]` and `torch.load` do.
+
+    That is a guess, so whatever cannot be sent is left out and not refused.
+    """
+    namespace = code.namespace()
+    functions = [entry.obj for entry in survey.entries if entry.kind is kinds.FUNCTION]
+    wanted = list(guesses)
+    for function in filter(code.is_notebooks_function, functions):
+        # A rank that skips the assignment keeps the value.
+        wanted += code.uses(function.__code__).writes if cell else ()
+    for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
+        used = code.uses(each)
+        by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
+        if by_name or ("load" in used.words and not _UNPICKLERS.isdisjoint(used.words)):
+            sorts = (type, types.FunctionType) if by_name else (type,)
+            variables = namespace.copy().items()  # the cell goes on beside a launch from a thread
+            wanted += (name for name, value in variables if issubclass(type(value), sorts) and name[0] != "_")
+        if by_name:
+            wanted += (*sorted(used.strings), *strings)
+    for name in dict.fromkeys(wanted):
+        if name in namespace and name not in survey.names and not name.startswith("__"):
+            extra = table.survey(names=[name])
+            if all(entry.error is None or (cell and type(entry.obj) is Placeholder) for entry in extra.entries):
+                survey.merge(extra)
+
+
+@contextlib.contextmanager
+def showing_progress(state: RunState, outbox: Outbox, watcher: Watcher, interrupts: Interrupts) -> Iterator[None]:
+    """Around packing, which shows its progress. A job that is refused here is no run, and `last_run` stays."""
+
+    def progress(done: int, total: int) -> None:
+        state.sent = done, total
+        watcher.refresh()
+
+    state.phase, outbox.progress = "sending", progress
+    try:
+        with interrupts.raising():
+            yield
+        interrupts.check()  # one that landed in a finalizer was swallowed
+    except BaseException:
+        outcome = "Stopped while sending. The notebook's objects are as they were." if interrupts.count else ""
+        state.end("stopped" if outcome else "failed", outcome)
+        watcher.close()
+        if interrupts.count:
+            raise Interrupted(outcome, begin(state)) from None
+        raise
+    state.phase, outbox.progress = "starting", None

@@ -1,0 +1,1 @@
+"""The ranks that stay between `%%ddp` cells, and their variables."""

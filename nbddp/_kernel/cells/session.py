@@ -1,0 +1,66 @@
+"""The ranks that stay between `%%ddp` cells."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection
+
+from nbddp._cluster.base import Ranks
+from nbddp._kernel.cells.sync_state import SyncState
+from nbddp._kernel.options import Options
+from nbddp._protocol import messages
+from nbddp._run.run import RunState
+from nbddp._supervisor import start
+from nbddp._supervisor.interrupts import Interrupts
+from nbddp._supervisor.supervisor import Watcher
+
+_EXIT_WAIT = 6.0
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.sync = SyncState(options.size)
+        self.ranks: Ranks | None = None
+        self.seed = 0
+        self.has_mentioned_keep = False
+        self.memory = [(0, 0)] * options.size
+        self.with_frames: list[int] = []  # the ranks that can debug the last cell; the one that was blamed is first
+        self._surroundings: messages.Surroundings | None = None
+
+    def has_died(self) -> bool:
+        """Between cells. What idle ranks printed is dropped."""
+        if self.ranks is None:
+            return False
+        self.ranks.poll(0)
+        return len(self.ranks.alive) < self.ranks.size
+
+    def sweep(self, assigned: set[str]) -> None:
+        forget = self.sync.sweep(assigned)
+        if forget is not None and self.ranks is not None:
+            with Interrupts():  # the cell is over, and half a message would be the ranks' end
+                for rank in self.ranks.alive:
+                    self.ranks.send(rank, forget)
+
+    def close(self, *, gently: bool) -> None:
+        if self.ranks is None:
+            return
+        try:
+            for rank in self.ranks.alive if gently else ():
+                self.ranks.send(rank, messages.Exit())
+            deadline = time.monotonic() + _EXIT_WAIT
+            while gently and self.ranks.alive and time.monotonic() < deadline:
+                self.ranks.poll(0.1)
+        finally:
+            self.ranks.close()
+
+    def started(self, state: RunState, watcher: Watcher, interrupts: Interrupts, imports: Collection[str]) -> Ranks:
+        if self.ranks is None:
+            self._surroundings = start.surroundings(self.options)
+            plan = start.Plan(self.options, state.seed, self._surroundings, imports)
+            self.ranks = start.start_ranks(plan, state, interrupts, watcher)
+        return self.ranks
+
+    def new_surroundings(self) -> messages.Surroundings | None:
+        old, self._surroundings = self._surroundings, start.surroundings(self.options)
+        return None if old == self._surroundings else self._surroundings

@@ -1,0 +1,1 @@
+"""Brings results and errors into the notebook."""

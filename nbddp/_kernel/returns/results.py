@@ -1,0 +1,135 @@
+"""Loads what a launch's ranks sent back, and updates the notebook's objects with it.
+
+Loading runs the user's code and looks at the notebook's variables, so it is for the thread that the user called from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from nbddp._kernel.options import Options
+from nbddp._kernel.returns import writeback
+from nbddp._protocol import messages
+from nbddp._run.run import Lost, RunState
+from nbddp._supervisor.reply import Reply
+from nbddp._transfer.memory.segment import Segment, Span
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.pickling import metric_states, wrappers
+from nbddp._transfer.state import code, settings
+from nbddp._transfer.table import delta, kinds
+from nbddp._transfer.table.entries import Entry, held_by
+from nbddp._transfer.table.object_table import ObjectTable
+
+
+class Sent(NamedTuple):
+    """What a launch gave its ranks. Their results refer to it."""
+
+    call: messages.Call
+    payload: Payload
+    table: ObjectTable
+    segment: Segment
+
+
+class Results:
+    def __init__(self, state: RunState, sent: Sent, options: Options, note: Callable[[str], None]) -> None:
+        self._state = state
+        _, self._payload, self._table, self._sent = sent
+        self._options = options
+        self._note = note
+
+    def take_weights(self, reply: Reply) -> None:
+        weights = reply.message.weights
+        self._state.weights = self._value(reply, weights if isinstance(weights, str) else weights.delta)
+        self._state.trained = [] if isinstance(weights, str) else weights.trained
+
+    def take_values(self, returned: dict[int, Reply]) -> None:
+        self._state.values = {rank: self._value(reply, reply.message.value) for rank, reply in returned.items()}
+
+    def bring_home(self, returned: dict[int, Reply]) -> bool:
+        """Says whether the notebook's objects were all updated. Nothing can be loaded afterwards."""
+        first: messages.Returned = returned[0].message
+        values = self._state.values
+        updated = first.update is not None and self._update(returned[0], first.update)
+        if updated and (others := [each for each in returned.values() if each.message.metric_states is not None]):
+            states = [self._load(each, each.message.metric_states, copy=True).value for each in others]
+            if failed := metric_states.merge(self._payload.stateful, states):
+                self._note(metric_states.NOT_MERGED.format(", ".join(failed)))
+        if updated and first.own_value:
+            values[0] = self._value(returned[0], first.own_value)
+        for rank, reply in returned.items():
+            if rank not in values:
+                values[rank] = self._value(reply, reply.message.value)
+            assert reply.segment is not None
+            reply.segment.trim()
+        lost = sorted(rank for rank, value in values.items() if isinstance(value, Lost))
+        for rank in lost[:1]:
+            self._note(f"Rank {rank}'s return value could not be sent: {values[rank].why}. The rest came back.")
+        for note in first.notes:
+            self._note(note)
+        elsewhere = sorted({name for reply in returned.values() for name in reply.message.stepped} - first.stepped)
+        if elsewhere and first.update is not None:
+            self._note(
+                f"Only other ranks trained {', '.join(elsewhere[:3])}{' and more' * (len(elsewhere) > 3)}, and the "
+                "notebook has rank 0's. Return each rank's part, and take it from run.rank_values."
+            )
+        return updated
+
+    def _load(self, reply: Reply, span: Span, *, copy: bool = False) -> delta.Delivery:
+        assert reply.segment is not None
+        return delta.unpack(self._table, reply.segment, span, copy=copy, earlier=self._sent)
+
+    def _value(self, reply: Reply, span: Span | str) -> Any:
+        """What is at `span`, or a `Lost` with the reason."""
+        if isinstance(span, str):
+            return Lost(span)
+        try:
+            return self._load(reply, span).value
+        except Exception as error:
+            return Lost(f"it does not load in the kernel ({type(error).__name__}: {error})")
+
+    def _update(self, reply: Reply, update: Span | str) -> bool:
+        models, left_out = self._payload.models, []
+        before = {name: writeback.Outline.of(model) for name, model in models.items()}
+        kept = "" if isinstance(self._state.weights, Lost) else " run.weights has the trained weights."
+        if not isinstance(update, str):
+            try:
+                delivery = self._load(reply, update, copy=True)
+                left_out = self._leave_out_changed(delivery) if self._table.watch else []
+                notes = writeback.apply(delivery, self._payload.stateful, self._options, reply.message.gpu_peak)
+            except Exception as error:
+                update = f"{type(error).__name__}: {error}"
+        if isinstance(update, str):
+            self._note(f"The notebook's objects were not updated, because of {update}.{kept}")
+            return False
+        settings.write(delivery.value)
+        for note in notes:
+            self._note(note)
+        if left_out:
+            self._note(f"Not updated, since the notebook made changes during the run: {', '.join(left_out)}.{kept}")
+        for name, model in models.items():
+            if changes := before[name].changes(writeback.Outline.of(model)):
+                self._note(f"{name} came back as it was on rank 0: {changes}.")
+        return not left_out
+
+    def _leave_out_changed(self, delivery: delta.Delivery) -> list[str]:
+        """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
+        table, stateful = self._table, self._payload.stateful
+        brought, namespace = self._payload.brought, code.namespace()
+        rebound = [name for name in delivery.bindings if namespace.get(name) is not brought.get(name)]
+        delivery.bindings = {name: value for name, value in delivery.bindings.items() if name not in rebound}
+        tops = list(dict.fromkeys(table.entries_of([*wrappers.not_submodules(stateful), *brought.values()])))
+        held = {top: set(held_by([top])) for top in tops}  # as they were sent
+        table.survey([top.obj for top in tops])
+        changed = {top for top in tops if any(entry.dirty for entry in held[top])}
+        of_models = {entry for top in changed if isinstance(top.obj, nn.Module) for entry in held[top]}
+        weights = {entry for entry in of_models if entry.kind is kinds.BYTES}
+        changed.update(top for top in tops if not weights.isdisjoint(held[top]))
+        skipped: set[Entry] = set().union(*(held[top] for top in changed))
+        skipped.difference_update(*(held[top] for top in tops if top not in changed))
+        delivery.updates = [update for update in delivery.updates if update[0] not in skipped]
+        names = {id(value): name for name, value in reversed(code.namespace().copy().items()) if name[0] != "_"}
+        names.update({id(model): name for name, model in self._payload.models.items()})
+        return [*(names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed), *rebound]

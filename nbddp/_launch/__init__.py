@@ -1,1 +1,0 @@
-"""The kernel's side of a job: options, sending, supervising, and what comes back."""

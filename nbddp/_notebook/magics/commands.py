@@ -1,0 +1,225 @@
+"""`%%ddp` and `%ddp`: their arguments and their output. `_launch.cells` does the work."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import contextlib
+import functools
+import re
+import shlex
+import sys
+from typing import Any, NoReturn
+
+from IPython.core.error import UsageError
+
+from nbddp._kernel import options
+from nbddp._kernel.cells import manager
+from nbddp._notebook import shell
+from nbddp._notebook.magics import cell_source
+from nbddp._notebook.magics.assignments import MarkAssignments
+from nbddp._notebook.views import display, render
+from nbddp._notebook.views.plain import Quiet
+from nbddp._protocol import messages
+from nbddp._run import run
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(add_help=False, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}\n{self.format_usage().strip()}")
+
+    def read(self, line: str) -> argparse.Namespace:
+        try:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            self.error(str(error))
+        return self.parse_args(words)
+
+
+def _count(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be the number of ranks, as in %%ddp 4, not {text!r}") from None
+
+
+def _numbers_or(word: str) -> Any:
+    def parse(text: str) -> Any:
+        parts = text.strip("[]").split(",")
+        if text != word and not all(part.strip().isdecimal() for part in parts):
+            raise argparse.ArgumentTypeError(f"must be {word}, or numbers such as 0,2, not {text!r}")
+        return text if text == word else [int(part) for part in parts]
+
+    return parse
+
+
+def _names(text: str) -> list[str]:
+    if not all(name.isidentifier() for name in text.split(",")):
+        raise argparse.ArgumentTypeError(f"must be names of variables, such as model,opt, not {text!r}")
+    return text.split(",")
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"must be a name and a value, such as HF_HOME=/data, not {text!r}")
+    return name, value
+
+
+_CELL = _Parser(prog="%%ddp")
+_CELL.add_argument("nprocs", nargs="?", type=_count, metavar="N")
+_CELL.add_argument("--devices", type=_numbers_or("cpu"), metavar="cpu|0,1")
+_CELL.add_argument("--ranks", type=_numbers_or("all"), default=[0], metavar="all|0,2")
+_CELL.add_argument("--fresh", action="store_true")
+_CELL.add_argument("--keep", type=_names, action="extend", default=[], metavar="NAME[,NAME]")
+_CELL.add_argument("--env", type=_variable, action="append", metavar="NAME=VALUE")
+_CELL.add_argument("--seed", type=int)
+_CELL.add_argument("--deterministic", action="store_true", default=None)
+_CELL.add_argument("--backend")
+_CELL.add_argument("--timeout", type=float, metavar="SECONDS")
+_CELL.add_argument("--display", choices=options.DISPLAYS)
+_CELL.add_argument("--cluster", metavar="NAME")
+_CELL.add_argument("--run-dir", metavar="FOLDER")
+_CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
+_CELL.add_argument("--overwrite", action="store_true")
+
+_cell_arguments = functools.lru_cache(16)(_CELL.read)
+
+_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop")
+_LINE.add_argument("command", choices=["status", "pull", "push", "debug", "stop"])
+_LINE.add_argument("names", nargs="*")
+_LINE.add_argument("--rank", type=int)
+
+
+class _Result:
+    """A rank's last value, already formatted."""
+
+    def __init__(self, output: messages.Show) -> None:
+        self._output = output
+
+    def _repr_mimebundle_(self, **_: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._output.data, self._output.metadata
+
+    def __repr__(self) -> str:
+        return str(self._output.data.get("text/plain", ""))
+
+
+def run_cell(line: str, text: str) -> _Result | None:
+    ipython = shell.current()
+    options.check_platform()
+    arguments = _cell_arguments(line)
+    given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
+    given["env"] = arguments.env and dict(arguments.env)
+    cell, needs = cell_source.compile_cell(ipython, line, text)
+    try:
+        if arguments.cluster is not None:
+            if arguments.cluster not in ipython.user_ns:
+                raise ValueError(f"--cluster takes the name of a variable, and there is no {arguments.cluster!r}.")
+            given["cluster"] = ipython.user_ns[arguments.cluster]
+        given, wanted = manager.resolve({name: value for name, value in given.items() if value is not None})
+        shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
+        if max(shown) >= wanted.size:
+            raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
+        for name in arguments.keep:
+            if name not in ipython.user_ns and name not in needs.stores:
+                raise ValueError(
+                    f"--keep names {name!r}, which the notebook does not have and the cell does not assign."
+                )
+        options.check_seed(arguments.seed)
+        folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
+        watch = display.choose(options.check_display(arguments.display))
+    except (TypeError, ValueError) as error:
+        _CELL.error(str(error))
+    if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
+        ipython.ast_transformers.append(MarkAssignments())
+    session = manager.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
+    watcher: Any = manager.run_cell(
+        session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
+    )
+    return watcher.result and _Result(watcher.result)
+
+
+def run_line(line: str) -> Any:
+    if line.strip().isdecimal():
+        _LINE.error("To run a cell on ranks, start it with %%ddp: two percent signs, on its first line.")
+    # The quotes of a key belong to the name.
+    arguments = _LINE.read(
+        re.sub(r"\S*\[.*?\](?=\s|$)|\S*\[\S*", lambda found: shlex.quote(found[0]), line) or "status"
+    )
+    command, names = arguments.command, arguments.names
+    if command == "debug" and len(names) + (arguments.rank is not None) <= 1 and all(map(str.isdecimal, names)):
+        return _debug(int(names[0]) if names else arguments.rank)
+    if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
+        _LINE.error(f"these are not the arguments of {command}")
+    if command == "stop":
+        print(manager.stop())
+    elif command == "status":
+        _status()
+    for name in names if command == "push" else ():
+        manager.push(name, Quiet)
+    parts = [manager.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
+    return parts[0] if len(parts) == 1 else tuple(parts) if any(each is not None for each in parts) else None
+
+
+def _part(text: str) -> tuple[str, list[tuple[bool, Any]]]:
+    """A variable, and the attributes and items below it."""
+    steps: list[tuple[bool, Any]] = []
+    with contextlib.suppress(SyntaxError, ValueError):
+        node = ast.parse(text, mode="eval").body
+        while isinstance(node, (ast.Attribute, ast.Subscript)):
+            steps.insert(
+                0, (True, node.attr) if isinstance(node, ast.Attribute) else (False, ast.literal_eval(node.slice))
+            )
+            node = node.value
+        if isinstance(node, ast.Name):
+            return node.id, steps
+    _LINE.error(f"pull takes a variable, or its attributes and items, as in trainer.state.history[0], not {text!r}")
+
+
+def _debug(rank: int | None) -> None:
+    if not getattr(getattr(shell.current(), "kernel", None), "_allow_stdin", True):
+        raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
+    post_mortem = run.last_failure()
+    if post_mortem is None:
+        return manager.debug(rank, Quiet)
+    if rank not in (None, post_mortem.rank):
+        raise ValueError(
+            f"Only the frames of rank {post_mortem.rank}, which failed first, were kept. To look at rank {rank}, put "
+            "breakpoint() into the function."
+        )
+    print(f"These are rank {post_mortem.rank}'s frames, with copies of their variables on the CPU.")
+    debugger = shell.current().debugger_cls()
+    debugger.reset()
+    debugger.interaction(None, post_mortem.traceback())
+
+
+def _status() -> None:
+    session = manager.current()
+    if session is None or session.ranks is None:
+        print("No ranks are up.")
+        return
+    ranks, sync = manager.describe(Quiet), session.sync
+    lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
+    for rank, each in enumerate(ranks):
+        on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""
+        lines.append(
+            f"  rank {rank}: {each.device}, process {each.pid}, {render.size(each.memory[0])} of memory{on_gpu}"
+        )
+    flags = (
+        (sync.placeholders(), "only on the ranks"),
+        (sync.kept.names, "kept"),
+        (sync.differing, "differs between ranks"),
+        (sync.wrapped, "bare in the notebook"),
+        (set(sync.behind.values()), "newer on the ranks"),
+    )
+    rows = [
+        (name, kind, render.size(size) if size else "", ", ".join(text for names, text in flags if name in names))
+        for name, kind, size in sorted(ranks[0].variables)
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines.append("Variables on rank 0:" if rows else "No variables.")
+    lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    sys.stdout.write("\n".join(lines) + "\n")

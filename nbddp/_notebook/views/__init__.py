@@ -1,0 +1,1 @@
+"""How runs are shown. A view only reads."""

@@ -1,0 +1,103 @@
+"""Chooses how a run is shown, and keeps a fault in showing it away from the run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Callable
+
+from nbddp._notebook import shell
+from nbddp._notebook.views import lab
+from nbddp._notebook.views.plain import Quiet, Text
+from nbddp._notebook.views.rich import Html, InLab, Widget, bundle_of
+from nbddp._protocol import messages
+from nbddp._run.run import RunState
+
+_NO_WIDGETS = ("KAGGLE_KERNEL_RUN_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI")  # where they often fail to render
+
+
+def choose(mode: str) -> Callable[[RunState], Display]:
+    return functools.partial(Display, _view_for(mode))
+
+
+def _view_for(mode: str) -> type[Quiet]:
+    if mode == "none":
+        return Quiet
+    if mode == "text" or not shell.has_front_end():
+        return Text
+    if mode != "widget" and lab.is_here():
+        return InLab
+    has_widgets = importlib.util.find_spec("ipywidgets") is not None
+    if mode == "widget" and not has_widgets:
+        raise ModuleNotFoundError('display="widget" needs ipywidgets: pip install ipywidgets, or use display="html".')
+    unreliable = mode == "auto" and any(name in os.environ for name in _NO_WIDGETS)
+    return Html if mode == "html" or unreliable or not has_widgets else Widget
+
+
+class Display:
+    """The view in the cell that started a run, and those in the cells that have shown the run since."""
+
+    def __init__(self, view: type[Quiet], state: RunState) -> None:
+        self._state = state
+        self._views = [view(state)]
+        self._drawing = threading.RLock()
+        state.display = self
+        if issubclass(view, Html):
+            state.shown_in = shell.current().execution_count
+
+    @property
+    def result(self) -> messages.Show | None:
+        return self._views[0].result
+
+    def _guarded(self, index: int, action: Callable[[Quiet], None]) -> None:
+        with self._drawing:
+            try:
+                return action(self._views[index])
+            except Exception as error:
+                was_on, why = type(self._views[index]) is not Quiet, f"{type(error).__name__}: {error}"
+            with contextlib.suppress(Exception):  # there is nowhere else to say it
+                if was_on:
+                    self._views[index] = Quiet(self._state)
+                    self._views[index].note(f"The display failed ({why!a}), so it is off. The run goes on.")
+                    action(self._views[index])
+
+    def add_view(self, view: type[Quiet]) -> None:
+        with self._drawing:
+            self._views.append(view(self._state))
+            self._guarded(-1, lambda new: new.refresh() if self._state.status == "running" else new.close())
+
+    def refresh(self, *, at_once: bool = False) -> None:
+        for index in range(len(self._views)):
+            self._guarded(index, lambda view: view.refresh(at_once=at_once))
+
+    def write(self, rank: int | None, stream: str, text: str) -> None:
+        self._guarded(0, lambda view: view.write(rank, stream, text))
+
+    def note(self, text: str) -> None:
+        self._guarded(0, lambda view: view.note(text))
+
+    def remark(self, text: str) -> None:
+        self._guarded(0, lambda view: view.remark(text))
+
+    def show(self, rank: int, output: messages.Show) -> None:
+        self._guarded(0, lambda view: view.show(rank, output))
+
+    def close(self) -> None:
+        with self._drawing:
+            for index in range(len(self._views)):
+                self._guarded(index, lambda view: view.close())
+            if not self._state.in_background or self._state.is_collected:
+                self._state.display = None
+
+
+def again(state: RunState) -> dict[str, str]:
+    """For a `Run` that is shown. One that may still change gets a live view, above its repr."""
+    if not shell.has_front_end() or state.shown_in == shell.current().execution_count:
+        return {}
+    if (display := state.display) is not None and state.in_background:
+        display.add_view(_view_for("auto"))
+        return {}
+    return {"text/html": bundle_of(state, [])["text/html"]}

@@ -1,0 +1,120 @@
+"""A run's live view in a browser: HTML that is updated in place, or a widget."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any
+
+from nbddp._notebook.views import lab, page, render
+from nbddp._notebook.views.plain import Quiet
+from nbddp._run.run import RunState
+
+_LIVE_EVERY = 0.25
+_FALLBACK_EVERY = 10.0  # seconds; each update draws the widget anew
+
+
+class Html(Quiet):
+    every = _LIVE_EVERY
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._id: str | None = None
+
+    def _publish(self, bundle: dict[str, Any]) -> None:
+        is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
+        self._send(bundle, self._id, update=is_update)
+
+    def _send(self, bundle: dict[str, Any], display_id: str, *, update: bool) -> None:
+        from IPython.display import publish_display_data
+
+        with self._cell.publishing():
+            publish_display_data(bundle, transient={"display_id": display_id}, update=update)
+
+    def _cleared(self) -> None:
+        self._id, self._due = None, min(self._due, time.monotonic() + self.every)
+
+    def _static(self) -> dict[str, Any]:
+        return bundle_of(self._state, self._console.latest(5))
+
+    def _draw(self) -> None:
+        self._publish(self._static())
+
+    def _say_hang(self) -> None:
+        """It is part of the page, and goes away with the hang."""
+
+    def _make_room(self) -> None:
+        if self._id is None and self._has_summary:
+            self._publish(self._static())
+
+    def close(self) -> None:
+        super().close()
+        if self._has_summary or self._id is not None:
+            # With no trace of a widget, which a saved notebook would reopen as "model not found".
+            self._publish(self._static())
+
+
+def bundle_of(state: RunState, latest: list[str]) -> dict[str, Any]:
+    """A name may hold half a character, which no message can carry."""
+    texts = {"text/html": page.html(state, latest), "text/plain": render.text(state)}
+    return {kind: text.encode(errors="replace").decode() for kind, text in texts.items()}
+
+
+class InLab(Html):
+    """With a script, by which the view goes on after the page is reloaded, and a Stop button that always works."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._key = uuid.uuid4().hex
+        self._button: tuple[str, bool] | None = None  # its display, and whether it says Kill
+
+    def _publish(self, bundle: dict[str, Any]) -> None:
+        state = self._state
+        self._id, is_update = self._id or self._key, self._id is not None
+        will_change = state.status == "running" or (state.in_background and not state.is_collected)
+        lab.remember(self._key, bundle["text/html"], state, will_change=will_change)
+        if will_change:
+            bundle = {**bundle, "text/html": lab.following(self._key, bundle["text/html"], state)}
+        self._send(bundle, self._key, update=is_update)
+        if state.in_background:
+            self._draw_button()
+
+    def _draw_button(self) -> None:
+        """In an output of its own, since a click on one that is being replaced would be lost."""
+        old, running = self._button, self._state.status == "running"
+        new = old[0] if old else uuid.uuid4().hex, self._state.phase == "stopping"
+        if (running and new != old) or (old and not running):
+            html = lab.button(self._key, kills=new[1]) if running else ""
+            self._send({"text/html": html, "text/plain": ""}, new[0], update=old is not None)
+            self._button = new if running else None
+
+    def _cleared(self) -> None:
+        super()._cleared()
+        self._button = None
+
+
+class Widget(Html):
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._panel: Any = None
+        self._fallback_due = 0.0
+
+    def _draw(self) -> None:
+        from nbddp._notebook.views.widget import Panel
+
+        static = self._static()
+        self._panel = self._panel or Panel(self._state)
+        self._panel.show(static["text/html"])
+        if time.monotonic() > self._fallback_due:  # what a saved notebook shows where the widget is gone
+            self._fallback_due = time.monotonic() + _FALLBACK_EVERY
+            self._publish({**self._panel.bundle(), **static})
+
+    def _cleared(self) -> None:
+        super()._cleared()
+        self._fallback_due = 0.0
+
+    def close(self) -> None:
+        super().close()
+        if self._panel is not None:
+            self._panel.close()
+            self._panel = None

@@ -1,0 +1,1 @@
+"""What a rank is asked to run, a function or a cell, and what it sends back."""

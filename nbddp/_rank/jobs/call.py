@@ -1,0 +1,243 @@
+"""The job of `notebook_launch`: call the function, and send back its value and what it trained."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from nbddp._protocol import messages
+from nbddp._rank import context, imports, setup, usage
+from nbddp._rank.dist import recovery, unshard
+from nbddp._rank.dist.group import World
+from nbddp._rank.jobs import unsendable
+from nbddp._rank.jobs.modules import Modules
+from nbddp._rank.link import Link
+from nbddp._rank.loop import models
+from nbddp._rank.loop.training_loop import Loop
+from nbddp._transfer.memory.segment import Segment, Span
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.pickling import metric_states, wrappers
+from nbddp._transfer.state import code, settings
+from nbddp._transfer.table import delta, kinds, paths
+from nbddp._transfer.table.delta import Outbox
+from nbddp._transfer.table.entries import Entry, Survey, below, held_by
+from nbddp._transfer.table.object_table import ObjectTable
+from nbddp._transfer.table.pruning import Pruner
+
+
+class _Loaded(NamedTuple):
+    """What arrived. It holds tensors only through the table, which lets go of those that the job drops."""
+
+    payload: Payload
+    bindings: dict[str, Any]
+    entries: set[Entry]
+    spans: dict[Entry, Span]  # where in the kernel's segment each buffer lies
+
+
+class CallJob:
+    def __init__(self, call: messages.Call, table: ObjectTable, link: Link, loop: Loop, world: World) -> None:
+        assert context.current is not None
+        self._rank = context.current
+        self._call = call
+        self._table = table
+        self._link = link
+        self._loop = loop
+        self._world = world
+        self._found = loop.models
+        self.sent_models: dict[nn.Module, str] = {}
+        self._stepped: set[str] = set()
+        self._result: tuple[Any, _Loaded, list[str]] | None = None
+
+    def run(self, segment: Segment) -> None:
+        preloaded = len(sys.modules)
+        loaded = self._load(segment)
+        payload = loaded.payload
+        self.sent_models = {model: name for name, model in payload.models.items()}
+        originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
+        metric_states.reset(payload.stateful if self._rank.rank else ())
+        setup.seed()
+
+        arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
+        value = None
+        roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
+        with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
+            Modules(self._link).prepare(payload.preamble, payload.carried)
+            value = payload.fn(*arguments, **payload.kwargs)
+        if self._loop.how != "finished":
+            for obj in (*payload.stateful, *self._found.trained):
+                recovery.clear_half_step(obj)
+
+        self._stepped = {
+            f"{name}.{key}"
+            for name, model in payload.models.items()
+            for key, parameter in model.named_parameters()
+            if id(parameter) in self._found.held
+        }
+        unshard.unshard([*self.sent_models, *self._found.trained], originals)
+        self._result = value, loaded, imports.since(preloaded)
+        self._return(*self._result)
+
+    def _load(self, segment: Segment) -> _Loaded:
+        with segment:
+            delivery = delta.unpack(self._table, segment, self._call.delta, gpu=self._rank.device)
+            delivery.apply()
+        self._loop.expect(self._world, delivery.new[1])
+        if self._rank.rank != 0:  # it sends back no changes
+            delivery.enter_code()
+            return _Loaded(delivery.value, delivery.bindings, set(), {})
+        delivery.enter()
+        buffers = delivery.loader.new_memory
+        spans = {entry: buffers[entry.obj] for entry in self._table.entries_of(buffers)}
+        return _Loaded(delivery.value, delivery.bindings, set(self._table.entries_of(delivery.new[1])), spans)
+
+    def repair(self, source: int) -> None:
+        assert self._result is not None
+        self._world.replace()
+        unsent = (model for model in self._found.trained if model not in self.sent_models)
+        replicas = dict(enumerate([*self._result[1].payload.stateful, *unsent]))
+        recovery.make_replicas_equal(replicas, source, self._link.still_working)
+        self._return(*self._result)
+
+    def _return(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
+        if self._rank.rank == 0:
+            return self._return_all(value, loaded, imported)
+        with Outbox(self._table) as outbox:
+            result = messages.Returned(self._pack_value(outbox, value), stepped=self._stepped)
+            if self._call.in_place and (states := metric_states.read(loaded.payload.stateful)):
+                result.metric_states = outbox.pack(states, has=delta.is_shared_code)
+            self._link.send(result, outbox.segment)
+
+    def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
+        table, payload = self._table, loaded.payload
+        table.watch_new = False
+        namespace = code.namespace()
+        made = {name: namespace[name] for name in payload.brought if name in namespace}
+        named = {**payload.models, **payload.roots, **loaded.bindings}
+        survey = table.survey(everything := [*named.values(), *payload.stateful, *made.values()])
+        if (notes := unsendable.leave_out_attributes(table, survey.entries, named)) is not None:
+            survey = table.survey(everything)
+        owned = held_by(table.entries_of(payload.stateful))
+        brought = [*payload.brought.values(), *made.values()]
+        owned = list(dict.fromkeys([*owned, *below(table.entries_of(brought))]))
+        as_sent = {
+            entry.obj: loaded.spans[entry] for entry in survey.entries if entry in loaded.spans and not entry.dirty
+        }
+        changed_models = [model for model in self.sent_models if self._has_new_weights(model)]
+
+        with Outbox(table, as_sent=as_sent) as outbox:
+            result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
+            result.gpu_peak, outbox.progress = usage.gpu_peak(), self._link.still_working
+            result.weights = self._pack_weights(outbox, changed_models)
+            if self._call.in_place:
+                result.notes += notes or ()
+                result.update = self._pack_update(outbox, loaded, owned, made, result.notes)
+                result.own_value = self._pack_own_value(outbox, value, payload, result)
+                result.notes += _left_behind(table, survey, set(owned), loaded)
+            if unsent := [model for model in self._found.trained if model not in self.sent_models]:
+                result.notes += [
+                    f"{name} was made anew as the ranks imported its module, and the notebook's is untouched. "
+                    "Pass it to the function to have it updated; run.weights has the result."
+                    for name in imports.names_of(unsent)
+                ]
+            if self._found.forgotten:
+                result.notes.append(f"run.all_weights has only the last {models.MOST_KEPT} models that were trained.")
+            result.refers_to = outbox.referred_to
+            self._link.send(result, outbox.segment)
+
+    def _has_new_weights(self, model: nn.Module) -> bool:
+        tensors = self._table.entries_of([*model.parameters(), *model.buffers()])
+        buffers = [child for entry in tensors for child in entry.children if child.kind is kinds.BYTES]
+        return any(entry.dirty for entry in buffers)
+
+    def _pack_value(self, outbox: Outbox, value: Any) -> Span | str:
+        try:
+            return outbox.pack(value, has=delta.is_shared_code)
+        except Exception as error:
+            return paths.why_not(self._table, {"the value": value}, error)
+
+    def _pack_own_value(self, outbox: Outbox, value: Any, payload: Payload, result: messages.Returned) -> Span | None:
+        """After `model = run.value` the notebook's optimizer must still point at `model`."""
+        stateful = {entry for entry in self._table.entries_of(payload.stateful) if entry.shared}
+        stateful.update(entry for entry in held_by(stateful) if entry.shared and isinstance(entry.obj, nn.Parameter))
+        if value is None or not stateful or isinstance(result.value, str) or isinstance(result.update, str):
+            return None
+        met = []
+
+        def has(entry: Entry) -> bool:
+            if entry in stateful:
+                met.append(entry)
+            return entry in stateful or delta.is_shared_code(entry)
+
+        span = outbox.pack(value, has=has)
+        return span if met else None
+
+    def _pack_update(
+        self, outbox: Outbox, loaded: _Loaded, owned: list[Entry], made: dict[str, Any], notes: list[str]
+    ) -> Span | str:
+        """What cannot be sent costs neither the weights nor the optimizers' state."""
+        table, stuck = self._table, unsendable.stuck_among(below(owned))  # a new hook's closure too
+        named = {**loaded.payload.models, **loaded.payload.roots, **loaded.bindings, **made}
+        updates = [entry for entry in owned if entry.dirty and entry.shared and entry not in stuck]
+        entries = {name: table.entry_of(value) for name, value in made.items()}
+        bindings = {
+            name: made[name]
+            for name, entry in entries.items()
+            if (_is_rebound(name, made[name], loaded.bindings) or (entry is not None and not entry.shared))
+            and entry not in stuck
+        }
+        behind = (stuck[entry] for entry in owned if entry in stuck and (entry.shared or entry in entries.values()))
+        for cause in list(dict.fromkeys(behind))[:3]:
+            notes.append(
+                f"All came back but what holds this, which cannot be sent: {paths.explain(table, named, cause)}."
+            )
+        try:
+            new = outbox.new_entries(bindings.values(), updates)
+            return outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
+        except Exception as error:
+            return paths.why_not(table, named, error)
+
+    def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
+        trained = dict(self._found.trained)
+        names = {model: self.sent_models.get(model) or trained[model] for model in (*trained, *changed)}
+        return models.pack_weights(outbox, names, list(trained), delta.is_shared_code, retired=self._found.retired)
+
+
+def _left_behind(table: ObjectTable, survey: Survey, owned: set[Entry], loaded: _Loaded) -> list[str]:
+    """One line for whatever else the job changed, which the notebook will not see."""
+    namespace, sent = code.namespace(), loaded.bindings
+    roots = {**loaded.payload.roots, **sent}
+    writes = {
+        name
+        for entry in survey.entries
+        if entry.kind is kinds.FUNCTION and entry.obj.__globals__ is namespace
+        for name in code.uses(entry.obj.__code__).writes
+    }
+    writes.difference_update(loaded.payload.brought)
+    names = [name for name in sorted(writes) if name in namespace and _is_rebound(name, namespace[name], sent)]
+    owned = owned.union(table.entries_of(holder for holder, *_ in loaded.payload.preamble.to_wrap))
+    changed = [
+        entry
+        for entry in survey.entries
+        if entry.dirty and entry in loaded.entries and entry not in owned and _is_worth_a_word(entry)
+    ]
+    names += [paths.variable_in(path) for path in paths.paths_to(table, roots, changed[:100]).values()]
+    names = [name for name in dict.fromkeys(names) if "._" not in name]  # not private caches
+    if not names:
+        return []
+    listed = ", ".join(names[:8]) + (" and more" if len(names) > 8 else "")
+    it = "it" if len(names) == 1 else "them"
+    return [f"Rank 0 changed {listed}, but the notebook's own did not change. Return {it}, or pass bring_back=True."]
+
+
+def _is_rebound(name: str, value: Any, sent: dict[str, Any]) -> bool:
+    return name not in sent or wrappers.unwrap(value) is not wrappers.unwrap(sent[name])
+
+
+def _is_worth_a_word(entry: Entry) -> bool:
+    """Not the bookkeeping that comes with merely using an object."""
+    if entry.kind is kinds.FUNCTION or isinstance(entry.obj, torch.utils.data.Sampler):
+        return False
+    return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp._training"))

@@ -1,0 +1,205 @@
+"""The jobs of `%%ddp`: one cell after another, in a namespace that stays."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import importlib
+import itertools
+import os
+import traceback
+from typing import Any
+
+import torch.distributed as dist
+
+from nbddp._compat import cell_files
+from nbddp._devices import accelerator
+from nbddp._protocol import messages
+from nbddp._rank import context, failure, imports, setup, usage
+from nbddp._rank.display import rich_output
+from nbddp._rank.dist import ddp, recovery, unshard
+from nbddp._rank.dist.group import World
+from nbddp._rank.jobs import placement
+from nbddp._rank.jobs.changes import ChangeReporter
+from nbddp._rank.jobs.modules import Modules
+from nbddp._rank.link import Link
+from nbddp._rank.loop.training_loop import Loop
+from nbddp._rank.patches.patch_prompts import Debugger
+from nbddp._transfer.memory.segment import Segment
+from nbddp._transfer.payload import CellCode
+from nbddp._transfer.pickling import metric_states
+from nbddp._transfer.state import code, slots
+from nbddp._transfer.table import delta, kinds
+from nbddp._transfer.table.entries import Entry, below, held_by
+from nbddp._transfer.table.object_table import ObjectTable
+from nbddp._transfer.table.pruning import Pruner
+from nbddp._transfer.table.variables import Variables
+
+
+class Cells:
+    def __init__(self, first: messages.Setup, table: ObjectTable, link: Link, loop: Loop, world: World) -> None:
+        assert context.current is not None
+        self._rank = context.current
+        self._surroundings = first.surroundings
+        self._fixed_env = set(first.env)
+        self._table = table
+        self._link = link
+        self._models = loop.models
+        self._world = world
+        self._loop = loop
+        self._failure: BaseException | None = None  # of the last cell, for the debugger
+        self._variables = Variables(table)
+        self._reporter = ChangeReporter(table, self._variables, link)
+        self._modules = Modules(link)
+        self._in_reach: list[Entry] = []
+        self._reached: list[str] = []
+
+    def handle(self, message: Any, fds: list[int]) -> None:
+        match message:
+            case messages.Forget(names, keys):
+                self._forget(names, keys)
+            case messages.RunCell():
+                self._run(message, Segment(fds[0]))
+            case messages.Collect():
+                self._collect(message)
+            case messages.Pull(name, steps):
+                self._reporter.pull(name, steps)
+            case messages.Settle(name):
+                self._reporter.settle(name)
+            case messages.Retract():
+                self._reporter.retract()
+            case messages.Describe():
+                self._link.send(self._describe())
+            case messages.Debug():
+                self._debug()
+
+    def _debug(self) -> None:
+        if self._failure is not None:
+            with self._link.reporting(), contextlib.suppress(EOFError):  # the kernel has said why
+                Debugger(self._link).post_mortem(self._failure)
+        self._link.send(messages.Ended(True, {}))
+
+    def _forget(self, names: list[str], keys: list[int]) -> None:
+        for name in names:
+            code.namespace().pop(name, None)
+            self._reporter.forget(name)
+        for key in keys:
+            if (entry := self._table.entry_for(key)) is not None:
+                entry.shared = False
+        self._free()
+
+    def _free(self, *, after_a_model: bool = False) -> None:
+        if self._reporter.collect_garbage() or after_a_model:
+            gc.collect()  # a model and its wrapper hold each other
+            accelerator.empty_cache()
+
+    def _run(self, message: messages.RunCell, segment: Segment) -> None:
+        loaded = False
+        if self._failure is not None:
+            traceback.clear_frames(self._failure.__traceback__)  # now, without waiting for the garbage collector
+            self._failure = None
+        try:
+            with self._link.reporting():
+                with segment:
+                    cell = self._load(message, segment)
+                loaded = True
+                if cell is not None:
+                    self._execute(cell)
+        except BaseException as error:
+            if os.getpid() != self._rank.pid:
+                raise
+            failure.report(error, self._table, self._link, fatal=False)
+            # Frames that filled the GPU would leave no room to recover in.
+            if failure.user_frames(error) and not failure.is_out_of_memory(error):
+                self._failure = error
+            self._loop.check_last_step()
+        self._link.send(messages.Ended(loaded, self._world.collectives(), self._failure is not None))
+
+    def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
+        self._table.round, self._reached, self._in_reach = message.round, [], []
+        self._rank.job, imports.watches = self._rank.job + 1, True
+        rich_output.showing = message.shows
+        self._rank.journal.next_step.update(message.next_steps)
+        if message.surroundings is not None:
+            old, self._surroundings = self._surroundings, message.surroundings
+            setup.follow(old, self._surroundings, self._fixed_env)
+        for name in [name for name in code.namespace() if name.startswith(slots.PREFIX)] if message.has_code else ():
+            if name not in message.reached:  # the notebook has taken it back
+                del code.namespace()[name]
+                self._reporter.forget(name)
+        delivery = delta.unpack(self._table, segment, message.delta, gpu=self._rank.device)
+        with placement.keeping_models_whole(delivery):
+            delivery.apply()
+        if self._rank.rank:
+            metric_states.reset([*delivery.new[1], *(entry.obj for entry, _ in delivery.updates)], in_cells=True)
+        delivery.enter()
+        for name in delivery.bindings:
+            self._reporter.received(name)
+        # What the cell can reach is looked at afterwards even if no variable leads to it any more.
+        self._reached, self._in_reach = message.reached, below(self._variables.held(message.reached))
+        if message.seed is not None:
+            self._rank.seed = message.seed
+            setup.seed()
+        cell: CellCode | None = delivery.value
+        return cell
+
+    def _execute(self, cell: CellCode) -> None:
+        cell_files.remember(cell.body.co_filename, cell.source)
+        if self._rank.rank == 0 and (edited := imports.edited()):
+            note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
+            self._link.send(messages.Note(note))
+        used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
+        self._loop.expect(self._world, itertools.chain([cell.body, cell.last], used))
+        pruner = Pruner(self._table, lambda: list(code.namespace().values()), keeps_changed=True)
+        try:
+            with self._loop.reclaimer.during(pruner, self._variables.let_go), self._loop.job():
+                for name in cell.imports:
+                    importlib.import_module(name)
+                if not dist.is_initialized():  # an earlier cell destroyed the group
+                    self._world.start()
+                self._modules.prepare(cell.preamble, code.namespace())
+                for entry in self._in_reach:
+                    if entry.kind is kinds.WRAPPER and entry.obj in ddp.live() and ddp.spans_all_ranks(entry.obj):
+                        ddp.refit(entry.obj)
+                exec(cell.body, code.namespace())
+                if cell.last is not None:
+                    rich_output.show_result(eval(cell.last, code.namespace()))
+        finally:
+            rich_output.show_figures()
+
+    def _collect(self, message: messages.Collect) -> None:
+        objects, self._in_reach = [entry.obj for entry in self._in_reach if entry.obj is not None], []
+        self._reporter.kept = message.keep
+        self._modules.note_changes()
+        notes = []
+        if message.regroup:
+            self._world.replace()
+        if message.recover:
+            survey = self._reporter.survey(objects, self._reached)
+            for entry in survey.entries:
+                (recovery.clear_half_step if message.stopped else recovery.forget_scaling)(entry.obj)
+            del survey
+        if message.recover and dist.is_initialized():
+            known = {entry.key: entry.obj for entry in self._table.entries()}
+            objects += recovery.make_replicas_equal(known, message.source, self._link.still_working)
+            del known
+        if message.regroup:
+            notes += recovery.name_stale_holders(self._table)
+        in_step = not message.recover or (message.stopped and not message.regroup)
+        gathered = unshard.whole_weights(self._models.trained if in_step else (), keep=self._rank.rank == 0)
+        self._reporter.report(objects, self._reached, self._models, gathered, notes)
+        # A model that the cell trained or pruned, and that no variable holds, is in no entry that could be collected.
+        dropped = self._loop.reclaimer.has_let_go or not all(map(self._table.entry_of, self._models.trained))
+        self._models.reset()
+        del objects
+        self._free(after_a_model=dropped and self._rank.device != accelerator.CPU)
+
+    def _describe(self) -> messages.Description:
+        variables = []
+        for name in self._variables:
+            value = code.namespace().get(name)
+            held = held_by(self._variables.held([name]))
+            size = sum(entry.obj.nbytes for entry in held if entry.kind is kinds.BYTES)
+            if not isinstance(value, type(os)) and not name.startswith(slots.PREFIX):
+                variables.append((name, type(value).__name__, size))
+        return messages.Description(os.getpid(), str(self._rank.device), usage.memory(), variables)

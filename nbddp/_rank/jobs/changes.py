@@ -1,0 +1,276 @@
+"""Tells the kernel what a cell changed, and decides what goes to the notebook and what stays here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from nbddp._protocol import messages
+from nbddp._rank import context, usage
+from nbddp._rank.dist import ddp
+from nbddp._rank.jobs import digests, unsendable
+from nbddp._rank.jobs.unsendable import is_pending
+from nbddp._rank.link import Link
+from nbddp._rank.loop import models
+from nbddp._transfer.pickling import metric_states, per_process, wrappers
+from nbddp._transfer.state import code, settings, slots
+from nbddp._transfer.table import delta, kinds, paths
+from nbddp._transfer.table.entries import Entry, Survey, below, held_by
+from nbddp._transfer.table.object_table import ObjectTable
+from nbddp._transfer.table.variables import Variables
+
+MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting models and optimizers
+
+
+def _is_own(name: str) -> bool:
+    return name.startswith("__") and name.endswith("__")
+
+
+class ChangeReporter:
+    def __init__(self, table: ObjectTable, variables: Variables, link: Link) -> None:
+        assert context.current is not None
+        self.kept: Collection[str] = ()  # variables that stay on the ranks until they are pulled
+        self._kept_entries: set[Entry] = set()
+        self._is_main = context.current.rank == 0
+        self._table = table
+        self._variables = variables
+        self._link = link
+        self._said: set[str] = set()
+        self._dropped_a_model = False
+        self._staying: set[str] = set()  # the notebook has a placeholder for these
+        self._last_sent: tuple[list[str], list[int], list[int]] = [], [], []
+
+    def received(self, name: str) -> None:
+        self._variables.agree(name)
+        self._staying.discard(name)
+
+    def forget(self, name: str) -> None:
+        self._variables.forget(name)
+        self._staying.discard(name)
+
+    def collect_garbage(self) -> bool:
+        """Drop what no variable holds. Says whether that included a model or an optimizer."""
+        self._collect()
+        found, self._dropped_a_model = self._dropped_a_model, False
+        return found
+
+    def _collect(self) -> None:
+        per_process.forget(garbage := self._table.collect())
+        self._dropped_a_model |= any(kinds.is_stateful(type(obj)) for obj in garbage)
+
+    def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
+        namespace = code.namespace()
+        rebound = [name for name in namespace if not _is_own(name) and self._variables.is_rebound(name)]
+        table, names = self._table, sorted({*reached, *rebound})
+        kept = [namespace[name] for name in self.kept if name in namespace]
+        if kept:
+            table.survey(kept, read=False)
+        table.resting = self._kept_entries = set(held_by(table.entries_of(kept)))
+        try:
+            return table.survey(objects, names)
+        finally:
+            table.resting = ()
+
+    def _holds_kept(self, entries: Iterable[Entry]) -> bool:
+        """Their bytes were not read, so they count as changed."""
+        kept = self._kept_entries
+        return bool(kept) and any(entry.kind is kinds.BYTES and entry in kept for entry in entries)
+
+    def report(
+        self,
+        objects: list[Any],
+        reached: list[str],
+        found: models.Models,
+        gathered: Mapping[nn.Module, dict[str, Any]],
+        notes: list[str],
+    ) -> None:
+        table, variables = self._table, self._variables
+        survey = self.survey(objects, reached)
+        if (lines := unsendable.leave_out_attributes(table, survey.entries, survey.names)) is not None:
+            notes += [line for line in lines if line not in self._said]
+            self._said.update(lines)
+            survey = self.survey(objects, reached)
+        closures = {name: below(table.entries_of([value])) for name, value in survey.names.items() if not _is_own(name)}
+        keeping = {name for name, entries in closures.items() if self._holds_kept(entries)}
+        changed = [
+            name
+            for name, entries in closures.items()
+            if name in keeping or variables.must_be_sent(name) or any(entry.dirty for entry in entries)
+        ]
+        summary: dict[str, int | None] = {
+            name: 0 if name in keeping else digests.digest(table, survey.names[name]) for name in changed
+        }
+        for name in variables:
+            if name not in code.namespace():
+                summary[name] = None
+                self.forget(name)
+        changes = messages.Changes(summary, set(), set(), usage.memory(), notes=notes, gpu_peak=usage.gpu_peak())
+        changes.weight_digests = digests.of_weights(
+            table, {name: survey.names[name] for name in closures if name not in keeping}
+        )
+        changes.wrapped_in = ddp.held_by_objects(entry for entry in survey.entries if is_pending(entry))
+        with delta.Outbox(table) if self._is_main else contextlib.nullcontext() as outbox:
+            if outbox is not None:
+                to_send = {name: closures[name] for name in changed}
+                outbox.progress = self._link.still_working
+                if self._pack(outbox, changes, survey, to_send, MOST_DATA, gathered):
+                    self._pack_weights(outbox, changes, found, gathered)
+            else:
+                pending = [entry for entry in survey.entries if is_pending(entry) and entry not in self._kept_entries]
+                states = metric_states.read([entry.obj for entry in pending], in_cells=True)
+                changes.metric_states = {pending[at].key: state for at, state in states.items()}
+                table.agree(survey.entries)
+                for entry in survey.entries:
+                    entry.shared = True  # as far as this rank can tell
+            for name in changed:
+                variables.agree(name)
+            self._collect()  # the kernel must know what this rank has dropped before it packs the next cell
+            self._send(changes, outbox)
+        self._kept_entries = set()
+
+    def settle(self, name: str) -> None:
+        if name in code.namespace():
+            self._table.agree(self._table.survey([code.namespace()[name]]).entries)
+            self._variables.agree(name)
+
+    def pull(self, name: str, steps: Sequence[tuple[bool, Any]]) -> None:
+        table, changes = self._table, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
+        with delta.Outbox(table) as outbox:
+            if name not in code.namespace():
+                changes.delta = "the rank has no such variable"
+            elif steps:
+                changes.delta = self._pack_part(outbox, code.namespace()[name], steps)
+            elif self._is_main:
+                value = code.namespace()[name]
+                table.survey([value])
+                entries = below(table.entries_of([value]))
+                self._staying.add(name)
+                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
+                self._variables.agree(name)
+            else:
+                try:
+                    changes.delta = outbox.pack(bindings={name: code.namespace()[name]}, has=delta.is_shared_code)
+                except Exception as error:
+                    changes.delta = paths.why_not(table, {name: code.namespace()[name]}, error)
+            self._send(changes, outbox)
+
+    def _pack_part(self, outbox: delta.Outbox, value: Any, steps: Sequence[tuple[bool, Any]]) -> messages.Span | str:
+        try:
+            for is_attribute, key in steps:
+                value = getattr(value, key) if is_attribute else value[key]
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        try:
+            return outbox.pack(value, has=delta.is_shared_code)
+        except Exception as error:
+            return paths.why_not(self._table, {"it": value}, error)
+
+    def retract(self) -> None:
+        names, updated, new = self._last_sent
+        self._staying.update(names)
+        for key in (*updated, *new):
+            if (entry := self._table.entry_for(key)) is not None:
+                entry.dirty, entry.shared = key in updated, key in updated
+
+    def _send(self, changes: messages.Changes, outbox: delta.Outbox | None) -> None:
+        table = self._table
+        changes.added, changes.dropped, table.added, table.dropped = table.added, table.dropped, set(), set()
+        changes.moved, table.moved = table.moved, set()
+        self._link.send(changes, None if outbox is None else outbox.segment)
+
+    def _pack(
+        self,
+        outbox: delta.Outbox,
+        changes: messages.Changes,
+        survey: Survey,
+        changed: dict[str, list[Entry]],
+        limit: int | None,
+        gathered: Mapping[nn.Module, dict[str, Any]],
+    ) -> bool:
+        """Says whether it could."""
+        table = self._table
+        stuck = unsendable.stuck_among(survey.entries)
+        of_models = set(held_by(entry for entry in survey.entries if kinds.is_stateful(type(entry.obj))))
+        bindings, withheld = {}, set(stuck)
+        for name, entries in changed.items():
+            value, pending = survey.names[name], [entry for entry in entries if is_pending(entry)]
+            to_bind = name in self._staying or self._variables.must_be_sent(name)
+            data = [entry for entry in pending if entry not in of_models]
+            size = sum(entry.obj.nbytes for entry in data if entry.kind is kinds.BYTES)
+            root = table.entry_of(value)
+            if root in stuck and not root.shared:
+                changes.stays[name] = self._stays(name, value, entries, stuck[root], can_pull=False)
+            elif self._holds_kept(entries):
+                changes.stays[name] = self._stays(name, value, entries, "under --keep", can_pull=True)
+                withheld.update(held_by(entries[:1]))
+                pending = [entry for entry in entries if is_pending(entry) or entry.kind is kinds.BYTES]
+            elif limit is not None and size > limit:
+                changes.stays[name] = self._stays(name, value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
+                withheld.update(data)
+            elif to_bind:
+                bindings[name] = value
+            for entry in pending:
+                if entry.shared and entry in withheld:
+                    changes.withheld.setdefault(entry.key, name)
+                    if entry in stuck and name not in changes.stays and not any(value is each for each in gathered):
+                        changes.notes.append(self._half_sent(name, value, stuck[entry]))
+            if wrappers.inner_of(value) is not None:
+                changes.wrapped[name] = ddp.plain_options(value)
+
+        updates = [entry for entry in survey.entries if entry.dirty and entry.shared and entry not in withheld]
+        try:
+            new = outbox.new_entries(bindings.values(), updates)
+            changes.delta = outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
+        except Exception as error:  # such as nesting too deep; the kernel then asks name by name
+            changes.delta = f"{type(error).__name__}: {error}"
+            self._staying.update(bindings, changes.stays)
+            self._last_sent = [], [], []
+            return False
+        self._staying = self._staying.difference(bindings).union(changes.stays)
+        self._last_sent = list(bindings), [entry.key for entry in updates], [entry.key for entry in new]
+        table.agree(entry for entry in survey.entries if not (entry.shared and entry.dirty and entry in withheld))
+        for entry in new:
+            entry.shared = True
+        return True
+
+    def _pack_weights(
+        self,
+        outbox: delta.Outbox,
+        changes: messages.Changes,
+        found: models.Models,
+        gathered: Mapping[nn.Module, dict[str, Any]],
+    ) -> None:
+        def is_at_home(entry: Entry) -> bool:
+            """A frozen backbone is not sent again."""
+            if entry.kind is kinds.BYTES:
+                return entry.shared and not entry.dirty and not outbox.has_written(entry.obj)
+            return delta.is_shared_code(entry)
+
+        trained = found.trained
+        if kept := [
+            name for model, name in trained.items() if self._holds_kept(below(self._table.entries_of([model])))
+        ]:
+            changes.weights = f"{kept[0]} is kept on the ranks. `%ddp pull {kept[0]}` brings it"
+        elif trained or found.retired:
+            changes.weights = models.pack_weights(outbox, trained, list(trained), is_at_home, gathered, found.retired)
+
+    def _why(self, name: str, value: Any, cause: Entry) -> str:
+        return paths.explain(self._table, {slots.shown(name): value}, cause)
+
+    def _half_sent(self, name: str, value: Any, cause: Entry) -> str:
+        why = self._why(name, value, cause)
+        return f"Part of {slots.shown(name)} stays on the ranks, so the notebook's is behind: {why}."
+
+    def _stays(
+        self, name: str, value: Any, entries: list[Entry], why: Entry | str, *, can_pull: bool
+    ) -> messages.Stays:
+        # The notebook sends what it changes of these when a cell uses the variable.
+        unshared = below(entries[:1], lambda entry: not entry.shared)
+        shared = [child for entry in unshared for child in entry.children if child.shared] or entries[:1]
+        reads = {read for entry in unshared for read in entry.kind.reads(entry.obj)}
+        keys = [entry.key for entry in dict.fromkeys(shared) if entry.shared]
+        reason = why if isinstance(why, str) else self._why(name, value, why)
+        return messages.Stays(type(value).__name__, reason, can_pull, keys, sorted(reads))

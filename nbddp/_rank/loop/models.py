@@ -1,0 +1,220 @@
+"""Finds the models that optimizers step, including those that live only inside the job."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbddp._compat import library_files
+from nbddp._devices import accelerator, copies
+from nbddp._protocol import messages
+from nbddp._rank import context
+from nbddp._rank.link import Link
+from nbddp._transfer.pickling import optimizers, wrappers
+from nbddp._transfer.state import code
+from nbddp._transfer.table.delta import Outbox, is_shared_code
+from nbddp._transfer.table.entries import Entry
+from nbddp._transfer.table.object_table import ObjectTable
+
+MOST_KEPT = 8  # a search that trains a hundred models in one job must not keep them all
+
+
+@dataclass(slots=True)
+class Stepping:
+    """What is known of an optimizer in this job."""
+
+    devices: list[torch.device] | None = None  # of its groups
+    steps: int = 0
+
+
+@dataclass
+class _Trained:
+    """A model on a device is held weakly. Once the job has dropped it, its weights move to the CPU."""
+
+    name: str  # from the job's own variables
+    find: Callable[[], nn.Module | None]
+    model: nn.Module | None = None
+    is_dropped: bool = False
+    weights: dict[str, Any] | None = None
+
+
+@dataclass
+class _Keeper:
+    """In a cycle with its model. So the garbage collector finds both at once, and this sees the model whole."""
+
+    model: nn.Module
+    record: _Trained
+
+    def __del__(self) -> None:
+        self.record.model, self.record.is_dropped = self.model, True
+
+
+class Models:
+    def __init__(self) -> None:
+        self.forgotten = 0
+        self.held: set[int] = set()  # the ids of the parameters of optimizers that stepped
+        self._records: list[_Trained] = []
+        self._optimizers: weakref.WeakKeyDictionary[Any, Stepping] = weakref.WeakKeyDictionary()
+
+    @property
+    def trained(self) -> dict[nn.Module, str]:
+        found = ((each.find() if each.model is None else each.model, each.name) for each in list(self._records))
+        return {model: name for model, name in found if model is not None}
+
+    @property
+    def retired(self) -> list[tuple[str, dict[str, Any]]]:
+        """The names and weights of the trained models that are gone."""
+        return [(each.name, each.weights) for each in list(self._records) if each.weights is not None]
+
+    def reset(self) -> None:
+        self.hold()
+        self._records, self.forgotten, self.held = [], 0, set()
+        self._optimizers.clear()
+
+    def hold(self) -> None:
+        """Once the job is over."""
+        for record in self._records:
+            if record.model is None and (model := record.find()) is not None:
+                record.model, wrappers.local_of(model).keeper = model, None
+
+    def retire_dropped(self) -> bool:
+        """Says whether there were any."""
+        dropped = [each for each in self._records if each.is_dropped and each.model is not None]
+        for record in dropped:
+            assert record.model is not None and context.current is not None
+            if context.current.rank == 0:
+                record.weights = _on_the_cpu(wrappers.bare_state_dict(record.model))
+            record.model = None
+        return bool(dropped)
+
+    def is_new(self, optimizer: torch.optim.Optimizer) -> bool:
+        return optimizer not in self._optimizers
+
+    def before_step(self, optimizer: torch.optim.Optimizer) -> Stepping:
+        known = self._optimizers.get(optimizer) or self._optimizers.setdefault(optimizer, Stepping())
+        devices = [group["params"][0].device for group in optimizer.param_groups if group["params"]]
+        if devices != known.devices:
+            known.devices = devices
+            self._meet(optimizer)
+        return known
+
+    def _meet(self, optimizer: torch.optim.Optimizer) -> None:
+        optimizers.follow_parameters(optimizer)
+        held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        self.held.update(map(id, held))
+        stepped = set(map(id, [parameter for parameter in held if parameter.grad is not None] or held))
+        known = self.trained
+        self._records += (_record(model) for model in _outermost_owners(stepped) if model not in known)
+        self.forgotten += len(self._records[:-MOST_KEPT])
+        del self._records[:-MOST_KEPT]
+
+
+def _record(model: nn.Module) -> _Trained:
+    record = _Trained(_name_of(model), weakref.ref(model))
+    # All ranks must have a sharded model when its weights are gathered, whatever their garbage collectors have found.
+    is_sharded = any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules())
+    if is_sharded or any(type(each).__name__ == "DTensor" for each in model.parameters()) or _is_on_the_cpu(model):
+        record.model = model
+    else:
+        wrappers.local_of(model).keeper = _Keeper(model, record)
+    return record
+
+
+def _is_on_the_cpu(model: nn.Module) -> bool:
+    return not any(accelerator.is_device(each.device) for each in model.parameters())
+
+
+def _on_the_cpu(state: dict[str, Any]) -> dict[str, Any]:
+    copied = copies.Copied()
+    state.update({key: copied.to_cpu(value) for key, value in state.items() if isinstance(value, torch.Tensor)})
+    return state
+
+
+def pack_weights(
+    outbox: Outbox,
+    names: Mapping[nn.Module, str],
+    trained: list[nn.Module],
+    has: Callable[[Entry], bool],
+    gathered: Mapping[nn.Module, dict[str, Any]] = types.MappingProxyType({}),
+    retired: Sequence[tuple[str, dict[str, Any]]] = (),
+) -> messages.Weights | str:
+    """The state dicts of these models, or the reason why they cannot be sent."""
+    earlier: dict[str, dict[str, Any]] = {}
+    for name, weights in retired:
+        earlier[name if name not in earlier else f"{name}_{len(earlier)}"] = weights
+    named: dict[str, nn.Module] = {}
+    for model in outermost(list(names)):
+        name = names[model]
+        named[name if name not in (*earlier, *named) else f"{name}_{len(earlier) + len(named)}"] = model
+    for name, model in named.items():
+        if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
+            return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
+    try:
+        states = {name: gathered.get(model) or wrappers.bare_state_dict(model) for name, model in named.items()}
+        span = outbox.pack({**earlier, **states}, has=has)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    sharded = [name for name, model in named.items() if model in gathered]
+    return messages.Weights(span, [*earlier, *(name for name, model in named.items() if model in trained)], sharded)
+
+
+def salvage(table: ObjectTable, link: Link, found: Models, sent: Mapping[nn.Module, str]) -> None:
+    """Send the weights of a job that will not finish. It runs in a thread, while the job may be stuck."""
+    with Outbox(table) as outbox:
+        outbox.progress, device = link.still_working, accelerator.current()
+        try:
+            accelerator.select_in_thread()
+            with accelerator.on_a_new_stream(device):  # the job's may wait for a collective that will never end
+                torch.zeros((), device=device).item()  # a device that is stuck or broken does not get past this
+                link.send(messages.Salvaging())
+                trained, retired = found.trained, found.retired
+                names = {model: sent.get(model, name) for model, name in trained.items()} or ({} if retired else sent)
+                weights = pack_weights(outbox, names, list(trained), is_shared_code, retired=retired)
+        except Exception as error:
+            weights = f"{type(error).__name__}: {error}"
+        link.send(messages.Salvaged(weights), outbox.segment)
+
+
+def outermost(models: list[nn.Module]) -> list[nn.Module]:
+    """Those that are no part of another, and no mere selection of another's parameters."""
+    inside = {inner for model in models for inner in model.modules() if inner is not model}
+    tops = [model for model in dict.fromkeys(models) if model not in inside]
+    owned = {model: set(map(id, model.parameters())) for model in tops}
+    return [model for model in tops if not any(set() < owned[model] < other for other in owned.values())]
+
+
+def _outermost_owners(parameters: set[int]) -> list[nn.Module]:
+    # Nothing leads from a parameter to its module. The search is short, since the fork server froze its own objects.
+    modules = [obj for obj in gc.get_objects() if issubclass(type(obj), nn.Module) and "_modules" in vars(obj)]
+    tops = map(wrappers.unwrap, wrappers.not_submodules(modules))
+    return outermost([top for top in tops if not parameters.isdisjoint(map(id, top.parameters()))])
+
+
+def _name_of(model: nn.Module) -> str:
+    names = {
+        name: value
+        for scope in _user_scopes()
+        for name, value in list(scope.items())
+        if issubclass(type(value), nn.Module) and name != "self" and wrappers.unwrap(value) is model
+    }
+    return min(names, key=lambda name: names[name] is not model, default=type(model).__name__)
+
+
+def _user_scopes() -> Iterator[dict[str, Any]]:
+    frames: list[types.FrameType] = []
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None:
+        if not library_files.is_library(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    yield code.namespace()
+    for frame in reversed(frames):
+        yield frame.f_locals

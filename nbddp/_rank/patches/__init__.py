@@ -1,0 +1,1 @@
+"""Patches to libraries, in ranks only: one file for each library, and each patch with its reason."""

@@ -1,0 +1,97 @@
+"""Ends the job on ranks that are still running it: between two iterations if they can, and else where they are."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from nbddp._protocol import messages
+from nbddp._run import places, rank_status
+from nbddp._supervisor.supervisor import Supervisor
+
+_PATIENCE = 5.0  # seconds for the ranks to reach a place between iterations
+_SAME_ERROR_WAIT = 0.3  # after one rank's error, for the others to meet it themselves
+_UNBLOCK_AFTER = 0.3
+_CHECK_WAIT = 3.0
+_GIVE_UP_AFTER = 5.0
+
+
+class Stopping:
+    def __init__(self, supervisor: Supervisor, *, hold: bool = True) -> None:
+        self.unblocked = False
+        self.too_early = False  # no rank had begun the user's code
+        self._supervisor = supervisor
+        self._views = supervisor.state.ranks
+        self._holding = hold
+        self._force_at = time.monotonic() + _PATIENCE
+        self._forced_at = math.inf
+        self._checked_at: float | None = None
+        self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
+        self._where = ""
+        supervisor.state.phase = "stopping"
+        if self._holding:
+            supervisor.send(messages.Hold())
+
+    @classmethod
+    def after_failure(cls, supervisor: Supervisor, begun: Stopping | None) -> Stopping:
+        """A rank has failed, so the others will reach no place between iterations."""
+        stopping = begun or cls(supervisor, hold=False)
+        stopping._force_at = min(stopping._force_at, time.monotonic() + _SAME_ERROR_WAIT)
+        return stopping
+
+    def defeat(self) -> str | None:
+        """What to tell the user, once not even force has stopped some rank."""
+        stuck = [rank for rank, view in enumerate(self._views) if view.is_running]
+        if stuck and time.monotonic() > self._forced_at + _GIVE_UP_AFTER:
+            return f"Could not stop {places.name_ranks(stuck)}, so all were killed."
+        return None
+
+    def advance(self) -> None:
+        supervisor, now = self._supervisor, time.monotonic()
+        positions = [reply.message for reply in supervisor.replies(messages.Position).values()]
+        if self._holding and len(positions) == len(self._views):
+            self._release(max(position.count for position in positions))
+            self.too_early = not any(position.begun for position in positions)
+            if not any(position.iterates for position in positions):
+                self._force_at, self._why = now, "The job had no optimizer and had drawn no batch"
+        if not any(view.is_running for view in self._views):
+            return
+        if self._forced_at == math.inf:
+            left_waiting = rank_status.stranded(self._views) is not None
+            if now >= self._force_at or left_waiting:
+                self._why = "The ranks did not stop at the same place" if left_waiting else self._why
+                self._forced_at, self._where = now, rank_status.whereabouts(self._views)
+                self._release((0, 0))
+                supervisor.send(messages.Interrupt(unblock=False))
+        elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked and self._last_steps_are_known(now):
+            self.unblocked, self._forced_at = True, now - _UNBLOCK_AFTER
+            supervisor.send(messages.Interrupt(unblock=True))
+
+    def _last_steps_are_known(self, now: float) -> bool:
+        if self._supervisor.state.gpus is None:
+            return True
+        if self._checked_at is None:
+            self._checked_at = now
+            self._supervisor.send(messages.CheckLastStep())
+        answered = all(self._views[rank].step_checked >= self._checked_at for rank in self._supervisor.ranks.alive)
+        return answered or now > self._checked_at + _CHECK_WAIT
+
+    def _release(self, count: tuple[int, int]) -> None:
+        if self._holding:
+            self._holding = False
+            self._supervisor.send(messages.StopAt(count))
+
+    def report(self) -> str:
+        """How it went, once all ranks have ended."""
+        forced = [rank for rank, view in enumerate(self._views) if view.state == "interrupted"]
+        if forced:
+            if len(forced) == len(self._views):
+                who = "they were"
+            else:
+                who = f"{places.name_ranks(forced)} {'were' if len(forced) > 1 else 'was'}"
+            was_seen = " line " in self._where
+            return f"{self._why}, so {who} interrupted on the spot{f' ({self._where})' * was_seen}."
+        if all(view.state == "finished" for view in self._views):
+            return "The job had just finished."
+        count = self._views[0].heartbeat.iterations if self._views[0].heartbeat is not None else 0
+        return f"Stopped between two iterations, after {count:,} optimizer step{'s' * (count != 1)}."

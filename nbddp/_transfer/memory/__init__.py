@@ -1,0 +1,1 @@
+"""Shared memory, and the bytes of tensors and arrays in it."""

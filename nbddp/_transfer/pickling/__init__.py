@@ -1,0 +1,1 @@
+"""How each sort of object is written and read."""

@@ -1,0 +1,251 @@
+"""A delta is what one side sends to bring the other up to date: variables, changes in place, and a value."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from nbddp._transfer.memory import free_memory
+from nbddp._transfer.memory.buffers import CPU, Memory
+from nbddp._transfer.memory.segment import Segment, Span
+from nbddp._transfer.pickling import wrappers
+from nbddp._transfer.pickling.pickler import Pickler, Unpickler
+from nbddp._transfer.state import code
+from nbddp._transfer.table import kinds
+from nbddp._transfer.table.entries import Entry, below, without_gc
+from nbddp._transfer.table.object_table import ObjectTable
+from nbddp._transfer.table.paths import Unsendable
+
+_PIECE = 64 << 20
+_DEEPEST = 10_000
+
+
+def is_shared(entry: Entry) -> bool:
+    return entry.shared
+
+
+def is_shared_code(entry: Entry) -> bool:
+    return entry.shared and entry.kind in (kinds.CLASS, kinds.FUNCTION)
+
+
+class Outbox:
+    """A segment under construction. Memory goes in once, however many deltas need it."""
+
+    def __init__(self, table: ObjectTable, *, as_sent: Mapping[Memory, Span] | None = None) -> None:
+        """`as_sent` is memory that the receiver finds in the segment that it sent, so it is not written."""
+        self.segment = Segment()
+        self._table = table
+        self._as_sent = as_sent or {}
+        self.referred_to: list[Span] = []  # of those
+        self._written: dict[Memory, Span] = {}
+        self._done = self._total = 0
+        self.imports: dict[str, None] = {}  # as in `Pickler`
+        self.progress: Callable[[int, int], None] | None = None  # told the bytes written and those to write
+
+    def __enter__(self) -> Outbox:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.segment.close()
+        self._written.clear()
+
+    def new_entries(
+        self, objects: Iterable[Any], updates: Sequence[Entry], has: Callable[[Entry], bool] = is_shared
+    ) -> list[Entry]:
+        """What must go whole with these surveyed objects and updates. Raises `Unsendable`."""
+        starts = [*self._table.entries_of(objects), *(child for entry in updates for child in entry.children)]
+        new = below(starts, lambda entry: not has(entry))
+        for entry in (*updates, *new):
+            if entry.error is not None:
+                raise Unsendable(entry)
+        if self._table.in_kernel:
+            return new
+        return [entry for entry in new if entry.kind is not kinds.WRAPPER]  # these stay on the rank
+
+    def pack(
+        self,
+        value: Any = None,
+        *,
+        bindings: Mapping[str, Any] | None = None,
+        updates: Sequence[Entry] = (),
+        new: Sequence[Entry] = (),
+        has: Callable[[Entry], bool] = is_shared,
+    ) -> Span:
+        """Write a delta. What the receiver `has` goes as a key; it will know the `new` entries by theirs."""
+        bindings = bindings or {}
+        file = io.BytesIO()
+        buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
+        size = sum(memory.nbytes for memory in buffers if memory not in self._written and memory not in self._as_sent)
+        free_memory.check(size)
+        self._total += size
+        with without_gc(), torch.inference_mode(False), _within_the_stack():
+            states = [
+                (entry.key, self._write(entry.obj) if entry.kind is kinds.BYTES else entry.kind.state(entry.obj))
+                for entry in updates
+            ]
+            content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
+            pickler = _DeltaPickler(file, self, bindings, has)
+            pickler.dump(content)
+        self.imports.update(pickler.imports)
+        return self.segment.write(file.tell(), [file.getbuffer()])
+
+    def pack_small(self, value: Any, most_objects: int, most_bytes: int) -> Span:
+        """A copy of a value. Raises as soon as it proves larger."""
+        file = io.BytesIO()
+        _BoundedPickler(file, self, most_objects, most_bytes).dump(({}, [], value, [], []))
+        return self.segment.write(file.tell(), [file.getbuffer()])
+
+    def has_written(self, memory: Memory) -> bool:
+        return memory in self._written
+
+    def _write(self, memory: Memory) -> Span:
+        if memory not in self._written:
+            free_memory.check(memory.nbytes)
+            self._written[memory] = self.segment.write(memory.nbytes, self._counted(memory.chunks()))
+        return self._written[memory]
+
+    def _counted(self, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
+        for chunk in chunks:
+            for start in range(0, len(chunk), _PIECE):
+                yield (piece := chunk[start : start + _PIECE])
+                self._done += len(piece)
+                if self.progress is not None:
+                    self.progress(self._done, max(self._done, self._total))
+
+    def _locate(self, memory: Memory) -> tuple[str, Span]:
+        if memory in self._as_sent:
+            self.referred_to.append(self._as_sent[memory])
+            return "memory_as_sent", self._as_sent[memory]
+        return "memory_here", self._write(memory)
+
+
+class _DeltaPickler(Pickler):
+    def __init__(self, file: Any, outbox: Outbox, bindings: Mapping[str, Any], has: Callable[[Entry], bool]):
+        self._outbox = outbox
+        self._entry = outbox._table._by_id.get
+        self._has = has
+        super().__init__(file, to_ranks=outbox._table.in_kernel, bindings=bindings)
+
+    def persistent_id(self, obj: Any) -> int | None:
+        entry = self._entry(id(obj))
+        return entry.key if entry is not None and self._has(entry) else None
+
+    def locate(self, buffer: Memory) -> tuple[str, Any]:
+        return self._outbox._locate(buffer)
+
+
+class _BoundedPickler(_DeltaPickler):
+    def __init__(self, file: Any, outbox: Outbox, objects: int, size: int) -> None:
+        super().__init__(file, outbox, {}, is_shared_code)
+        self._objects_left, self._bytes_left = objects, size
+
+    def persistent_id(self, obj: Any) -> int | None:
+        self._objects_left -= 1
+        self._bytes_left -= obj.nbytes if type(obj) is Memory else len(obj) if type(obj) in (str, bytes) else 0
+        if min(self._objects_left, self._bytes_left) < 0:
+            raise OverflowError("too large to copy")
+        return super().persistent_id(obj)
+
+
+@dataclass
+class Delivery:
+    """A delta that is loaded, but has changed no object yet."""
+
+    table: ObjectTable
+    loader: Unpickler
+    bindings: dict[str, Any]
+    updates: list[tuple[Entry, Any]]
+    value: Any
+    new: tuple[list[int], list[Any]]
+
+    def apply(self, then: Callable[[], None] = lambda: None) -> None:
+        """Change the objects in place and set the variables: all of them or, if this raises, none.
+
+        `then` is a last step that may fail too.
+        """
+        memories = [(entry.obj, span) for entry, span in self.updates if entry.kind is kinds.BYTES]
+        for memory, span in memories:
+            memory.check_writable(span[1])
+        # Simple objects come first, because a __setstate__ may read them.
+        others = sorted(self.updates, key=lambda update: isinstance(update[0].kind, kinds.Opaque))
+        with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
+            for entry, state in others:
+                if entry.kind is not kinds.BYTES:
+                    undo.callback(entry.kind.apply, entry.obj, entry.kind.backup(entry.obj), self.loader)
+                    entry.kind.apply(entry.obj, state, self.loader)
+            then()
+            undo.pop_all()
+            # Bytes cannot be put back, so they go last, when nothing can fail any more.
+            for memory, span in memories:
+                memory.overwrite(self.loader.segment, span[0])
+        namespace = code.namespace()
+        for name, value in self.bindings.items():
+            namespace[name] = wrappers.keep_wrapper(namespace.get(name), value)
+
+    def enter(self) -> None:
+        """Put what arrived into the table."""
+        adopted = self.table.adopt(*self.new)
+        self.table.settle([*adopted, *(entry for entry, _ in self.updates)])
+
+    def enter_code(self) -> None:
+        """Only the classes and functions, with no snapshots. That is enough to send values back."""
+        pairs = [pair for pair in zip(*self.new, strict=True) if issubclass(type(pair[1]), (type, types.FunctionType))]
+        self.table.adopt([key for key, _ in pairs], [obj for _, obj in pairs])
+
+
+def unpack(
+    table: ObjectTable,
+    segment: Segment,
+    span: Span,
+    *,
+    gpu: torch.device = CPU,
+    copy: bool = False,
+    earlier: Segment | None = None,
+) -> Delivery:
+    file = io.BytesIO(segment.read(span))
+    loader = Unpickler(file, segment, gpu=gpu, copy=copy, known=table.object_for, earlier=earlier)
+    with without_gc(), torch.inference_mode(False), code.namespace_kept():
+        bindings, states, value, keys, objects = loader.load()
+    loader.memo.clear()
+    updates = []
+    for key, state in states:
+        entry = table.entry_for(key)
+        if entry is not None:
+            updates.append((entry, state))
+    return Delivery(table, loader, bindings, updates, value, (keys, objects))
+
+
+@contextlib.contextmanager
+def _within_the_stack() -> Iterator[None]:
+    """Pickle recurses in C. With a recursion limit that the user has raised, it would crash the process."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(min(limit, _DEEPEST))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def dumps(obj: Any) -> bytes:
+    """An object with all the notebook's code and variables that it needs, for a process with no table."""
+    table = ObjectTable(in_kernel=True, watch=False)
+    with Outbox(table) as outbox:
+        span = outbox.pack(obj, bindings=table.survey([obj]).names)
+        return pickle.dumps((span, outbox.segment.whole()))
+
+
+def loads(data: bytes) -> Any:
+    span, content = pickle.loads(data)
+    with Segment() as segment:
+        segment.write(len(content), [content])
+        delivery = unpack(ObjectTable(in_kernel=False, watch=False), segment, span)
+        delivery.apply()
+        return delivery.value

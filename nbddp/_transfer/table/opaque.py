@@ -1,0 +1,193 @@
+"""Objects that pickle in a way of their own, so that only pickling them shows what they hold."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+import xxhash
+
+from nbddp._transfer.memory.buffers import Memory
+from nbddp._transfer.pickling import reducers, wrappers
+from nbddp._transfer.pickling.pickler import Pickler, Unpickler
+from nbddp._transfer.table import kinds
+from nbddp._transfer.table.kinds import ATOMS, Look
+
+_PLAIN_CONSTRUCTORS = {getattr(copyreg, name) for name in ("__newobj__", "__newobj_ex__", "_reconstructor")}
+
+
+_PLAIN_SETTERS = (None, reducers.set_attributes)
+
+
+class CannotPickle(Exception):
+    """What pickle failed on, and why. It holds no traceback, whose frames would keep objects alive."""
+
+    def __init__(self, culprit: Any, error: BaseException) -> None:
+        self.culprit = culprit
+        self.reason = str(error) or type(error).__name__
+
+
+def failure(obj: Any, error: Exception) -> CannotPickle:
+    if not isinstance(error, CannotPickle):
+        return CannotPickle(obj, error)
+    error.__traceback__ = error.__context__ = None
+    return error
+
+
+class _Hash:
+    def __init__(self) -> None:
+        self.hasher = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> None:
+        self.hasher.update(data.raw() if hasattr(data, "raw") else data)
+
+
+class Probe(Pickler):
+    """Pickles into a hash. An object for which `is_part` holds is noted and not entered."""
+
+    def __init__(self, is_part: Callable[[Any], bool], *, to_ranks: bool, hash_memory: bool) -> None:
+        self._hash = _Hash()
+        super().__init__(self._hash, to_ranks=to_ranks)
+        self.parts: list[Any] = []
+        self._is_part = is_part
+        self._hash_memory = hash_memory
+
+    def persistent_id(self, obj: Any) -> int | None:
+        if type(obj) in ATOMS or not self._is_part(obj):
+            return None
+        self.parts.append(obj)
+        return 0
+
+    def locate(self, buffer: Memory) -> tuple[str, Any]:
+        return "", buffer.hash() if self._hash_memory else None
+
+    def digest(self, obj: Any) -> int:
+        self.dump(obj)
+        return self._hash.hasher.intdigest()
+
+
+def members(obj: Any) -> list[Any]:
+    """What the object itself holds, as opposed to what its `__getstate__` makes up."""
+    found = list(getattr(obj, "__dict__", {}).values())
+    if isinstance(obj, dict):
+        found += dict.values(obj)
+    elif isinstance(obj, (list, tuple, set, frozenset, collections.deque)):
+        found += obj
+    elif isinstance(obj, types.MethodType):
+        found += obj.__self__, obj.__func__
+    elif isinstance(obj, types.GeneratorType) and obj.gi_frame is not None:
+        found += obj.gi_frame.f_locals.values()
+    for cls in type(obj).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [each for each in vars(cls).values() if isinstance(each, types.MemberDescriptorType)]
+            found += (getattr(obj, slot.__name__, None) for slot in slots)
+    return found
+
+
+def look(obj: Any, is_tracked: Callable[[Any], bool], *, to_ranks: bool, hash_memory: bool) -> Look:
+    """The mark is a pair: how the object is made, and the state that it is then given."""
+    # A __setstate__ may copy what it is given, and then a change to the original would not reach the copy.
+    keeps_members = isinstance(obj, (torch.nn.Module, torch.optim.Optimizer))
+    keeps_members |= not hasattr(type(obj), "__setstate__") and not kinds.is_stateful(type(obj))
+    own = {id(member) for member in members(obj)} if keeps_members else set()
+
+    def is_part(inner: Any) -> bool:
+        return inner is obj or id(inner) in own or is_tracked(inner)
+
+    probe = Probe(is_part, to_ranks=to_ranks, hash_memory=hash_memory)
+    try:
+        reduced = probe.reduce(obj)
+        if isinstance(reduced, str):
+            if getattr(obj, "__module__", None) == "__main__":
+                raise TypeError("it pickles as a name, which only the notebook knows")
+            return Look((), (reduced, None))
+        state = _state_in(reduced)
+        mark = probe.digest(reduced[:2]), probe.digest(state)
+    except Exception as error:
+        raise CannotPickle(obj if probe.latest is None else probe.latest, error) from None
+    settable = reduced[0] in _PLAIN_CONSTRUCTORS or isinstance(obj, (dict, list, collections.deque))
+    settable |= state[0] is not None and hasattr(type(obj), "__setstate__")
+    return Look(
+        [part for part in probe.parts if part is not obj],
+        (*mark, settable and (*reduced, *[None] * 4)[5] in _PLAIN_SETTERS),
+    )
+
+
+def _state_in(reduced: tuple[Any, ...]) -> tuple[Any, list[Any] | None, list[Any] | None]:
+    state, items, pairs = (*reduced[2:], None, None, None)[:3]
+    if type(state) is dict and wrappers.LOCAL in state:
+        state = {name: value for name, value in state.items() if name != wrappers.LOCAL}
+    return state, _listed(items), _listed(pairs)
+
+
+def _listed(items: Iterable[Any] | None) -> list[Any] | None:
+    return None if items is None else list(items)
+
+
+def can_follow(old: Look, new: Look) -> bool:
+    """Whether a copy that matches `old` can be changed in place to match `new`."""
+    return bool(old.mark and len(new.mark) == 3 and new.mark[2] and old.mark[0] == new.mark[0])
+
+
+class Reduced(kinds.Opaque):
+    """Changed in place by the steps that unpickling takes after it has made the object."""
+
+    in_place = True
+
+    def state(self, obj: Any) -> Any:
+        state, items, pairs = _state_in(Probe(bool, to_ranks=False, hash_memory=False).reduce(obj))
+        return dict(state) if type(state) is dict else state, items, pairs  # it may be the live __dict__
+
+    def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
+        attributes, items, pairs = state
+        if items is not None or pairs is not None:
+            obj.clear()
+        for item in items or ():
+            obj.append(item)
+        for key, value in pairs or ():
+            obj[key] = value
+        own = self.state(obj)[0]
+        setter = getattr(type(obj), "__setstate__", torch.nn.Module.__setstate__)
+        if attributes is not None and setter is not torch.nn.Module.__setstate__:
+            if type(attributes) is not dict or not _is_a_selection(own, obj):
+                obj.__setstate__(attributes)  # nothing else can read this state
+                return
+            attributes = {**attributes, **_derived(obj, attributes)}
+        # Set only what differs: __getstate__ may have put None in place of a handle that is live here.
+        for before, after in zip(_halves(own), _halves(attributes), strict=True):
+            for name in before.keys() - after.keys():
+                object.__delattr__(obj, name)
+            for name, value in after.items():
+                if name not in before or before[name] is not value:
+                    object.__setattr__(obj, name, value)
+
+
+def _is_a_selection(state: Any, obj: Any) -> bool:
+    """Whether `__getstate__` only leaves attributes out, or puts None in their place."""
+    own = getattr(obj, "__dict__", {})
+    return type(state) is dict and all(
+        name in own and (each is own[name] or each is None) for name, each in state.items()
+    )
+
+
+def _derived(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """The data that `__setstate__` computes from this state. On the live object it would wrap methods twice."""
+    try:
+        scratch = object.__new__(type(obj))
+    except TypeError:  # it has fields in C
+        return {}
+    scratch.__setstate__(dict(state))
+    computed = {name: each for name, each in vars(scratch).items() if each is not state.get(name, scratch)}
+    return {name: each for name, each in computed.items() if not callable(each)}
+
+
+def _halves(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    return dict(attributes or {}), dict(slots or {})
+
+
+REDUCED = Reduced()
