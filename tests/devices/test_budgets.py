@@ -6,23 +6,30 @@ import sys
 
 import accelerator
 import pytest
+from cell_code import cell_text
 
 pytestmark = [pytest.mark.gpu(simulated=True), pytest.mark.frameworks, pytest.mark.timeout(400)]
 
 GPT2 = pathlib.Path(__file__).with_name("gpt2.py")
-COUNTING = """
-import gc, simdevice
-P = sum(each.nbytes for each in new_model().parameters())
 
-def counted(pids):
-    found = [simdevice.stats(pid, reset=True) for pid in pids]
-    assert all(each.unpinned < 0.01 * P + each.to_device for each in found), found
-    return [round(each.peak / P, 3) for each in found], [round(each.to_host / P, 3) for each in found]
 
-def job():
-    loop(nbddp.prepare(model), opt)
-    return os.getpid()
-"""
+@cell_text
+def COUNTING():
+    global P, counted, gc, job
+    import gc
+
+    import simdevice
+
+    P = sum(each.nbytes for each in new_model().parameters())  # noqa: F821
+
+    def counted(pids):
+        found = [simdevice.stats(pid, reset=True) for pid in pids]
+        assert all(each.unpinned < 0.01 * P + each.to_device for each in found), found
+        return [round(each.peak / P, 3) for each in found], [round(each.to_host / P, 3) for each in found]
+
+    def job():
+        loop(nbddp.prepare(model), opt)  # noqa: F821
+        return os.getpid()
 
 
 @pytest.fixture(scope="module")
@@ -65,15 +72,18 @@ def test_cells_that_replace_what_is_large(gpt2, under_torchrun):
 
 
 def test_folds_are_flat_and_their_weights_come_back(gpt2, under_torchrun):
-    gpt2.run("""
+    @gpt2.run
+    def _():
+        global run
+
         def fold():
-            model = new_model()
-            loop(nbddp.prepare(model), torch.optim.AdamW(model.parameters()))
+            model = new_model()  # noqa: F821
+            loop(nbddp.prepare(model), torch.optim.AdamW(model.parameters()))  # noqa: F821
             return model.lm_head.weight[0, 0].item()
 
         run = nbddp.notebook_launch(lambda: ([fold() for _ in range(5)], os.getpid()))
         assert [each["lm_head.weight"][0, 0].item() for each in run.all_weights.values()] == run.value[0]
-    """)
+
     peaks, copied = gpt2.value("counted([pid for _, pid in run.rank_values])")
     assert max(peaks) <= under_torchrun + 0.1 and copied[0] < 5.05 and copied[1] < 0.05, (peaks, copied)
 
@@ -103,9 +113,8 @@ def test_recovery_sends_what_differs_from_device_to_device(gpt2, under_torchrun)
     gpt2.fail("%%ddp\nif nbddp.rank(): opt.step(), opt.state.pop(model.lm_head.weight), 1 / 0", "ZeroDivisionError")
     peaks, copied = gpt2.value("counted(pids)")
     assert max(copied) < 0.01 and max(peaks) <= under_torchrun + 0.1, (peaks, copied)
-    gpt2.run(
-        """
-        %%ddp
-        assert_close((model.state_dict(), opt.state_dict()["state"]), before, rtol=0, atol=0, check_device=False)
-    """
-    )
+
+    @gpt2.run
+    def _():
+        # %%ddp
+        assert_close((model.state_dict(), opt.state_dict()["state"]), before, rtol=0, atol=0, check_device=False)  # noqa: F821

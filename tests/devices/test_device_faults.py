@@ -4,6 +4,7 @@ import re
 import textwrap
 
 import pytest
+from cell_code import cell_text
 from kernels import TRAINING
 
 pytestmark = pytest.mark.gpu(count=2)
@@ -22,7 +23,9 @@ def interrupted(kernel, code):
 
 @pytest.mark.parametrize("way", ["nbddp.notebook_launch(job)", "%%ddp\njob()"], ids=["launch", "cell"])
 def test_a_stop_inside_the_scalers_step(trainer, way):
-    trainer.run("""
+    @trainer.run
+    def _():
+        global job, opt
         opt, scaler = torch.optim.Adam(model.parameters(), fused=True), torch.amp.GradScaler(KIND)
 
         def job():
@@ -33,7 +36,7 @@ def test_a_stop_inside_the_scalers_step(trainer, way):
                 scaler.step(opt), scaler.update()
                 if step == 1:
                     print("going")
-    """)
+
     assert "between two iterations" in interrupted(trainer, way).error["evalue"]
     left = "assert opt.state and not {'grad_scale', 'found_inf'} & vars(opt).keys()"
     trainer.run(left), trainer.run(f"%%ddp\n{left}")
@@ -41,7 +44,9 @@ def test_a_stop_inside_the_scalers_step(trainer, way):
 
 @pytest.mark.parametrize("way", ["nbddp.notebook_launch(job)", "%%ddp\njob()"], ids=["launch", "cell"])
 def test_after_a_device_side_assert_a_healthy_rank_gives_the_weights(trainer, way):
-    trainer.run("""
+    @trainer.run
+    def _():
+        global alone, job
         alone, alone_opt = copy.deepcopy((model, opt))
         fit(alone, alone_opt, 3)
 
@@ -49,7 +54,7 @@ def test_after_a_device_side_assert_a_healthy_rank_gives_the_weights(trainer, wa
             train(3), nbddp.barrier()
             F.embedding(torch.tensor([0 if nbddp.rank() else 99], device=KIND), model.body.weight).sum().item()
             dist.barrier()
-    """)
+
     cell = trainer.finish(trainer.start(way))
     assert "device-side assert" in cell.error["evalue"] and "CUDA_LAUNCH_BLOCKING" in cell.traceback
     trainer.run("assert_close(nbddp.last_run().weights, alone.state_dict(), atol=1e-4, rtol=1e-3)")
@@ -57,21 +62,23 @@ def test_after_a_device_side_assert_a_healthy_rank_gives_the_weights(trainer, wa
 
 
 # As over NCCL: rank 0 has queued a step behind a collective that rank 1 never joins.
-AHEAD = """
-import simdevice
-alone, alone_opt = copy.deepcopy((model, opt))
-fit(alone, alone_opt, 3)
+@cell_text
+def AHEAD():
+    global alone, alone_opt, check, job, simdevice
+    import simdevice
 
-def job(ahead, behind=lambda: time.sleep(600)):
-    train(3)
-    if nbddp.rank() not in ahead:
-        behind()
-    simdevice.stall(), opt.step(), print("going"), dist.recv(torch.zeros(1), 1 - nbddp.rank())
+    alone, alone_opt = copy.deepcopy((model, opt))
+    fit(alone, alone_opt, 3)
 
-def check():
-    assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)
-    assert opt.state[model.head.bias]["step"] == 3
-"""
+    def job(ahead, behind=lambda: time.sleep(600)):
+        train(3)
+        if nbddp.rank() not in ahead:
+            behind()
+        simdevice.stall(), opt.step(), print("going"), dist.recv(torch.zeros(1), 1 - nbddp.rank())
+
+    def check():
+        assert_close(model.state_dict(), alone.state_dict(), atol=1e-4, rtol=1e-3)
+        assert opt.state[model.head.bias]["step"] == 3
 
 
 @simulated
@@ -103,7 +110,10 @@ def test_variables_that_are_set_too_late(nb):
 
 
 def test_main_first_outlasts_the_groups_timeout(nb):
-    nb.run("""
+    @nb.run
+    def _():
+        global job
+
         def job():
             with nbddp.main_first():
                 if nbddp.is_main():
@@ -111,13 +121,14 @@ def test_main_first_outlasts_the_groups_timeout(nb):
                 return os.path.exists("downloaded")
 
         assert nbddp.notebook_launch(job, timeout=2).rank_values == [True, True]
-    """)
+
     cell = nb.fail("nbddp.notebook_launch(lambda: nbddp.rank() and job())", "WorkerError")
     assert "rank 1 called nbddp.main_first, and rank 0 did not" in cell.error["evalue"]
 
 
 def test_any_object_arrives_on_the_receivers_device(nb):
-    nb.run("""
+    @nb.run
+    def _():
         class Box:
             def __init__(self):
                 self.layer = nn.Linear(2, 2, device=KIND)
@@ -130,12 +141,12 @@ def test_any_object_arrives_on_the_receivers_device(nb):
             return found == {nbddp.device()}, [min(box.parts).tolist() for box in boxes]
 
         assert nbddp.notebook_launch(job).rank_values == [(True, [[0, 0], [1, 1], [0, 0]])] * 2
-    """)
 
 
 @simulated
 def test_a_logged_tensor_shows_once_it_has_arrived_and_is_never_waited_for(nb):
-    nb.run("""
+    @nb.run
+    def _():
         import simdevice
 
         def job():
@@ -153,11 +164,11 @@ def test_a_logged_tensor_shows_once_it_has_arrived_and_is_never_waited_for(nb):
             time.sleep(0.01)
         open("seen", "w").close()
         assert dict(run.wait().metrics) == {"loss": [0.25], "count": [2**40 + 1], "many": list(range(5000))}
-    """)
 
 
 def test_a_default_device_and_loaders_of_every_sort(nb):
-    nb.run("""
+    @nb.run
+    def _():
         def job(default, **options):
             torch.set_default_device(default)
             batches = list(nbddp.loader(range(8), 2, shuffle=True, **options))
@@ -174,7 +185,6 @@ def test_a_default_device_and_loaders_of_every_sort(nb):
             assert nbddp.notebook_launch(where).rank_values == launch(where).rank_values == [True, True]
         finally:
             torch.set_default_device(None)
-    """)
 
 
 def with_start_up(new_kernel, tmp_path, device, lines):
@@ -211,13 +221,15 @@ def test_a_gpu_like_apples_serves_one_rank(new_kernel, tmp_path, device):
     assert "nprocs=1" in kernel.fail("nbddp.notebook_launch(job, devices=[0, 0])", "ValueError").error["evalue"]
 
 
-BIG = """
-import simdevice
-model = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 1)).to(KIND)
-opt = torch.optim.Adam(model.parameters(), foreach=True)
-P = sum(each.nbytes for each in model.parameters())
-os.environ["SIM_MEMORY"] = str(int(8.5 * P))
-"""
+@cell_text
+def BIG():
+    global P, model, opt, simdevice
+    import simdevice
+
+    model = nn.Sequential(nn.Linear(6, 512), nn.Linear(512, 512), nn.Linear(512, 1)).to(KIND)
+    opt = torch.optim.Adam(model.parameters(), foreach=True)
+    P = sum(each.nbytes for each in model.parameters())
+    os.environ["SIM_MEMORY"] = str(int(8.5 * P))
 
 
 @simulated
@@ -235,12 +247,15 @@ def test_state_that_would_crowd_out_a_rank_waits_on_the_cpu(new_kernel, way):
 def test_weights_with_no_room_come_back_on_the_cpu(new_kernel):
     kernel = new_kernel()
     kernel.run(TRAINING + BIG)
-    cell = kernel.run("""
+
+    @kernel.run
+    def cell():
+        global taken
         taken = torch.empty(int(6.5 * P), dtype=torch.uint8, device=KIND)
         bias, before = model[0].bias, snapshot(model[0])
         launch(lambda: fit(nbddp.prepare(model.double()), opt, 1))
         assert model[0].bias is bias and all(each.is_cpu and each.dtype is torch.float64 for each in model.parameters())
         assert not same(before, snapshot(model[0]))
         fit(model, opt, 1)
-    """)
+
     assert "no room for the new weights" in cell.notes[0]

@@ -1,7 +1,6 @@
 """The parts of the device layer that need no kernel."""
 
 import os
-import pathlib
 import random
 import shutil
 import subprocess
@@ -10,11 +9,10 @@ import sys
 import accelerator
 import pytest
 import torch
+from kernels import ROOT
 
 from nbddp._devices import checksum, nccl
 from nbddp._kernel.returns import remote_errors
-
-TESTS = pathlib.Path(__file__).parent.parent
 
 
 def on_a_device(data):
@@ -69,7 +67,9 @@ def test_nccls_error_about_dev_shm_does_not_blame_the_loader():
 )
 def test_rtx_40_cards_with_an_old_driver_get_no_peer_to_peer(tmp_path, name, driver, expected):
     library = ["-Wl,-soname,libnvidia-ml.so.1", "-o", tmp_path / "libnvidia-ml.so.1"]
-    subprocess.run(["cc", "-shared", "-fPIC", *library, TESTS / "stub_driver.c"], check=True, timeout=60)
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", *library, ROOT / "tests" / "support" / "stub_driver.c"], check=True, timeout=60
+    )
     env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "STUB_GPU_NAME": name, "STUB_DRIVER_VERSION": driver}
     code = "from nbddp._devices import nccl; print([each.env for each in nccl.workarounds(['0', '1'])])"
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60, check=True)
@@ -77,7 +77,7 @@ def test_rtx_40_cards_with_an_old_driver_get_no_peer_to_peer(tmp_path, name, dri
 
 
 def test_only_the_device_layer_names_a_kind_of_accelerator():
-    package = TESTS.parent / "nbddp"
+    package = ROOT / "nbddp"
     sources = [path for path in package.rglob("*.py") if "_devices" not in path.parts]
     words = ('"cuda', "torch.cuda", ".is_cuda", '"nccl"', '"xpu"', '"mps"', "pynvml")
     assert sources and not [(path.name, word) for path in sources for word in words if word in path.read_text()]

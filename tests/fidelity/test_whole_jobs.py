@@ -10,28 +10,37 @@ import sys
 
 import pytest
 import scenarios
+from cell_code import cell_text
 
-RESULTS = """
-def results():
-    return model.state_dict(), globals().get("more_results", list)()
-"""
+
+@cell_text
+def RESULTS():
+    global results
+
+    def results():
+        return model.state_dict(), globals().get("more_results", list)()
+
 
 # The script does what the notebook does between two trainings: it goes on with no wrapper and no mark of accelerate's.
-SCRIPT = """
-import gc, os
-if not torch.distributed.is_initialized():
-    torch.distributed.init_process_group("gloo")
-for _ in range(2):
-    train()
-    vars(model).pop("_is_accelerate_prepared", None)
-    if "_original_forward" in vars(model):
-        model.forward = vars(model).pop("_original_forward")
-    gc.collect()
-if os.environ["RANK"] == "0":
-    torch.save(results(), "expected.pt")
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
-"""
+@cell_text
+def SCRIPT():
+    global _, os
+    import gc
+    import os
+
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo")
+    for _ in range(2):
+        train()
+        vars(model).pop("_is_accelerate_prepared", None)
+        if "_original_forward" in vars(model):
+            model.forward = vars(model).pop("_original_forward")
+        gc.collect()
+    if os.environ["RANK"] == "0":
+        torch.save(results(), "expected.pt")
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
 
 FRAMEWORKS = {path.stem: pytest.mark.frameworks for path in pathlib.Path(__file__).with_name("jobs").glob("*.py")}
 

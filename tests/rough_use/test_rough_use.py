@@ -7,14 +7,18 @@ import time
 
 import pytest
 import scenarios
+from cell_code import cell_text
 
-WAITS = """
-def job():
-    train(2), print("going")
-    while not os.path.exists(GATE):
-        time.sleep(0.01)
-    nbddp.save({"model": model})
-"""
+
+@cell_text
+def WAITS():
+    global job
+
+    def job():
+        train(2), print("going")
+        while not os.path.exists(GATE):  # noqa: F821
+            time.sleep(0.01)
+        nbddp.save({"model": model})
 
 
 @scenarios.each_in(pathlib.Path(__file__).with_name("scenarios"), copytree_drops_lock=pytest.mark.slow)
@@ -89,10 +93,10 @@ def test_a_display_that_raises_is_switched_off(trainer):
 
 
 def test_hard_links_of_an_earlier_release_are_parted_by_a_resume(trainer):
-    trainer.run("""
+    @trainer.run
+    def _():
         run = launch(lambda: nbddp.save({"epoch": 1}, score=1.0, mode="min"), run_dir="r")
         os.remove(run.checkpoints.best), os.link("r/checkpoints/last.pt", "r/checkpoints/best.pt")
         there = launch(lambda: nbddp.restore({}), run_dir="other", resume="r").checkpoints
         here = launch(lambda: nbddp.restore({}), run_dir="r", resume=True).checkpoints
         assert len({os.stat(path).st_ino for each in (here, there) for path in (each.last, each.best)}) == 4
-    """)

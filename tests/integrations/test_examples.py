@@ -1,0 +1,105 @@
+"""The notebooks and the documentation's examples run as they stand."""
+
+import re
+
+import kernels
+import nbformat
+import pytest
+from kernels import ROOT
+
+pytestmark = pytest.mark.slow
+
+
+def run_notebook(kernel, name):
+    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
+    cells = []
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        raises = "raises-exception" in cell.metadata.get("tags", ())
+        cells.append(kernel.fail(cell.source, "RuntimeError") if raises else kernel.run(cell.source))
+    return cells
+
+
+def test_quickstart(new_kernel):
+    kernel = new_kernel(prelude="")
+    *_, launched, evaluated, plotted = run_notebook(kernel, "quickstart.ipynb")
+    assert any("application/vnd.jupyter.widget-view+json" in bundle for bundle in launched.displays)
+    assert re.search(r"finished, 4 ranks.*\nepochs: 100% 12/12", launched.displays[-1]["text/plain"])
+    assert launched.stderr == ""
+    assert float(re.search(r"([\d.]+)%", evaluated.stdout)[1]) >= 95
+    assert "image/png" in plotted.displays[0]
+    kernel.check_clean()
+
+
+def test_cell_magic(new_kernel):
+    kernel = new_kernel(prelude="")
+    cells = run_notebook(kernel, "cell_magic.ipynb")
+    assert not any(cell.stderr for cell in cells) and "4 ranks" in cells[-2].stdout
+    assert kernel.value("difference") < 1e-4 and kernel.value("accuracy()") > 0.85
+    kernel.check_clean()
+
+
+def test_debugging(new_kernel):
+    kernel = new_kernel(prelude="")
+    _, stopped, failed, hung, stacks = run_notebook(kernel, "debugging.ipynb")
+    assert "between two iterations" in stopped.stdout and "Raised on rank 1" in failed.traceback
+    assert any("ranks 0, 2 wait in all_reduce" in page for page in hung.pages) and "time.sleep(9)" in stacks.stdout
+    kernel.check_clean()
+
+
+def test_checkpoints(new_kernel):
+    kernel = new_kernel(prelude="")
+    _, stopped, resumed, _ = run_notebook(kernel, "checkpoints.ipynb")
+    assert "stopped" in stopped.result and resumed.stdout.count("True") == 2 and kernel.value("accuracy") > 0.9
+    kernel.check_clean()
+
+
+@pytest.mark.frameworks
+@pytest.mark.timeout(900)
+def test_finetune(new_kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "TIMEOUT", 600)
+    kernel = new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude="")
+    cells = run_notebook(kernel, "finetune.ipynb")
+    assert cells[1].notes == [] and "grad_norm" in cells[1].pages[-1] + cells[1].pages[-2]
+    assert kernel.value("'ugly' in before, after.startswith('Beautiful is better than ugly.')") == (False, True)
+    kernel.check_clean()
+
+
+@pytest.mark.frameworks
+@pytest.mark.gpu(count=2, simulated=True)
+@pytest.mark.timeout(1200)
+def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "TIMEOUT", 600)
+    kernel, uses = new_kernel(prelude=""), []
+    counted = """
+        import os, simdevice
+        P = globals().get("P") or sum(each.nbytes for each in model.parameters())  # under --keep it is not here
+        ranks = os.listdir(os.environ["SIM_STATS_DIR"])
+        found = [simdevice.stats(int(pid), reset=True) for pid in ranks]
+        print(max(each.peak for each in found if each.to_device) / P, sum(each.to_host for each in found) / P)
+    """
+    for cell in nbformat.read(ROOT / "notebooks" / "distilgpt2.ipynb", as_version=4).cells:
+        if cell.cell_type == "code":
+            notes = kernel.run(cell.source.replace("STEPS, BATCH_SIZE = 100, 16", "STEPS, BATCH_SIZE = 2, 1")).notes
+            assert all("--keep model,opt" in note for note in notes), notes  # on a slow machine
+            if cell.source.endswith(("(train)", "train()")):
+                assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())")
+                uses.append(tuple(map(float, kernel.run(counted).stdout.split())))
+    peaks, copied = zip(*uses, strict=True)
+    assert all(5 < peak <= 6.1 for peak in peaks) and max(copied[:2]) < 4.01 and copied[2] < 0.01, uses
+    before, launched, after = kernel.value("losses")
+    assert before > launched > after and len(kernel.value("written").split()) > 8, (before, launched, after)
+    print(uses, kernel.value("losses, written"))
+    kernel.check_clean()
+
+
+def run_page(kernel, name):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
+        kernel.run(block)
+
+
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if page.name != "clusters.md")]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
+def test_examples_in_the_docs(new_kernel, page):
+    run_page(new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude=""), page)

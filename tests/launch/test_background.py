@@ -1,0 +1,93 @@
+"""A run that leaves the kernel free."""
+
+import pytest
+from cell_code import cell_text
+
+
+@cell_text
+def GATED():
+    global before, gated
+
+    def gated(gate, steps=3):
+        train(steps)
+        print("before", gate, flush=True)
+        while not os.path.exists(gate):
+            time.sleep(0.01)
+        print("after", gate)
+        return model, gate
+
+    before = snapshot(model)
+
+
+def test_it_writes_into_its_own_cell_and_updates_only_in_wait(trainer):
+    trainer.run(GATED)
+    first = trainer.run("one = launch(gated, 'a', background=True)")
+    second = trainer.run("two = launch(gated, 'b', 5, background=True, in_place=False, display='html')")
+
+    @trainer.run
+    def other():
+        for call in (lambda: one.wait(0.3), lambda: one.weights):  # noqa: F821
+            with pytest.raises((TimeoutError, RuntimeError), match="still going"):
+                call()
+        while not (one.output() and two.output()):  # noqa: F821
+            time.sleep(0.01)
+        assert "in gated" in one.stacks()[0] and "nbddp/" not in repr(one.stacks())  # noqa: F821
+        open("a", "w").close(), open("b", "w").close()
+        while "running" in (one.status, two.status):  # noqa: F821
+            time.sleep(0.01)
+        assert not same(one.weights, before) and same(before, snapshot(model)) and one.value[0] is not model  # noqa: F821
+        assert one.wait().value == (model, "a") and same(one.weights, snapshot(model)) and one.wait() is one  # noqa: F821
+        assert two.wait().status == "finished" and same(one.weights, snapshot(model)) and len(two.metrics["loss"]) == 5  # noqa: F821
+
+    assert (other.stdout, other.stderr, other.displays) == ("", "", [])
+    assert (first.stdout, second.stdout) == ("before a\nafter a\n", "before b\nafter b\n")
+    assert all("finished" in cell.displays[-1]["text/html"] for cell in (first, second))
+
+
+@pytest.mark.anywhere
+def test_stop_and_go_on(trainer):
+    @trainer.run
+    def _():
+        run = launch(train, 10**9, background=True)
+        while "loss" not in run.metrics:
+            time.sleep(0.01)
+        steps = len(run.stop().metrics["loss"])
+        assert run.status == "stopped" and opt.state[model.head.bias]["step"] == steps
+        launch(train)
+        assert opt.state[model.head.bias]["step"] == steps + 3
+        assert launch(train, 10**9, background=True).stop().status == "stopped"
+
+
+@pytest.mark.anywhere
+def test_what_the_notebook_changed_meanwhile_is_left_and_named(trainer):
+    trainer.run("before = snapshot(model)\nrun = launch(train, background=True)\nmodel.head.bias.data += 1")
+    (note,) = trainer.run("run.wait();").notes
+    assert "Not updated" in note and "model, opt" in note.replace("opt, model", "model, opt")
+    trainer.run("assert torch.equal(model.body.bias, before['body.bias']) and not opt.state and run.weights")
+    trainer.run("run = launch(train, background=True)\nopt.param_groups[0]['lr'] = 0.5")
+    assert ": opt." in trainer.run("run.wait();").notes[0]
+    trainer.run("assert same(run.weights, snapshot(model)) and opt.param_groups[0]['lr'] == 0.5 and not opt.state")
+
+
+def test_a_failure_shows_in_its_cell_and_is_raised_by_wait(nb):
+    cell = nb.run("run = launch(lambda: nbddp.rank() and input(), background=True)")
+    waited = nb.fail("run.wait()", "EOFError")
+    assert "background run cannot ask" in waited.traceback and "nbddp/" not in waited.traceback
+    assert "rank 1 raised EOFError" in cell.displays[-1]["text/html"] and nb.value("run.status") == "failed"
+
+
+def test_an_interrupt_of_another_cell_leaves_it_going(trainer):
+    trainer.run(GATED)
+    trainer.run("run = launch(gated, 'a', background=True)")
+    cell = trainer.start("print('waiting', flush=True); run.wait()")
+    trainer.wait_for_output(cell, "waiting")
+    trainer.interrupt()
+    assert trainer.finish(cell).error["ename"] == "KeyboardInterrupt"
+    trainer.run("open('a', 'w').close()\nassert run.wait().status == 'finished'")
+
+
+def test_rich_output_goes_to_the_runs_own_cell(nb):
+    nb.run("def job():\n    while not os.path.exists('go'):\n        time.sleep(0.01)\n    display('late')")
+    own = nb.run("run = launch(job, background=True)")
+    later = nb.run("open('go', 'w').close()\nrun.wait();")
+    assert {"text/plain": "'late'"} in own.displays and not later.of("display_data")

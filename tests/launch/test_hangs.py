@@ -1,0 +1,126 @@
+"""Nothing hangs in silence."""
+
+import html
+import re
+
+import pytest
+import torch
+
+HAS_RECORDER = torch.__version__ >= "2.10"  # for gloo, and on by default
+WAYS = pytest.mark.parametrize("way", ["launch(job, nprocs=3)", "%%ddp 3 --devices cpu\njob()"], ids=["launch", "cell"])
+
+
+@pytest.mark.anywhere
+def test_the_notice_names_each_ranks_line_and_goes_away(nb):
+    @nb.run
+    def _():
+        global job
+        import ctypes
+        import threading
+
+        def job():
+            rank, lock = nbddp.rank(), threading.Lock()
+            if rank == 1:
+                time.sleep(8)
+            if rank == 2:
+                lock.acquire(), lock.acquire(timeout=8)
+            if rank == 3:
+                ctypes.PyDLL(None).sleep(8)
+            if rank == 4:
+                dist.all_reduce(torch.ones(1), async_op=True).wait()
+            else:
+                dist.all_reduce(torch.ones(1))
+            for _ in range(10):
+                nbddp.log(x=1), time.sleep(0.1)
+
+    cell = nb.start("launch(job, nprocs=6);")
+    notice = re.search(r"No progress for \d s: (.*?)\.<", nb.wait_for_page(cell, "No progress"))[1]
+    assert re.sub(r"In\[\d+\]", "In[N]", notice).split("; ") == [
+        "ranks 0, 5 wait in all_reduce at Cell In[N], line 14",
+        "rank 1 is at line 6",
+        "rank 2 is at line 8",
+        "rank 3 is at line 10, in C code that holds the GIL",
+        f"rank 4 {'waits in all_reduce' if HAS_RECORDER else 'is'} at line 12",
+    ]
+    live = nb.finish(cell).pages[:-1]
+    assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]
+
+
+@pytest.mark.slow
+def test_in_text_with_a_suspended_rank_and_a_cleanup_that_hides_an_error(nb):
+    @nb.run
+    def _():
+        global job
+
+        def job():
+            try:
+                time.sleep(0.5)
+                os.kill(os.getpid(), 19) if nbddp.rank() else {}["key"]
+            finally:
+                dist.barrier()
+
+    cell = nb.start("%%ddp 2 --devices cpu --display none\njob()")
+    nb.wait_for_output(cell, "No progress")
+    assert re.search("rank 0 waits in barrier at .*, while handling KeyError: key; rank 1 is suspended", cell.notes[0])
+    for rank in nb.ranks():
+        rank.resume()
+    assert nb.finish(cell).error["ename"] == "KeyError" and len(cell.notes) == 1
+
+
+@WAYS
+@pytest.mark.parametrize("ending", ["pass", "dist.destroy_process_group()"])
+@pytest.mark.anywhere
+def test_uneven_data_is_an_error_that_says_so(trainer, way, ending):
+    trainer.run(f"""
+        def job():
+            train(3 if nbddp.rank() == 1 else 4)
+            {ending}
+    """)
+    cell = trainer.fail(way, "WorkerError")
+    assert re.search("rank 1 has finished, after 3 optimizer steps.*\n.*uneven", cell.error["evalue"])
+    assert "No progress" not in html.unescape("".join(cell.pages))
+    trainer.run(way.replace("job", "train"))
+
+
+def test_waiting_for_a_message_from_a_finished_rank_is_an_error(nb):
+    assert (
+        "waits in recv"
+        in nb.fail("launch(lambda: nbddp.rank() or dist.recv(torch.ones(1), 1))", "WorkerError").traceback
+    )
+
+
+@WAYS
+@pytest.mark.slow
+def test_working_on_after_the_others_have_finished_is_no_error(trainer, way):
+    @trainer.run
+    def _():
+        global job
+
+        class SlowBackward(torch.autograd.Function):
+            forward = staticmethod(lambda _, x: x.clone())
+            backward = staticmethod(lambda _, grad: time.sleep(1) or grad)
+
+        def job():
+            pair = dist.new_group([0, 1])
+            train()
+            if nbddp.rank() < 2:
+                dist.send(torch.ones(1), 0) if nbddp.rank() else dist.recv(torch.ones(1), 1)
+                time.sleep(nbddp.rank())
+                dist.barrier(pair)
+            if nbddp.is_main():
+                SlowBackward.apply(model(X)).sum().backward()
+                with torch.no_grad():
+                    torch.save(nbddp.prepare(model)(X), "outputs.pt")
+
+    assert trainer.run(way).notes == []
+
+
+@pytest.mark.slow
+def test_collectives_that_do_not_match_are_named_in_the_notice(nb):
+    """They wait for each other here, as all that do not match do over NCCL."""
+    nb.run("def job():\n    if nbddp.rank():\n        dist.all_reduce(torch.ones(1))\n    dist.barrier()")
+    cell = nb.start("launch(job)")
+    page = html.unescape(nb.wait_for_page(cell, "No progress"))
+    assert re.search(r"don't match: rank 0 waits in barrier at .*line 4; rank 1 waits in all_reduce at line 3", page)
+    nb.interrupt()
+    nb.finish(cell)
