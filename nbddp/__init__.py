@@ -17,8 +17,8 @@ from nbddp._notebook import shell as _shell
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
     from nbddp._cluster.ray.ray_cluster import RayCluster
-    from nbddp._kernel.returns.remote_errors import Interrupted, WorkerError
     from nbddp._kernel.stored import load_run
+    from nbddp._run.errors import Interrupted, WorkerError
     from nbddp._run.run import Run, last_run
     from nbddp._training.checkpoints import restore, save
     from nbddp._training.collectives import barrier, broadcast, gather, mean
@@ -63,7 +63,7 @@ __all__ = [
 _HOMES = {
     "_api": ("notebook_launch", "spawn"),
     "_cluster.ray.ray_cluster": ("RayCluster",),
-    "_kernel.returns.remote_errors": ("Interrupted", "WorkerError"),
+    "_run.errors": ("Interrupted", "WorkerError"),
     "_run.run": ("Run", "last_run"),
     "_kernel.stored": ("load_run",),
     "_training.checkpoints": ("restore", "save"),

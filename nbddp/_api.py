@@ -11,7 +11,7 @@ from typing import Any, Literal, ParamSpec
 
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._kernel import arguments, options
-from nbddp._kernel.launch import launch
+from nbddp._kernel.launch import Wishes, launch
 from nbddp._notebook.views import display as displays
 from nbddp._run import tracebacks
 from nbddp._run.run import Run
@@ -113,10 +113,7 @@ def spawn(
 
 def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> Run:
     options.check_platform()
-    return launch(
-        fn,
-        args,
-        {} if kwargs is None else kwargs,
+    wishes = Wishes(
         pass_rank=pass_rank,
         bring_back=options.check_bring_back(given.pop("bring_back"), given["in_place"]),
         in_place=options.check_flag("in_place", given.pop("in_place")),
@@ -124,5 +121,5 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         watch=displays.choose(options.check_display(given.pop("display"))),
         folder=options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
         max_restarts=options.check_restarts(given.pop("max_restarts")),
-        options=options.resolve(**given),
     )
+    return launch(fn, args, {} if kwargs is None else kwargs, options.resolve(**given), wishes)

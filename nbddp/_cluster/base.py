@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from nbddp._devices import nccl
 from nbddp._protocol import messages
@@ -18,7 +18,7 @@ LAST_WORDS = (messages.Output, messages.Progress, messages.Alert, messages.LogRe
 
 class Event(NamedTuple):
     rank: int
-    message: Any
+    message: messages.FromRank
     fd: int | None = None  # of a segment; the receiver closes it
 
 
@@ -60,7 +60,7 @@ class Ranks(Protocol):
     pids: dict[int, int]
     seats: list[Seat]  # by rank
 
-    def send(self, rank: int, message: object, fd: int | None = None) -> None: ...
+    def send(self, rank: int, message: messages.Order, fd: int | None = None) -> None: ...
 
     def poll(self, timeout: float) -> list[Event]:
         """What the ranks said and printed. A rank's last words come before the news of its death."""

@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from nbddp._cluster import libraries
 from nbddp._cluster.base import Request
 from nbddp._compat import library_files
+from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 
@@ -77,6 +78,7 @@ class ForkServer:
         finally:
             os.close(theirs)
         self.pid = self._process.pid
+        log.debug("started the fork server, process %d", self.pid)
 
     def is_usable(self) -> bool:
         self._listen()

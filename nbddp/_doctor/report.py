@@ -31,4 +31,5 @@ def main() -> int:
         verdict = "PROBLEM" if finding.fails else "note" if finding.fix else "ok"
         print(f"{verdict:<9}{finding.topic:<12}{textwrap.indent(text, ' ' * 21).lstrip()}", flush=True)
     print(f"\n{problems} problem{'s' * (problems > 1)}." if problems else "\nnbddp works here.")
+    print("For a bug report, set NBDDP_LOG=nbddp.log and launch again: each process writes its story to that file.")
     return int(problems > 0)

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from nbddp._compat import debug_log
+from nbddp._compat.debug_log import log
 from nbddp._devices import nccl, nvidia
 from nbddp._forkserver import forking
 from nbddp._protocol.start_method import uses_exec
@@ -30,7 +32,7 @@ _PER_RANK = frozenset(["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 # Read by C code or by the interpreter as it starts, where `_noting_reads` cannot see it.
 _READ_EARLY = (
     *("ATEN_", "DNNL_", "GOMP_", "KMP_", "LD_", "MALLOC_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_"),
-    *("PYTHON", "PYTORCH_", "TORCH", "TQDM_", "NBDDP_START_METHOD"),
+    *("PYTHON", "PYTORCH_", "TORCH", "TQDM_", "NBDDP_START_METHOD", debug_log.VARIABLE),
 )
 _READ_LATE = (
     *("MPLBACKEND", "TORCH_HOME", "TORCHELASTIC_", *nccl.READ_AFTER_FORK, *_PER_RANK),
@@ -63,6 +65,7 @@ class Imports:
             and not name.startswith(_READ_LATE)
         ]
         if any(name in self._read or name.startswith(_READ_EARLY) for name in changed):
+            log.debug("stale, since these changed: %s", ", ".join(changed))
             return False
         for name in changed:
             if name in env:
@@ -78,10 +81,12 @@ class Imports:
             libraries.setdefault(re.split("[.:]", each)[0], []).append(each)
         self.wanted = []
         for library, modules in libraries.items():
+            log.debug("preloading %s", library)
             announce(library)
             threads = _thread_count()
             read = self._load(modules)
             if _thread_count() > threads or read & _PER_RANK or nvidia.driver_started():
+                log.debug("%s has started a thread or the driver, or read a rank's variable", library)
                 return False
         announce(None)
         return True

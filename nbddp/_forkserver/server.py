@@ -33,6 +33,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NoReturn
 
+from nbddp._compat import debug_log
+from nbddp._compat.debug_log import log
 from nbddp._forkserver import forking, preload
 from nbddp._forkserver.spares import Spares
 from nbddp._protocol import messages
@@ -52,6 +54,7 @@ class _Group:
 
 def main(fd: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's threads block SIGINT, and the ranks would inherit that
+    debug_log.switch("fork server")
     _Server(Channel.from_fd(fd)).serve()
 
 
@@ -67,6 +70,7 @@ class _Server:
     def serve(self) -> NoReturn:
         with self._watching_the_kernel():
             self._imports.warm_up()
+        log.debug("warm")
         if sys.platform == "linux":  # the children of a killed rank come to us, and leave no zombies
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         os.register_at_fork(after_in_child=self._close_wakeup)
@@ -141,6 +145,7 @@ class _Server:
             except OSError as error:
                 group.channel.send(messages.RankExited(message.rank, None, f"it could not be started: {error}"))
             else:
+                log.debug("rank %d is process %d", message.rank, pid)
                 group.ranks[pid] = message.rank
                 group.channel.send(messages.RankStarted(message.rank, pid))
             for fd in fds:
@@ -160,6 +165,7 @@ class _Server:
             self._spares.child_ended(pid)
             for group in self._groups.values():
                 if pid in group.ranks:
+                    log.debug("process %d has ended with %d", pid, os.waitstatus_to_exitcode(status))
                     _kill_group(pid)
                     group.channel.send(messages.RankExited(group.ranks.pop(pid), os.waitstatus_to_exitcode(status)))
 
@@ -170,6 +176,7 @@ class _Server:
         shutil.rmtree(group.scratch, ignore_errors=True)
 
     def _exit(self) -> NoReturn:
+        log.debug("ending")
         for group in self._groups.values():
             self._end(group)
         self._spares.dismiss()

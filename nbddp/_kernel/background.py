@@ -1,92 +1,92 @@
-"""A launch that a thread supervises. The notebook's objects change only in `wait`, which the user calls."""
+"""A launch that a thread looks after. The notebook's objects change only in `wait`, which the user calls."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
-from nbddp._run.run import RunState
+from nbddp._kernel.returns.results import Results
+from nbddp._run.job import Control, Job, waiting_for_a_run
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.supervisor import Watcher
-
-if TYPE_CHECKING:
-    from nbddp._kernel.launch import Launch
+from nbddp._supervisor.launching import Outcome
+from nbddp._supervisor.observers import Observers
 
 
-_GOES_ON = "The run goes on in the background. run.wait() waits again, and run.stop() stops it between two iterations."
-
-
-class Background:
-    def __init__(self, job: Launch, state: RunState, watcher: Watcher, interrupts: Interrupts) -> None:
-        self._job: Launch | None = job
-        self._state = state
-        self._watcher = watcher
+class Background(Control):
+    def __init__(
+        self, observers: Observers, results: Results, interrupts: Interrupts, cleanup: contextlib.ExitStack
+    ) -> None:
+        self._observers = observers
+        self._results: Results | None = results  # until they are collected
+        self._status = results.job.status
         self._interrupts = interrupts
+        self._cleanup = cleanup
+        self._outcome = Outcome()
         self._over = threading.Event()
         self._error: BaseException | None = None
         self._concluding = threading.RLock()
 
-    def start(self) -> None:
-        self._state.control = self
-        self._watcher.refresh()  # the output area must exist before the cell ends
+    def start(self, job: Job, to_the_end: Callable[[], Outcome]) -> None:
+        job.control = self
+        self._observers.tell(lambda each: each.refresh(at_once=True))  # the output area must exist before the cell ends
         # The copy of the context is what sends the thread's output to this cell.
         run = contextvars.copy_context().run
-        threading.Thread(target=run, args=(self._supervise, self._job), name="nbddp-background", daemon=True).start()
+        threading.Thread(target=run, args=(self._look_after, to_the_end), name="nbddp-background", daemon=True).start()
 
-    def _supervise(self, job: Launch) -> None:
+    def _look_after(self, to_the_end: Callable[[], Outcome]) -> None:
         try:
-            with contextlib.closing(self._watcher):
-                job.supervise()
-                job.wind_down()
-                job.free_what_was_sent()
+            with contextlib.closing(self._observers):
+                self._outcome = to_the_end()
+                if self._results is not None:
+                    self._results.free_what_was_sent(self._outcome)
         finally:
             self._over.set()
 
+    @contextlib.contextmanager
+    def _if_over(self) -> Iterator[Results | None]:
+        """Gives the results that are yet to be collected, unless the run is still going."""
+        if self._status.state != "running":
+            self._over.wait()
+        with self._concluding:
+            yield self._results if self._over.is_set() else None
+
     def press_stop(self) -> None:
-        """As an interrupt in the foreground."""
         self._interrupts.add()
 
     def offer_the_debugger(self) -> None:
-        if self._state.status == "failed":
-            self._over.wait()
-            with self._concluding:
-                if self._job is not None:
-                    self._job.offer_the_debugger()
+        with self._if_over() as results:
+            if results is not None:
+                results.offer_the_debugger(self._outcome)
 
-    def ask_to_stop(self, *, kill: bool = False) -> None:
-        self._interrupts.count = max(self._interrupts.count, 1 + kill)
+    def load_weights(self) -> None:
+        with self._if_over() as results:
+            if results is not None:
+                results.load_weights(self._outcome)
 
-    def load(self) -> None:
-        if self._state.status != "running":
-            self._over.wait()
-            with self._concluding:
-                if self._job is not None:
-                    self._job.load()
+    def load_values(self) -> None:
+        with self._if_over() as results:
+            if results is not None:
+                results.load_values(self._outcome)
 
     def wait(self, timeout: float | None) -> None:
-        try:
-            is_over = self._over.wait(timeout)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(_GOES_ON) from None
-        if not is_over:
-            raise TimeoutError(f"The run is still going after {timeout} s. Wait again, or call run.stop().")
-        with self._concluding, Interrupts() as interrupts:
-            if (job := self._job) is not None:
-                self._job = None
-                with contextlib.closing(job):
-                    self._error = job.conclude()
-                self._state.is_collected = True
-                self._watcher.close()  # again, since its last words were to call this
+        waiting_for_a_run(self._over.wait, timeout)
+        with self._if_over() as results, Interrupts() as interrupts:
+            if results is not None:
+                outcome, self._outcome, self._results = self._outcome, Outcome(), None
+                with self._cleanup:
+                    self._error = results.conclude(outcome)
+                self.is_collected = True
+                self._observers.close()  # again, since the display's last words were to call this
         interrupts.check()
         if self._error is not None:
             raise self._error
 
     def stop(self) -> None:
-        self.ask_to_stop()
+        self._interrupts.insist(1)
         try:
             self._over.wait()
         except KeyboardInterrupt:
-            self.ask_to_stop(kill=True)
+            self._interrupts.insist(2)
             raise KeyboardInterrupt("The ranks are killed. The notebook's objects are as they were.") from None

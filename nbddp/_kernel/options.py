@@ -7,7 +7,6 @@ import numbers
 import os
 import resource
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -18,54 +17,15 @@ from nbddp._cluster import machine
 from nbddp._cluster.base import Cluster
 from nbddp._cluster.local import ThisMachine
 from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._compat import debug_log
 from nbddp._devices import accelerator, backends, visible
+from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._transfer.memory import free_memory
 
 DISPLAYS = ("auto", "widget", "html", "text", "none")
 
 _PER_RANK = 64 << 20  # bytes that a rank needs before any model
 _SET_PER_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-
-
-@dataclass(frozen=True)
-class Options:
-    cluster: Cluster
-    nprocs: int  # on each node
-    local_gpus: tuple[int, ...] | None  # each local rank's, as an index into the node's visible GPUs
-    backend: str
-    timeout: float | None
-    seed: int | None
-    deterministic: bool
-    env: dict[str, str]
-    gpu_names: tuple[str, ...] = ()  # of the different local GPUs; so a change of the visible ones shows
-    note: str = ""  # on a choice that the user may not expect
-
-    @property
-    def size(self) -> int:
-        return self.nprocs * self.cluster.nodes
-
-    @property
-    def gpus(self) -> tuple[int, ...] | None:
-        """By rank."""
-        return None if self.local_gpus is None else self.local_gpus * self.cluster.nodes
-
-    @property
-    def where(self) -> str:
-        ranks, gpus, nodes = f"{self.size} rank{'s' * (self.size > 1)}", self.local_gpus, self.cluster.nodes
-        devices = "the CPU" if gpus is None else f"GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}"
-        return f"{ranks} on {devices}" + f" of {nodes} Ray node{'s' * (nodes > 1)}" * (
-            not self.cluster._is_this_machine
-        )
-
-
-@dataclass(frozen=True)
-class FolderOptions:
-    """What the user asked of the folder."""
-
-    run_dir: str | None = None
-    resume: bool | str = False
-    overwrite: bool = False
-    goes_on: str | None = None  # for a later cell in the folder of an earlier one, the id of their run
 
 
 def check_platform() -> None:
@@ -83,6 +43,7 @@ def check_platform() -> None:
         ) from None
     if (method := os.environ.get("NBDDP_START_METHOD", "fork")) not in ("fork", "exec"):
         raise ValueError(f"NBDDP_START_METHOD must be 'fork' or 'exec', not {method!r}.")
+    debug_log.switch("kernel")
     if not dist.is_available():
         raise RuntimeError(f"This build of torch ({torch.__version__}) has no torch.distributed. Install another.")
 

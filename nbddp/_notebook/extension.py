@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
 from typing import Any
 
 from nbddp._cluster import fork_server
+from nbddp._compat import debug_log
 from nbddp._kernel.capture import user_modules
 
 
@@ -20,8 +22,8 @@ def _after_cell(_: object) -> None:
         ):  # now, and not in the first launch
             importlib.import_module(name)
     user_modules.look()
-    if (cells := sys.modules.get("nbddp._kernel.cells.manager")) is not None:
-        cells.sweep()
+    if (manager := sys.modules.get("nbddp._kernel.cells.manager")) is not None:
+        manager.cells.tidy()
 
 
 def _before_cell(info: Any) -> None:
@@ -33,7 +35,7 @@ def _before_cell(info: Any) -> None:
 def _show_run(run: Any) -> dict[str, str]:
     from nbddp._notebook.views import display
 
-    return display.again(run._state)
+    return display.again(run._job)
 
 
 def ddp(line: str, cell: str | None = None) -> Any:
@@ -95,4 +97,6 @@ def load(shell: Any) -> None:
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":
         fork_server.keeps_spares = True
+        with contextlib.suppress(OSError):  # the first launch says so
+            debug_log.switch("kernel")
         fork_server.warm()

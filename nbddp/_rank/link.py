@@ -35,7 +35,7 @@ class Link:
         self._channel = channel
         self._stacks_fd = stacks_fd
         self._bars: dict[int, messages.Bar] = {}
-        self._posted: deque[object] = deque()
+        self._posted: deque[messages.FromRank] = deque()
         self._flushing = threading.Lock()
         self._asking = threading.Lock()
         self._beating = threading.Lock()
@@ -49,22 +49,22 @@ class Link:
         """False in a child that the rank forked, such as a loader worker."""
         return not self._channel.ended
 
-    def send(self, message: object, segment: Segment | None = None) -> None:
+    def send(self, message: messages.FromRank, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""
         if context.current is not None and isinstance(message, (messages.Returned, messages.Changes)):
             context.current.journal.land(wait=True)  # not after an error, when the GPU may be stuck
         _libc.fflush(None)
         self._send(message, segment)
 
-    def _send(self, message: object, segment: Segment | None = None) -> None:
+    def _send(self, message: messages.FromRank, segment: Segment | None = None) -> None:
         with self._flushing:
             self._channel.send(message, [segment.fd] if segment is not None else (), after=self._due())
 
-    def post(self, message: object) -> None:
+    def post(self, message: messages.FromRank) -> None:
         """Send a message soon. This takes no lock, so a finalizer or a signal handler may call it."""
         self._posted.append(message)
 
-    def ask(self, message: object, segment: Segment | None = None) -> Any:
+    def ask(self, message: messages.FromRank, segment: Segment | None = None) -> Any:
         """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None.
 
         An answer with a file attached is a pair of the value and the file.
@@ -106,7 +106,7 @@ class Link:
             if due := self._due():
                 self._channel.send(due[-1], after=due[:-1])
 
-    def _due(self) -> list[object]:
+    def _due(self) -> list[messages.FromRank]:
         """The messages that wait, once all that was printed before them is in the pipes."""
         posted = [self._posted.popleft() for _ in range(len(self._posted))]
         for stream in (sys.__stdout__, sys.__stderr__):

@@ -19,11 +19,12 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
+from nbddp._compat.debug_log import log
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
 from nbddp._rank import context, failure, setup, usage
-from nbddp._rank.dist.group import World
+from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import frame_locals
 from nbddp._rank.jobs.call import CallJob
 from nbddp._rank.jobs.cell import Cells
@@ -87,7 +88,7 @@ class _Rank:
                 self._failure = error
                 failure.report(error, self._table, self._link, fatal=True)
 
-    def _handle(self, message: Any, fds: list[int]) -> None:
+    def _handle(self, message: messages.Order, fds: list[int]) -> None:
         if isinstance(message, messages.Setup):
             with self._link.reporting():
                 self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
@@ -111,6 +112,7 @@ class _Rank:
         """Runs in a thread, so that the kernel is heard while the job sits in a collective."""
         loop = self._loop
         while (received := self._channel.receive()) is not None:
+            log.debug("told: %s", type(received[0]).__name__)
             match received[0]:
                 case messages.Salvage():
                     threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from nbddp._compat import library_files
 from nbddp._devices import accelerator
 from nbddp._rank import usage
-from nbddp._rank.dist import ddp, transports
+from nbddp._rank.distributed import ddp, transports
 from nbddp._transfer.state import settings
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable

@@ -14,11 +14,13 @@ from collections.abc import Collection
 
 import torch
 
+from nbddp._compat import debug_log
+from nbddp._compat.debug_log import log
 from nbddp._devices import accelerator, flags
 from nbddp._protocol import messages
 from nbddp._rank import context, imports
 from nbddp._rank.display import rich_output
-from nbddp._rank.dist import group, transports
+from nbddp._rank.distributed import group, transports
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches import (
@@ -50,6 +52,8 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     os.environ.update(env.items() - os.environ.items())
     accelerator.select(device := accelerator.at(setup.gpu))
     adopt(setup.surroundings)
+    debug_log.switch(f"rank {setup.rank}")
+    log.debug("on %s; joining %d ranks over %s", device, setup.world_size, setup.backend)
     if setup.threads is not None:
         torch.set_num_threads(setup.threads)
     if setup.deterministic:
@@ -69,6 +73,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     with transports.without_dns(os.environ["MASTER_ADDR"]):
         world = group.World(setup, listener_fd)
         world.start()
+    log.debug("the process group is up")
     patch_torch.install(world, loop)
     return world
 

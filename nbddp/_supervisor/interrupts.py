@@ -14,9 +14,9 @@ _DOUBLE_CLICK = 1.0  # seconds within which a second interrupt is the same one
 
 
 class Interrupts:
-    def __init__(self, *, in_background: bool = False) -> None:
+    def __init__(self, *, in_background: bool = False, count: int = 0) -> None:
         """A background run gets no signals. Its `stop` raises the count."""
-        self.count = 0
+        self.count = count
         self.in_background = in_background
         self._raises = False
         self._first_at = -math.inf
@@ -38,6 +38,10 @@ class Interrupts:
             self._first_at = time.monotonic()
         if not self.count or time.monotonic() > self._first_at + _DOUBLE_CLICK:
             self.count += 1
+
+    def insist(self, count: int) -> None:
+        """As at least that many interrupts."""
+        self.count = max(self.count, count)
 
     def _note(self, *_: object) -> None:
         self.add()

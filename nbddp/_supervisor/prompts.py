@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import getpass
 import sys
-import time
 
 from nbddp._protocol import messages
+from nbddp._run.status import Clock
 from nbddp._supervisor.interrupts import Interrupts
 
 _FLOOR = 0.5  # seconds for which the rank that asked last may ask again, before another gets its turn
 
 
 class Prompts:
-    def __init__(self, size: int, interrupts: Interrupts) -> None:
+    def __init__(self, size: int, interrupts: Interrupts, clock: Clock) -> None:
+        self._clock = clock
         self.waiting: dict[int, messages.Prompt] = {}
         self._size = size
         self._interrupts = interrupts
@@ -22,7 +23,7 @@ class Prompts:
     def next_rank(self) -> int | None:
         if self._last in self.waiting:
             return self._last
-        return min(self.waiting) if self.waiting and time.monotonic() > self._answered_at + _FLOOR else None
+        return min(self.waiting) if self.waiting and self._clock() > self._answered_at + _FLOOR else None
 
     def ask(self, rank: int) -> messages.Answer:
         question = self.waiting.pop(rank)
@@ -41,7 +42,7 @@ class Prompts:
         except (EOFError, NotImplementedError, OSError, RuntimeError):
             return messages.Answer(refusal=_no_input("there is nobody to ask here"))
         finally:
-            self._last, self._answered_at = rank, time.monotonic()
+            self._last, self._answered_at = rank, self._clock()
 
 
 def _no_input(why: str) -> EOFError:

@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 from nbddp._protocol import messages
-from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.reply import Reply
+from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.supervisor import Supervisor
 
 _ANSWER_WAIT = 1.0  # seconds for a rank that may be stuck
 _MOST_TRIES = 3
 
 
-def weights(supervisor: Supervisor, interrupts: Interrupts) -> Reply | None:
-    """A `Salvaged`, which may have a reason in place of the weights. An interrupt gives up."""
-    ranks, views, count = supervisor.ranks, supervisor.state.ranks, interrupts.count
+def weights(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
+    """It may have a reason in place of the weights. An interrupt gives up."""
+    group, interrupts = supervisor.group, supervisor.interrupts
+    ranks, views, count = group.ranks, supervisor.status.ranks, interrupts.count
     # A rank that has ended is idle. The others may be in the middle of a step, or hold the GIL.
     order = sorted(ranks.pids, key=lambda rank: (views[rank].is_running, bool(views[rank].dump), rank))
     unfit = supervisor.failures.with_broken_devices()
     sources = [rank for rank in order if rank in ranks.alive and rank not in unfit and not views[rank].is_unaveraged]
-    reply = None
+    reply: Reply[messages.Salvaged] | None = None
     for source in sources[:_MOST_TRIES]:
-        ranks.send(source, messages.Salvage())
+        group.send(messages.Salvage(), [source])
         for ticks in (supervisor.ticks(_ANSWER_WAIT), supervisor.ticks_while_working()):
             for _ in ticks:
-                if (
-                    source in supervisor.replies(messages.Salvaged)
-                    or source not in ranks.alive
-                    or interrupts.count > count
-                ):
+                if source in group.replies(messages.Salvaged) or source not in ranks.alive or interrupts.count > count:
                     break
-            if source not in supervisor.replies(messages.Salvaging):
+            if source not in group.replies(messages.Salvaging):
                 break
-        reply = supervisor.replies(messages.Salvaged).get(source, reply)
+        reply = group.replies(messages.Salvaged).get(source, reply)
         if interrupts.count > count or (reply is not None and not isinstance(reply.message.weights, str)):
             break
     return reply

@@ -1,4 +1,11 @@
-"""Listens to the ranks while a job runs, and records their progress, their replies and their failures."""
+"""The one loop that watches ranks, for launches, cells and runs in the background.
+
+    ranks ── messages ──> Listener ──> Status ──> observers: the display, the recorder
+      ^                      └──> replies, failures
+      └────── orders ───── Supervisor.watch, under a Policy
+
+It never waits for one rank, and it knows the time only from the status's clock.
+"""
 
 from __future__ import annotations
 
@@ -6,208 +13,204 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
 
-from nbddp._cluster.base import Event, Ranks
-from nbddp._kernel.capture import log_records
+from nbddp._cluster.base import Ranks
+from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._protocol.start_method import uses_exec
-from nbddp._run import rank_status
-from nbddp._run.run import RunState
-from nbddp._supervisor.alerts import Alerts
-from nbddp._supervisor.failures import Failures
+from nbddp._run.job import Job
+from nbddp._run.status import State
+from nbddp._supervisor import start
+from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.decisions.failures import Failure, Failures
+from nbddp._supervisor.decisions.stopping import Stopping
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.mistakes import Mistakes
-from nbddp._supervisor.prompts import Prompts
-from nbddp._supervisor.recorder import Recorder
-from nbddp._supervisor.reply import Reply
-from nbddp._transfer.memory.segment import Segment
+from nbddp._supervisor.listener import Listener
+from nbddp._supervisor.observers import Observer, Observers
+from nbddp._supervisor.plan import FolderOptions, Plan
+from nbddp._supervisor.rank_group import RankGroup
+from nbddp._supervisor.recording.recorder import Recorder
 
 TICK = 0.1
 SILENCE = 120.0  # seconds
 _CHATTY = 20  # reads of output in a row, after which the pipes may fill a little between reads
 
 
-class Watcher(Protocol):
-    """The display. It reads the run's state when it is refreshed."""
+class Policy(NamedTuple):
+    last_word: type[messages.Returned | messages.Ended]  # of each rank
+    keeps_ranks: bool  # so after a failure the others are stopped and waited for
 
-    def refresh(self, *, at_once: bool = False) -> None: ...
 
-    def write(self, rank: int | None, stream: str, text: str) -> None: ...
+LAUNCH = Policy(messages.Returned, keeps_ranks=False)
+CELL = Policy(messages.Ended, keeps_ranks=True)
 
-    def note(self, text: str) -> None: ...
 
-    def remark(self, text: str) -> None: ...
-
-    def show(self, rank: int, output: messages.Show) -> None: ...
-
-    def close(self) -> None: ...
+class Ending(NamedTuple):
+    # "answered": all ranks have sent their last word. "killed": by a second interrupt. "stuck": no force stops a rank.
+    how: Literal["answered", "failed", "killed", "stuck", "too early"]
+    failure: Failure | None = None
+    stopping: Stopping | None = None
+    detail: str = ""
 
 
 class Supervisor:
-    def __init__(
-        self, ranks: Ranks, state: RunState, watcher: Watcher, interrupts: Interrupts, recorder: Recorder
-    ) -> None:
-        self.ranks = ranks
-        self.state = state
-        self.watcher = watcher
-        self._recorder = recorder
-        self._for_the_recorder: list[Reply] = []
-        self.failures = Failures(ranks, state)
-        self._replies: list[Reply] = []
-        self._segments = contextlib.ExitStack()
-        self._alerts = Alerts(ranks.size, state.shown)
-        self._mistakes = Mistakes(ranks.size)
-        self._prompts = Prompts(ranks.size, interrupts)
-        self._interrupts = interrupts
+    group: RankGroup  # from `attach` on
+    _listener: Listener
+
+    def __init__(self, job: Job, interrupts: Interrupts, *observers: Observer) -> None:
+        self.job, self.status = job, job.status
+        self.interrupts = interrupts
+        self.observers = Observers(*observers)
+        self.recorder = Recorder(job, self.observers.note)
+        self.observers.add(self.recorder)
+        self.has_ranks = False
+        self.last_failure = ""
         self._chatter = 0
-        self._worked_at = 0.0
+
+    @property
+    def failures(self) -> Failures:
+        return self._listener.failures
+
+    def sending(self, done: int, total: int) -> None:
+        self.status.enter("sending", sent=(done, total))
+        self.observers.refresh()
+
+    def packed(self) -> None:
+        self.status.enter("starting")
+
+    def waiting(self, why: str | None) -> None:
+        """While there are no ranks yet."""
+        self.interrupts.check()
+        self.status.set_hang(why)
+        self.observers.refresh()
+
+    def open_folder(self, asked: FolderOptions, seed: Callable[[int | None], int]) -> None:
+        """`seed` is told that of the run which is resumed, if any, and gives this one's."""
+        self.status.set_seed(seed(self.recorder.open(asked)))
+
+    def start_ranks(self, plan: Plan) -> Ranks:
+        log.debug("starting %s for %s, over %s", plan.options.where, self.job.description.title, plan.options.backend)
+        ranks = start.start_ranks(plan, self.waiting, self.observers.note)
+        self.status.set_hang(None)
+        return ranks
+
+    def attach(self, ranks: Ranks) -> None:
+        self.group = RankGroup(ranks)
+        self._listener = Listener(self.group, self.job, self.observers, self.interrupts)
+        self.has_ranks = True
         self._note_progress()
 
-    def close(self) -> None:
-        self._segments.close()
-        self._for_the_recorder.clear()
+    def watch(self, policy: Policy) -> Ending:
+        """The ranks have been sent their job. Listen until it has ended, one way or another."""
+        self.status.enter("running")
+        ending = self._watch(policy)
+        log.debug("the job has ended: %s %s", ending.how, ending.failure.summary if ending.failure else ending.detail)
+        return ending
 
-    def listen(self, timeout: float = TICK) -> None:
-        if self._chatter > _CHATTY:
-            time.sleep(0.002)  # waking for each line would take a core from the ranks
-        events = self.ranks.poll(timeout)
-        self._chatter = self._chatter + 1 if any(type(each.message) is messages.Output for each in events) else 0
-        self.record(events)
-        while self._for_the_recorder:
-            self.record(self.ranks.poll(0))  # all that the other ranks logged before a save must be on disk first
-            asker, request, segment = self._for_the_recorder.pop(0)
-            with segment or contextlib.nullcontext():
-                self._recorder.answer(request, segment, functools.partial(self.ranks.send, asker))
-            self._note_progress()
-        self.say_alerts()
-        self._watch_for_a_hang()
-        self.watcher.refresh()
-        if not self.failures and (rank := self._prompts.next_rank()) is not None:
-            self.watcher.refresh(at_once=True)  # it stands still until the answer
-            self.ranks.send(rank, self._prompts.ask(rank))
-            self.state.ranks[rank].is_at_a_prompt = False
-            self._note_progress()
+    def _watch(self, policy: Policy) -> Ending:
+        failure: Failure | None = None
+        stopping: Stopping | None = None
+        views = self.status.ranks
+        while True:
+            answered = self.group.replies(policy.last_word)
+            for rank in answered:
+                views[rank].end_as("finished")  # a push runs no code
+            is_over = len(answered) == len(views)
+            if is_over and not policy.keeps_ranks:
+                return Ending("answered", None, stopping)
+            if failure is None and (failure := self._first_failure(settled=is_over)) is not None and policy.keeps_ranks:
+                stopping = stopping or Stopping(self.group, self.job, hold=False)
+                stopping.after_failure()
+            if self.interrupts.count > 1:
+                return Ending("killed", failure, stopping, "The ranks were killed at the second interrupt.")
+            if failure is not None and (not policy.keeps_ranks or self.failures.fatal() is not None):
+                return Ending("failed", failure, stopping)
+            if is_over:
+                return Ending("answered", failure, stopping)
+            if self.interrupts.count:
+                stopping = stopping or Stopping(self.group, self.job)
+            if stopping is not None:
+                stopping.advance()
+                if stopping.too_early and not policy.keeps_ranks:
+                    return Ending("too early", None, stopping)
+                is_packing = not policy.keeps_ranks and not views[0].is_running and 0 not in answered
+                if (why := stopping.defeat()) is not None and not is_packing:  # rank 0's results are worth the wait
+                    return Ending("stuck", failure, stopping, why)
+            self._listen(TICK)
 
-    def record(self, events: list[Event]) -> None:
-        for rank, message, fd in events:
-            if isinstance(message, (messages.AskStanding, messages.Store, messages.Fetch)):
-                self._for_the_recorder.append(Reply(rank, message, None if fd is None else Segment(fd)))
-                continue
-            segment = None if fd is None else self._segments.enter_context(Segment(fd))
-            if self._record_progress(rank, message):
-                continue
-            if isinstance(message, (messages.Raised, messages.RankExited)):
-                self.failures.add(Reply(rank, message, segment))
-            else:
-                self._replies.append(Reply(rank, message, segment))
+    def _first_failure(self, *, settled: bool) -> Failure | None:
+        if (failure := self.failures.first(settled=settled)) is not None:
+            self.last_failure = failure.summary
+            self.observers.tell(lambda each: each.failure(failure.text))
+        return failure
 
-    def _record_progress(self, rank: int, message: Any) -> bool:
-        state, view = self.state, self.state.ranks[rank]
-        match message:
-            case messages.Output("stack", text):
-                view.read_dump(text)
-            case messages.Output(stream, text):
-                view.moved = time.monotonic()
-                state.add_output(rank, text)
-                self._recorder.add_output(rank, text)
-                if stream == "stderr":
-                    self._alerts.hear_stderr(rank, text)
-                if rank in state.shown:
-                    self.watcher.write(rank, stream, text)
-            case messages.Alert(key, text):
-                state.add_output(rank, text)
-                self._recorder.add_output(rank, text)
-                if not self._alerts.hear(rank, key, text):
-                    self.watcher.write(rank, "stderr", text)
-            case messages.Show():
-                self.watcher.show(rank, message)
-                self.ranks.send(rank, messages.Answer())
-            case messages.LogRecord():
-                log_records.hand_over(message)
-            case messages.Note(text):
-                self.watcher.note(text)
-            case messages.Progress(bars, metrics):
-                view.moved = time.monotonic()
-                state.add_progress(rank, bars, metrics)
-                self._recorder.add_metrics(rank, metrics)
-            case messages.Rewind(times):
-                if rank == 0:
-                    self._recorder.rewind(times)
-            case messages.Heartbeat() if view.is_running:
-                view.hear(message)
-            case messages.Heartbeat():
-                pass
-            case messages.Done():
-                view.end(message)
-            case messages.Working():
-                self._worked_at = time.monotonic()
-            case messages.LastStep(is_queued):
-                view.is_unaveraged, view.step_checked = is_queued, time.monotonic()
-            case messages.Inspection():
-                view.inspection = message
-            case messages.Prompt():
-                self._prompts.waiting[rank], view.is_at_a_prompt = message, True
-            case messages.Quit():
-                self._interrupts.count = self._interrupts.count or 1
-                self.ranks.send(rank, messages.Answer())
-            case messages.Evidence():
-                if warning := self._mistakes.hear(rank, message):
-                    self.watcher.note(warning)
-            case _:
-                return False
-        return True
-
-    def say_alerts(self, *, last: bool = False) -> None:
-        for text in self._alerts.due(last=last):
-            self.watcher.write(None, "stderr", text)
-
-    def _note_progress(self) -> None:
-        for view in self.state.ranks:
-            view.moved = view.heard = time.monotonic()
-
-    def _watch_for_a_hang(self) -> None:
-        views = self.state.ranks
-        self.send(messages.Inspect(), rank_status.to_inspect(views))
-        still = rank_status.still_for(views)
-        hangs = rank_status.seem_to_hang(views, start_slowly=uses_exec() or self.state.gpus is not None)
-        if not hangs or self._prompts.waiting:
-            self.state.hang = None
-        elif rank_status.are_mismatched(views):
-            where = f"{rank_status.MISMATCH}: {rank_status.whereabouts(views)}"
-            self.state.hang = f"No progress for {still:.0f} s. {where}. {rank_status.MISMATCH_ADVICE}"
-        else:
-            self.state.hang = f"No progress for {still:.0f} s: {rank_status.whereabouts(views)}."
-
-    def replies(self, kind: type) -> dict[int, Reply]:
-        return {reply.rank: reply for reply in self._replies if isinstance(reply.message, kind)}
-
-    def take(self, kind: type) -> dict[int, Reply]:
-        replies = self.replies(kind)
-        self._replies = [reply for reply in self._replies if not isinstance(reply.message, kind)]
-        return replies
-
-    def send(self, message: object, ranks: Iterable[int] | None = None) -> None:
-        for rank in list(self.ranks.alive if ranks is None else ranks):
-            self.ranks.send(rank, message)
-
-    def ticks(self, seconds: float) -> Iterator[None]:
-        """Listen until the caller stops iterating, or the time is up."""
-        deadline = time.monotonic() + seconds
+    def ticks(self, seconds: float = math.inf) -> Iterator[None]:
+        """For the waits after `watch`: listen until the caller stops iterating, or the time is up."""
+        deadline = self.status.clock() + seconds
         while True:
             yield
-            if (left := deadline - time.monotonic()) <= 0:
+            if (left := deadline - self.status.clock()) <= 0:
                 return
-            self.listen(min(TICK, left))
+            self._listen(min(TICK, left))
 
     def ticks_while_working(self) -> Iterator[None]:
-        """Listen until the caller stops iterating, or no rank has got further for a long time."""
-        self._worked_at = time.monotonic()
-        for _ in self.ticks(math.inf):
-            if time.monotonic() > self._worked_at + SILENCE:
+        """The same, until no rank has got further for a long time."""
+        began = self.status.clock()
+        for _ in self.ticks():
+            if self.status.clock() > max(began, self._listener.worked_at) + SILENCE:
                 return
             yield
 
-    def log_error(self, failure: Reply) -> None:
-        self._recorder.add_error(self.failures.log_text(failure))
+    def _listen(self, timeout: float) -> None:
+        listener, ranks, views = self._listener, self.group.ranks, self.status.ranks
+        if self._chatter > _CHATTY:
+            time.sleep(0.002)  # waking for each line would take a core from the ranks
+        events = ranks.poll(timeout)
+        self._chatter = self._chatter + 1 if any(type(each.message) is messages.Output for each in events) else 0
+        listener.hear(events)
+        while listener.requests:
+            asker, request, segment = listener.requests.popleft()
+            if isinstance(request, messages.Store):
+                listener.hear(ranks.poll(0))  # all that the other ranks logged before a save must be on disk first
+            with segment or contextlib.nullcontext():
+                self.recorder.answer(asker, request, segment, functools.partial(ranks.send, asker))
+            self._note_progress()
+        listener.say_alerts()
+        self.group.send(messages.Inspect(), liveness.to_inspect(views))
+        slowly = uses_exec() or self.job.description.gpus is not None
+        self.status.set_hang(None if listener.prompts.waiting else liveness.hang_notice(views, start_slowly=slowly))
+        self.observers.refresh()
+        if not self.failures and (rank := listener.prompts.next_rank()) is not None:
+            self.observers.tell(lambda each: each.refresh(at_once=True))  # it stands still until the answer
+            self.group.send(listener.prompts.ask(rank), [rank])
+            views[rank].note_prompt(False)
+            self._note_progress()
+
+    def _note_progress(self) -> None:
+        """The time that the supervisor itself took is no hang."""
+        for view in self.status.ranks:
+            view.note_progress(heard=True)
+
+    def expect_no_progress(self) -> None:
+        for view in self.status.ranks:
+            view.end_as("finished")
+
+    def end(self, state: State, outcome: str = "") -> None:
+        log.debug("%s: %s. %s", self.job.description.title, state, outcome)
+        self.status.end(state, outcome)
+
+    def end_ranks(self) -> None:
+        """Kill those that are left."""
+        if self.has_ranks:
+            self._listener.hear(self.group.ranks.close())
+            self._listener.say_alerts(last=True)
+
+    def release(self) -> None:
+        """Let go of the ranks' replies. The ranks themselves stay as they are."""
+        if self.has_ranks:
+            self.has_ranks = False
+            self._listener.say_alerts(last=True)
+            self._listener.requests.clear()
+            self.group.close()

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp._compat import internals
 from nbddp._devices import accelerator
 from nbddp._rank import context
-from nbddp._rank.dist import ddp
+from nbddp._rank.distributed import ddp
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers

@@ -36,11 +36,11 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
     cell = nb.start("launch(job, nprocs=6);")
     notice = re.search(r"No progress for \d s: (.*?)\.<", nb.wait_for_page(cell, "No progress"))[1]
     assert re.sub(r"In\[\d+\]", "In[N]", notice).split("; ") == [
-        "ranks 0, 5 wait in all_reduce at Cell In[N], line 14",
-        "rank 1 is at line 6",
-        "rank 2 is at line 8",
-        "rank 3 is at line 10, in C code that holds the GIL",
-        f"rank 4 {'waits in all_reduce' if HAS_RECORDER else 'is'} at line 12",
+        "ranks 0, 5 wait in all_reduce at Cell In[N], line 15",
+        "rank 1 is at line 7",
+        "rank 2 is at line 9",
+        "rank 3 is at line 11, in C code that holds the GIL",
+        f"rank 4 {'waits in all_reduce' if HAS_RECORDER else 'is'} at line 13",
     ]
     live = nb.finish(cell).pages[:-1]
     assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]

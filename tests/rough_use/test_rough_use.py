@@ -82,7 +82,7 @@ def test_a_cell_that_cannot_be_sent_does_not_end_the_old_ranks(trainer):
 
 
 def test_a_display_that_raises_is_switched_off(trainer):
-    trainer.run("from nbddp._notebook import page\nusual, page.html = page.html, lambda *_: 1 / 0")
+    trainer.run("from nbddp._notebook.views import page\nusual, page.html = page.html, lambda *_: 1 / 0")
     try:
         cell = trainer.run(
             "assert launch(lambda: (train(), time.sleep(0.6), print('still here'))).status == 'finished'"

@@ -6,12 +6,15 @@ import logging
 import sys
 
 from nbddp._protocol import messages
+from nbddp._supervisor.observers import Observer
 
 
 def _loggers() -> list[logging.Logger]:
-    """Without torch's own, which follow from the environment, in the ranks as here."""
+    """Without torch's and nbddp's own, which follow from the environment, in the ranks as here."""
     named = list(logging.root.manager.loggerDict.items())
-    return [each for name, each in named if isinstance(each, logging.Logger) and name[:5] != "torch"]
+    return [
+        each for name, each in named if isinstance(each, logging.Logger) and not name.startswith(("torch", "nbddp"))
+    ]
 
 
 def _handlers(logger: logging.Logger) -> list[logging.Handler]:
@@ -30,7 +33,14 @@ def handled() -> list[str]:
     return [each.name for each in (logging.root, *_loggers()) if each.handlers and _handlers(each)]
 
 
-def hand_over(message: messages.LogRecord) -> None:
+class Handlers(Observer):
+    label = "A logging handler"
+
+    def log_record(self, record: messages.LogRecord) -> None:
+        _hand_over(record)
+
+
+def _hand_over(message: messages.LogRecord) -> None:
     record = logging.makeLogRecord(message.fields)
     logger: logging.Logger | None = logging.getLogger(record.name)
     if logger is None or not logger.isEnabledFor(record.levelno) or not logger.filter(record):

@@ -14,10 +14,9 @@ from torch import nn
 
 from nbddp._kernel.capture import carried, rewrapping
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
-from nbddp._kernel.returns.remote_errors import Interrupted
-from nbddp._run.run import RunState, begin
-from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.supervisor import Watcher
+from nbddp._run.errors import Interrupted
+from nbddp._run.run import begin
+from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import reducers, wrappers
@@ -177,23 +176,20 @@ def add_names_looked_up(
 
 
 @contextlib.contextmanager
-def showing_progress(state: RunState, outbox: Outbox, watcher: Watcher, interrupts: Interrupts) -> Iterator[None]:
-    """Around packing, which shows its progress. A job that is refused here is no run, and `last_run` stays."""
-
-    def progress(done: int, total: int) -> None:
-        state.sent = done, total
-        watcher.refresh()
-
-    state.phase, outbox.progress = "sending", progress
+def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
+    """Around packing, with the notebook's lock. A job that is refused here is no run, and `last_run` stays."""
+    interrupts, outbox.progress = supervisor.interrupts, supervisor.sending
+    supervisor.sending(0, 0)
     try:
-        with interrupts.raising():
+        with interrupts.raising(), notebook_lock:
             yield
         interrupts.check()  # one that landed in a finalizer was swallowed
     except BaseException:
         outcome = "Stopped while sending. The notebook's objects are as they were." if interrupts.count else ""
-        state.end("stopped" if outcome else "failed", outcome)
-        watcher.close()
+        supervisor.end("stopped" if outcome else "failed", outcome)
+        supervisor.observers.close()
         if interrupts.count:
-            raise Interrupted(outcome, begin(state)) from None
+            raise Interrupted(outcome, begin(supervisor.job)) from None
         raise
-    state.phase, outbox.progress = "starting", None
+    supervisor.packed()
+    outbox.progress = None

@@ -4,29 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import math
 import time
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from nbddp._kernel.capture import sending
 from nbddp._kernel.cells.session import Session
 from nbddp._kernel.cells.sync_state import Shipment
-from nbddp._kernel.returns.remote_errors import DEBUG_HINT, Interrupted, WorkerError
+from nbddp._kernel.returns import remote_errors
 from nbddp._protocol import messages
-from nbddp._run import rank_status
-from nbddp._run.run import Lost
+from nbddp._run.errors import Interrupted, WorkerError
+from nbddp._run.result import Lost
 from nbddp._supervisor import salvage
-from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.reply import Reply
-from nbddp._supervisor.stopping import Stopping
-from nbddp._supervisor.supervisor import Supervisor
+from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.rank_group import Reply
+from nbddp._supervisor.supervisor import CELL, Ending, Supervisor
 from nbddp._transfer.pickling import metric_states
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta
 
+_M = TypeVar("_M", bound=messages.FromRank)
 _SLOW_RETURN = 5.0  # seconds
 _UNAVERAGED = "Every rank had made a step with gradients that were never averaged, so none is kept."
 
@@ -41,12 +40,13 @@ class RanksLost(Exception):
 class Exchange:
     """Any method may raise `RanksLost`."""
 
-    def __init__(self, session: Session, supervisor: Supervisor, interrupts: Interrupts) -> None:
+    def __init__(self, session: Session, supervisor: Supervisor) -> None:
         self._session = session
         self._sync = session.sync
         self._supervisor = supervisor
-        self._interrupts = interrupts
-        self._everyone = range(supervisor.ranks.size)
+        self._group, self._result, self._note = supervisor.group, supervisor.job.result, supervisor.observers.note
+        self._interrupts = supervisor.interrupts
+        self._everyone = range(self._group.ranks.size)
         self._blamed = 0
 
     def run(
@@ -60,7 +60,7 @@ class Exchange:
         is_push: bool = False,
     ) -> BaseException | None:
         """Run a cell and take its changes. Gives the error that the cell must raise."""
-        supervisor, state = self._supervisor, self._supervisor.state
+        supervisor, shown = self._supervisor, self._supervisor.job.description.shown
         message = messages.RunCell(
             spans[0],
             self._sync.table.round,
@@ -72,14 +72,14 @@ class Exchange:
             not is_push,
         )
         for rank in self._everyone:
-            around = message.surroundings and supervisor.ranks.seats[rank].adapt(message.surroundings)
-            own = dataclasses.replace(message, delta=spans[rank], shows=rank in state.shown, surroundings=around)
-            supervisor.ranks.send(rank, own, outbox.segment.fd)
-        state.phase = "running"
+            around = message.surroundings and self._group.ranks.seats[rank].adapt(message.surroundings)
+            own = dataclasses.replace(message, delta=spans[rank], shows=rank in shown, surroundings=around)
+            self._group.send(own, [rank], outbox.segment.fd)
         self._session.with_frames = []
-        error, unblocked = self._until_ended()
+        ending = supervisor.watch(CELL)
+        error, unblocked = self._error_of(ending), ending.stopping is not None and ending.stopping.unblocked
 
-        replies = supervisor.take(messages.Ended)
+        replies = self._group.take(messages.Ended)
         ended = [reply.message for reply in replies.values()]
         self._offer_the_debugger(error, [rank for rank in self._everyone if replies[rank].message.keeps_frames])
         if all(each.loaded for each in ended):
@@ -95,18 +95,18 @@ class Exchange:
         )
         regroup = error is not None and (unblocked or unmatched or supervisor.failures.lost_a_connection())
         supervisor.failures.clear()
-        if (source := rank_status.first_sound(state.ranks) if regroup else 0) is None:
+        if (source := liveness.first_sound(supervisor.status.ranks) if regroup else 0) is None:
             assert error is not None
-            supervisor.watcher.note(_UNAVERAGED)
+            self._note(_UNAVERAGED)
             raise RanksLost(error)
         kept, began = [] if is_push else sorted(self._sync.kept.names), time.monotonic()
-        supervisor.send(messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept))
-        replies = self._await(messages.Changes, self._everyone, error)
+        collect = messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept)
+        changes = self._ask(collect, self._everyone, messages.Changes, error)
         with sending.notebook_lock:
-            self._take(replies)
+            self._take(changes)
             self._sync.watch_kept()
         if error is None:
-            self._mention_keep(time.monotonic() - began, replies[0].message)
+            self._mention_keep(time.monotonic() - began, changes[0].message)
         if error is None and self._interrupts.count:
             return Interrupted("The cell had just finished.")
         return error
@@ -118,59 +118,37 @@ class Exchange:
         sorts = (torch.nn.Module, torch.optim.Optimizer)
         if names := [name for name, each in changed.items() if issubclass(type(each), sorts)] or list(changes.wrapped):
             self._session.has_mentioned_keep = True
-            self._supervisor.watcher.note(
+            self._note(
                 f"Bringing back this cell's changes took {seconds:.0f} s. `%%ddp --keep {','.join(names)}` leaves "
                 "those on the ranks until `%ddp pull`."
             )
 
     def _salvage(self) -> None:
         """The ranks are about to be lost."""
-        reply = salvage.weights(self._supervisor, self._interrupts)
+        reply = salvage.weights(self._supervisor)
         weights = None if reply is None else reply.message.weights
         if reply is None or reply.segment is None or not isinstance(weights, messages.Weights) or not weights.trained:
             return
         with contextlib.suppress(Exception), sending.notebook_lock:  # the cell's own error matters more
-            state = self._supervisor.state
-            state.weights = delta.unpack(self._sync.table, reply.segment, weights.delta).value
-            state.trained = weights.trained
-            self._supervisor.watcher.note(f"nbddp.last_run().weights has the weights as rank {reply.rank} had them.")
+            self._result.weights = delta.unpack(self._sync.table, reply.memory, weights.delta).value
+            self._result.trained = weights.trained
+            self._note(f"nbddp.last_run().weights has the weights as rank {reply.rank} had them.")
 
-    def _until_ended(self) -> tuple[BaseException | None, bool]:
-        """The error to raise, and whether collectives were broken to get there."""
-        supervisor = self._supervisor
-        error: BaseException | None = None
-        stopping: Stopping | None = None
-        while True:
-            ended = supervisor.replies(messages.Ended)
-            for rank in ended:
-                view = supervisor.state.ranks[rank]
-                view.state = "finished" if view.is_running else view.state  # a push runs no code
-            over = len(ended) == len(self._everyone)
-            if error is None and (failure := supervisor.failures.first(settled=over)) is not None:
-                error, self._blamed = supervisor.failures.error_for(failure, self._sync.table), failure.rank
-                supervisor.log_error(failure)
-                supervisor.state.outcome = supervisor.failures.summary_of(failure)
-                stopping = Stopping.after_failure(supervisor, stopping)
-            if self._interrupts.count > 1:
-                raise RanksLost(error or Interrupted("The ranks were killed at the second interrupt."))
-            if error is not None and (fatal := supervisor.failures.fatal()) is not None:
-                if fatal.rank != self._blamed:
-                    supervisor.watcher.note(f"Then {supervisor.failures.log_text(fatal)}")
-                self._salvage()
-                raise RanksLost(error)
-            if over and stopping is None:
-                return None, False
-            if over and stopping is not None:
-                return error or Interrupted(stopping.report()), stopping.unblocked
-            if self._interrupts.count:
-                stopping = stopping or Stopping(supervisor)
-            if stopping is not None:
-                stopping.advance()
-                if (why := stopping.defeat()) is not None:
-                    if error is not None:
-                        supervisor.watcher.note(why)
-                    raise RanksLost(error or Interrupted(why))
-            supervisor.listen()
+    def _error_of(self, ending: Ending) -> BaseException | None:
+        """What the cell is to raise, if its ranks can go on."""
+        failure, note = ending.failure, self._note
+        error = None if failure is None else remote_errors.error_for(failure, self._sync.table)
+        if failure is not None:
+            self._blamed = failure.rank
+        if ending.how == "answered":
+            return error or (None if ending.stopping is None else Interrupted(ending.stopping.report()))
+        if ending.how == "failed":
+            if (fatal := self._supervisor.failures.fatal()) is not None and fatal.rank != self._blamed:
+                note(f"Then {fatal.text}")
+            self._salvage()
+        elif ending.how == "stuck" and error is not None:
+            note(ending.detail)
+        raise RanksLost(error or Interrupted(ending.detail))
 
     def _offer_the_debugger(self, error: BaseException | None, ranks: list[int]) -> None:
         self._session.with_frames = sorted(ranks, key=lambda rank: rank != self._blamed)
@@ -178,31 +156,33 @@ class Exchange:
             held = " Until the next %%ddp cell, the failed frames keep their GPU memory." * bool(
                 self._session.options.gpus
             )
-            error.add_note(DEBUG_HINT + held)
+            error.add_note(remote_errors.DEBUG_HINT + held)
 
     def debug(self, rank: int) -> None:
-        self._supervisor.send(messages.Debug(), [rank])
-        for view in self._supervisor.state.ranks:
-            view.state = "finished"  # so none is taken to hang
-        self._await(messages.Ended, [rank])
+        self._supervisor.expect_no_progress()
+        self._ask(messages.Debug(), [rank], messages.Ended)
 
-    def _await(self, kind: type, ranks: range | list[int], error: BaseException | None = None) -> dict[int, Reply]:
+    def _ask(
+        self, order: messages.Order, ranks: Sequence[int], kind: type[_M], error: BaseException | None = None
+    ) -> dict[int, Reply[_M]]:
+        """`error` is that of the cell, from which the ranks are to recover."""
         supervisor, interrupts = self._supervisor, self._interrupts.count
-        for _ in supervisor.ticks(math.inf) if error is None else supervisor.ticks_while_working():
-            if supervisor.replies(kind).keys() >= set(ranks):
-                return supervisor.take(kind)
+        self._group.send(order, ranks)
+        for _ in supervisor.ticks() if error is None else supervisor.ticks_while_working():
+            if self._group.replies(kind).keys() >= set(ranks):
+                return self._group.take(kind)
             if (failure := supervisor.failures.first()) is not None:
-                cause = supervisor.failures.error_for(failure, self._sync.table)
+                cause = remote_errors.error_for(failure, self._sync.table)
                 if error is not None:
-                    supervisor.watcher.note(f"The ranks could not recover: {cause}")
+                    self._note(f"The ranks could not recover: {cause}")
                 raise RanksLost(error or cause)
             if self._interrupts.count > max(1, interrupts):
                 raise RanksLost(KeyboardInterrupt())
         raise RanksLost(error or WorkerError("the ranks did not answer"))
 
-    def _take(self, replies: dict[int, Reply]) -> None:
-        sync, watcher = self._sync, self._supervisor.watcher
-        reports: list[messages.Changes] = [replies[rank].message for rank in self._everyone]
+    def _take(self, replies: dict[int, Reply[messages.Changes]]) -> None:
+        sync = self._sync
+        reports = [replies[rank].message for rank in self._everyone]
         for rank, report in enumerate(reports):
             sync.note_keys(rank, report)
         self._session.memory = [report.memory for report in reports]
@@ -227,10 +207,10 @@ class Exchange:
         if staying := [name for name in stays if sync.leave_on_ranks(name, stays[name]) and slots.shown(name) == name]:
             remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
         if remarks:
-            watcher.remark(" ".join(remarks))
+            self._supervisor.observers.tell(lambda each: each.remark(" ".join(remarks)))
         for note in dict.fromkeys(first.notes):
             if not any(note.startswith(f"Part of {name} ") for name in known_behind):
-                watcher.note(note)
+                self._note(note)
 
     def _merge_metrics(self, reports: list[messages.Changes]) -> set[str]:
         """Gives the variables that now have all ranks' samples. The next cell sees a change of the notebook's."""
@@ -244,71 +224,65 @@ class Exchange:
             for each in reports
         ]
         if failed := metric_states.merge(list(metrics.values()), others):
-            self._supervisor.watcher.note(metric_states.NOT_MERGED.format(", ".join(failed)))
+            self._note(metric_states.NOT_MERGED.format(", ".join(failed)))
             return set()
         return {name for name in reports[0].digests if metric_states.is_only_metrics(code.namespace().get(name))}
 
-    def _try_to_take(self, reply: Reply) -> str | None:
+    def _try_to_take(self, reply: Reply[messages.Changes]) -> str | None:
         """Gives the reason if the changes could not be taken."""
-        assert reply.segment is not None
         try:
-            notes = self._sync.take(reply.message, reply.segment, self._session.options)
+            notes = self._sync.take(reply.message, reply.memory, self._session.options)
         except Exception as error:
-            self._supervisor.send(messages.Retract(), [0])
+            self._group.send(messages.Retract(), [0])
             return reply.message.delta if isinstance(reply.message.delta, str) else f"{type(error).__name__}: {error}"
         for note in notes:
-            self._supervisor.watcher.note(note)
+            self._note(note)
         return None
 
-    def _take_weights(self, reply: Reply) -> None:
-        state, weights = self._supervisor.state, reply.message.weights
+    def _take_weights(self, reply: Reply[messages.Changes]) -> None:
+        weights = reply.message.weights
         if not isinstance(weights, messages.Weights):
-            state.weights = {} if weights is None else Lost(weights)
+            self._result.weights = {} if weights is None else Lost(weights)
             return
-        assert reply.segment is not None
-        state.weights = delta.unpack(self._sync.table, reply.segment, weights.delta).value
-        state.trained = weights.trained
+        states = delta.unpack(self._sync.table, reply.memory, weights.delta).value
+        self._result.weights, self._result.trained = states, weights.trained
         for name in weights.sharded:
-            if (why := self._sync.take_weights(name, state.weights[name])) is not None:
-                self._supervisor.watcher.note(
+            if (why := self._sync.take_weights(name, states[name])) is not None:
+                self._note(
                     f"{name} is sharded on the ranks, and {why}. Its whole weights are in nbddp.last_run().weights."
                 )
-        reply.segment.trim()
+        reply.memory.trim()
 
     def pull(self, name: str, rank: int) -> str | None:
         """Gives the reason if the variable could not be brought."""
         was_kept = bool(self._sync.kept.names) or name in self._sync.placeholders()
-        self._supervisor.send(messages.Pull(name), [rank])
-        reply = self._await(messages.Changes, [rank])[rank]
-        assert reply.segment is not None
+        reply = self._ask(messages.Pull(name), [rank], messages.Changes)[rank]
         self._sync.note_keys(rank, reply.message)
         if rank == 0:
             why = self._try_to_take(reply)
             if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
                 return str(reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0])
             if why is None and was_kept:
-                self._supervisor.send(messages.Settle(name), self._everyone[1:])
+                self._group.send(messages.Settle(name), self._everyone[1:])
                 self._sync.release_kept(name)
             return why
         try:
-            self._sync.take_copy(name, reply.message, reply.segment)
+            self._sync.take_copy(name, reply.message, reply.memory)
         except Exception as error:
             return str(error)
         return None
 
     def copy_of_part(self, name: str, steps: Sequence[tuple[bool, Any]], rank: int) -> Any:
         """Or a `Lost`."""
-        self._supervisor.send(messages.Pull(name, steps), [rank])
-        reply = self._await(messages.Changes, [rank])[rank]
+        reply = self._ask(messages.Pull(name, steps), [rank], messages.Changes)[rank]
         self._sync.note_keys(rank, reply.message)
-        if isinstance(reply.message.delta, str) or reply.segment is None:
+        if isinstance(reply.message.delta, str) or reply.message.delta is None:
             return Lost(str(reply.message.delta))
         try:
-            return delta.unpack(self._sync.table, reply.segment, reply.message.delta, copy=True).value
+            return delta.unpack(self._sync.table, reply.memory, reply.message.delta, copy=True).value
         except Exception as error:
             return Lost(f"{type(error).__name__}: {error}")
 
     def describe(self) -> list[messages.Description]:
-        self._supervisor.send(messages.Describe())
-        replies = self._await(messages.Description, self._everyone)
+        replies = self._ask(messages.Describe(), self._everyone, messages.Description)
         return [replies[rank].message for rank in self._everyone]

@@ -6,13 +6,12 @@ import time
 from collections.abc import Collection
 
 from nbddp._cluster.base import Ranks
+from nbddp._kernel.capture import surroundings
 from nbddp._kernel.cells.sync_state import SyncState
 from nbddp._kernel.options import Options
 from nbddp._protocol import messages
-from nbddp._run.run import RunState
-from nbddp._supervisor import start
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.supervisor import Watcher
+from nbddp._supervisor.supervisor import Supervisor
 
 _EXIT_WAIT = 6.0
 
@@ -35,7 +34,7 @@ class Session:
         self.ranks.poll(0)
         return len(self.ranks.alive) < self.ranks.size
 
-    def sweep(self, assigned: set[str]) -> None:
+    def tidy(self, assigned: set[str]) -> None:
         forget = self.sync.sweep(assigned)
         if forget is not None and self.ranks is not None:
             with Interrupts():  # the cell is over, and half a message would be the ranks' end
@@ -54,13 +53,12 @@ class Session:
         finally:
             self.ranks.close()
 
-    def started(self, state: RunState, watcher: Watcher, interrupts: Interrupts, imports: Collection[str]) -> Ranks:
+    def started(self, supervisor: Supervisor, imports: Collection[str]) -> Ranks:
         if self.ranks is None:
-            self._surroundings = start.surroundings(self.options)
-            plan = start.Plan(self.options, state.seed, self._surroundings, imports)
-            self.ranks = start.start_ranks(plan, state, interrupts, watcher)
+            plan = surroundings.plan(self.options, self.seed, imports)
+            self._surroundings, self.ranks = plan.surroundings, supervisor.start_ranks(plan)
         return self.ranks
 
     def new_surroundings(self) -> messages.Surroundings | None:
-        old, self._surroundings = self._surroundings, start.surroundings(self.options)
+        old, self._surroundings = self._surroundings, surroundings.read(self.options)
         return None if old == self._surroundings else self._surroundings

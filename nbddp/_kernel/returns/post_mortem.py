@@ -7,6 +7,7 @@ from typing import Any
 
 from nbddp._protocol import messages
 from nbddp._run import tracebacks
+from nbddp._run.run import last_run
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable
@@ -46,3 +47,18 @@ class PostMortem:
             return delta.unpack(self._table, segment, span, copy=True).value
         except Exception as error:
             return _NotCopied(f"{type(error).__name__}: {error}")
+
+
+def offer(post_mortem: PostMortem) -> None:
+    """To `%ddp debug`, until another run begins."""
+    if (run := last_run()) is not None:
+        run._job.post_mortem = post_mortem
+
+
+def latest() -> PostMortem | None:
+    if (run := last_run()) is None:
+        return None
+    if run._job.post_mortem is None:
+        run._job.control.offer_the_debugger()
+    found: PostMortem | None = run._job.post_mortem
+    return found

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import re
-import signal
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 from nbddp._devices import accelerator, nccl
+from nbddp._kernel.returns import gpu_holders
 from nbddp._protocol import messages
-from nbddp._run import places, tracebacks
+from nbddp._run import tracebacks
+from nbddp._run.errors import WorkerError
+from nbddp._supervisor.decisions.failures import Failure
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.pickling.exceptions import text_of
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable
 
-if TYPE_CHECKING:
-    from nbddp._run.run import Run
-
 DEBUG_HINT = "`%ddp debug` opens the debugger there."
-_LAST_LINES = 20
 
 _ADVICE = {
     "Too many open files|items of ancdata": "Raise the limit with `ulimit -n` before starting Jupyter, or use "
@@ -29,58 +28,21 @@ _ADVICE = {
 }
 
 
-class WorkerError(RuntimeError):
-    """A rank died, or failed in a way that has no exception of its own.
-
-    `rank` is the rank that failed first. The message gives the cause and the rank's last output.
-    """
-
-    __module__ = "nbddp"
-
-    def __init__(self, message: str, rank: int | None = None) -> None:
-        super().__init__(message)
-        self.rank = rank
-
-
-class Interrupted(KeyboardInterrupt):
-    """A run was stopped by an interrupt. The message says where, and `run` is its `Run`."""
-
-    __module__ = "nbddp"
-
-    def __init__(self, message: str = "", run: Run | None = None) -> None:
-        super().__init__(message)
-        self.run = run
+def error_for(
+    failure: Failure, table: ObjectTable, idle_on: Callable[[int], dict[int, int]] = lambda _: {}
+) -> BaseException:
+    """`idle_on` gives the memory that other ranks of this kernel hold on a GPU, by process id."""
+    if failure.raised is None:
+        return WorkerError(failure.text, failure.rank)
+    rank, message, _ = failure.raised
+    error = _raised(message.error, rank, failure.size, table, failure.raised.memory)
+    if message.gpu is not None:
+        idle = idle_on(failure.gpu)
+        error.add_note(gpu_holders.explain(message.gpu, failure.gpu, rank, failure.pids, idle, here=failure.is_here))
+    return error
 
 
-def death(exited: messages.RankExited, output: str, dump: str) -> WorkerError:
-    code = exited.code
-    if code is None:
-        cause = f"was lost: {exited.detail}"
-    elif code >= 0:
-        cause = f"exited with status {code} before it had finished."
-    else:
-        cause = f"was killed by {_signal_name(-code)}."
-    if code == -signal.SIGKILL:
-        cause += (
-            " That is often the system running out of memory: try a smaller batch, or fewer ranks or loader workers."
-        )
-    if accelerator.is_broken_by(output[-20_000:]):
-        cause += f" Its device had reported an error. {accelerator.BROKEN_ADVICE}"
-    if "Fatal Python error" in dump and (stack := places.listing(places.from_dump(dump))):
-        cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
-    lines = output[-20_000:].splitlines()
-    last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
-    who = f"rank {exited.rank}" + f", on the node {exited.node}," * bool(exited.node)
-    return WorkerError(f"{who} {cause}" + (f"\nIts last output:\n{last}" if last else ""), exited.rank)
-
-
-def _signal_name(number: int) -> str:
-    with contextlib.suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"
-
-
-def raised(remote: messages.RemoteError, rank: int, size: int, table: ObjectTable, segment: Segment) -> BaseException:
+def _raised(remote: messages.RemoteError, rank: int, size: int, table: ObjectTable, segment: Segment) -> BaseException:
     """The rank's exception as its own type, with the rank's traceback."""
     error = _revive(remote, rank, table, segment)
     if isinstance(error, SystemExit):  # it would end a script without a word
@@ -107,15 +69,6 @@ def _revive(remote: messages.RemoteError, rank: int, table: ObjectTable, segment
         if remote.explicit_cause:
             error.__cause__ = error.__context__
     return error.with_traceback(tracebacks.from_frames(remote.frames))
-
-
-def stack_of(remote: messages.RemoteError) -> list[messages.Place]:
-    return [messages.Place(frame.file, frame.line, frame.function) for frame in remote.frames]
-
-
-def as_text(remote: messages.RemoteError) -> str:
-    before = "" if remote.cause is None else f"{as_text(remote.cause)}\nwhich led to\n"
-    return f"{before}{places.listing(stack_of(remote))}{remote.type_name}: {remote.text}"
 
 
 def _best_form(remote: messages.RemoteError, table: ObjectTable, segment: Segment) -> BaseException | None:

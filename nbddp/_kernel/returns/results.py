@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from nbddp._kernel.capture.sending import notebook_lock
 from nbddp._kernel.options import Options
-from nbddp._kernel.returns import writeback
+from nbddp._kernel.returns import post_mortem, remote_errors, writeback
 from nbddp._protocol import messages
-from nbddp._run.run import Lost, RunState
-from nbddp._supervisor.reply import Reply
+from nbddp._run.job import Job
+from nbddp._run.result import Lost
+from nbddp._supervisor.launching import Outcome
+from nbddp._supervisor.rank_group import Reply
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import metric_states, wrappers
@@ -27,43 +30,88 @@ from nbddp._transfer.table.object_table import ObjectTable
 class Sent(NamedTuple):
     """What a launch gave its ranks. Their results refer to it."""
 
-    call: messages.Call
     payload: Payload
     table: ObjectTable
     segment: Segment
 
 
 class Results:
-    def __init__(self, state: RunState, sent: Sent, options: Options, note: Callable[[str], None]) -> None:
-        self._state = state
-        _, self._payload, self._table, self._sent = sent
+    def __init__(
+        self,
+        job: Job,
+        sent: Sent,
+        options: Options,
+        note: Callable[[str], None],
+        idle_on: Callable[[int], dict[int, int]],
+    ) -> None:
+        self.job, self._result = job, job.result
+        self._payload, self._table, self._sent = sent
         self._options = options
         self._note = note
+        self._idle_on = idle_on
+        self._has_weights = False
 
-    def take_weights(self, reply: Reply) -> None:
-        weights = reply.message.weights
-        self._state.weights = self._value(reply, weights if isinstance(weights, str) else weights.delta)
-        self._state.trained = [] if isinstance(weights, str) else weights.trained
+    def load_weights(self, outcome: Outcome) -> None:
+        """This changes nothing in the notebook, nor does `load_values`."""
+        with notebook_lock:
+            if self._has_weights:
+                return
+            self._has_weights, reply = True, outcome.with_weights
+            weights = (reply and reply.message.weights) or outcome.why_no_weights
+            if reply is None or isinstance(weights, str):
+                self._result.weights = Lost(str(weights))
+            else:
+                self._result.weights, self._result.trained = self._value(reply.memory, weights.delta), weights.trained
 
-    def take_values(self, returned: dict[int, Reply]) -> None:
-        self._state.values = {rank: self._value(reply, reply.message.value) for rank, reply in returned.items()}
+    def load_values(self, outcome: Outcome) -> None:
+        with notebook_lock:
+            for rank, reply in outcome.returned.items():
+                if rank not in self._result.values:
+                    self._result.values[rank] = self._value(reply.memory, reply.message.value)
 
-    def bring_home(self, returned: dict[int, Reply]) -> bool:
-        """Says whether the notebook's objects were all updated. Nothing can be loaded afterwards."""
-        first: messages.Returned = returned[0].message
-        values = self._state.values
+    def conclude(self, outcome: Outcome) -> BaseException | None:
+        """Update the notebook. Gives the error of a run that failed. Nothing can be loaded afterwards."""
+        self.load_weights(outcome)
+        with notebook_lock:
+            if outcome.returned and self._bring_home(outcome):
+                self._result.addendum = "The notebook's objects are updated."
+        if outcome.failure is None:
+            return outcome.error
+        error = remote_errors.error_for(outcome.failure, self._table, self._idle_on)
+        if self.offer_the_debugger(outcome):
+            error.add_note(remote_errors.DEBUG_HINT)
+        return error
+
+    def offer_the_debugger(self, outcome: Outcome) -> bool:
+        raised, found = outcome.failure and outcome.failure.raised, outcome.frames
+        if not raised or found is None or found.segment is None or not found.message.frames:
+            return False
+        post_mortem.offer(
+            post_mortem.PostMortem(found.rank, raised.message.error, found.message, found.segment, self._table)
+        )
+        return True
+
+    def free_what_was_sent(self, outcome: Outcome) -> None:
+        """Once the ranks are gone, all but what their results refer to."""
+        results = [*outcome.returned.values(), *filter(None, [outcome.with_weights])]
+        returned = (each.message for each in results if isinstance(each.message, messages.Returned))
+        self._sent.keep_only(span for each in returned for span in each.refers_to)
+
+    def _bring_home(self, outcome: Outcome) -> bool:
+        """Says whether the notebook's objects were all updated."""
+        returned, values = outcome.returned, self._result.values
+        first = returned[0].message
         updated = first.update is not None and self._update(returned[0], first.update)
-        if updated and (others := [each for each in returned.values() if each.message.metric_states is not None]):
-            states = [self._load(each, each.message.metric_states, copy=True).value for each in others]
+        others = [(each.memory, span) for each in returned.values() if (span := each.message.metric_states)]
+        if updated and others:
+            states = [self._load(*each, copy=True).value for each in others]
             if failed := metric_states.merge(self._payload.stateful, states):
                 self._note(metric_states.NOT_MERGED.format(", ".join(failed)))
         if updated and first.own_value:
-            values[0] = self._value(returned[0], first.own_value)
-        for rank, reply in returned.items():
-            if rank not in values:
-                values[rank] = self._value(reply, reply.message.value)
-            assert reply.segment is not None
-            reply.segment.trim()
+            values[0] = self._value(returned[0].memory, first.own_value)
+        self.load_values(outcome)
+        for reply in returned.values():
+            reply.memory.trim()
         lost = sorted(rank for rank, value in values.items() if isinstance(value, Lost))
         for rank in lost[:1]:
             self._note(f"Rank {rank}'s return value could not be sent: {values[rank].why}. The rest came back.")
@@ -77,26 +125,25 @@ class Results:
             )
         return updated
 
-    def _load(self, reply: Reply, span: Span, *, copy: bool = False) -> delta.Delivery:
-        assert reply.segment is not None
-        return delta.unpack(self._table, reply.segment, span, copy=copy, earlier=self._sent)
+    def _load(self, segment: Segment, span: Span, *, copy: bool = False) -> delta.Delivery:
+        return delta.unpack(self._table, segment, span, copy=copy, earlier=self._sent)
 
-    def _value(self, reply: Reply, span: Span | str) -> Any:
+    def _value(self, segment: Segment, span: Span | str) -> Any:
         """What is at `span`, or a `Lost` with the reason."""
         if isinstance(span, str):
             return Lost(span)
         try:
-            return self._load(reply, span).value
+            return self._load(segment, span).value
         except Exception as error:
             return Lost(f"it does not load in the kernel ({type(error).__name__}: {error})")
 
-    def _update(self, reply: Reply, update: Span | str) -> bool:
+    def _update(self, reply: Reply[messages.Returned], update: Span | str) -> bool:
         models, left_out = self._payload.models, []
         before = {name: writeback.Outline.of(model) for name, model in models.items()}
-        kept = "" if isinstance(self._state.weights, Lost) else " run.weights has the trained weights."
+        kept = "" if isinstance(self._result.weights, Lost) else " run.weights has the trained weights."
         if not isinstance(update, str):
             try:
-                delivery = self._load(reply, update, copy=True)
+                delivery = self._load(reply.memory, update, copy=True)
                 left_out = self._leave_out_changed(delivery) if self._table.watch else []
                 notes = writeback.apply(delivery, self._payload.stateful, self._options, reply.message.gpu_peak)
             except Exception as error:

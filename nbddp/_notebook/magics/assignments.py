@@ -16,8 +16,8 @@ from nbddp._transfer.state import code
 
 class MarkAssignments(ast.NodeTransformer):
     def visit_Module(self, node: ast.Module) -> ast.Module:
-        if watched := manager.watched_names():
-            manager.note_assigned(*watched & _assigned_by_functions(node))
+        if watched := manager.cells.watched_names():
+            manager.cells.note_assigned(*watched & _assigned_by_functions(node))
             _mark(node, watched)
         return node
 
@@ -39,7 +39,7 @@ def _mark(node: ast.AST, watched: set[str]) -> None:
 def _note(after: ast.AST, names: set[str]) -> list[ast.stmt]:
     if not names:
         return []
-    call = ast.parse(f"__import__('sys').modules[{manager.__name__!r}].note_assigned(*{sorted(names)!r})").body[0]
+    call = ast.parse(f"__import__('sys').modules[{manager.__name__!r}].cells.note_assigned(*{sorted(names)!r})").body[0]
     for node in ast.walk(call):
         ast.copy_location(node, after)
     return [call]

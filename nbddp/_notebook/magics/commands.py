@@ -1,4 +1,4 @@
-"""`%%ddp` and `%ddp`: their arguments and their output. `_launch.cells` does the work."""
+"""`%%ddp` and `%ddp`: their arguments and their output. `_kernel/cells/` does the work."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 
 from nbddp._kernel import options
-from nbddp._kernel.cells import manager
+from nbddp._kernel.cells import actions
+from nbddp._kernel.cells.manager import cells
+from nbddp._kernel.returns import post_mortem
 from nbddp._notebook import shell
 from nbddp._notebook.magics import cell_source
 from nbddp._notebook.magics.assignments import MarkAssignments
 from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
 from nbddp._protocol import messages
-from nbddp._run import run
 
 
 class _Parser(argparse.ArgumentParser):
@@ -119,7 +120,7 @@ def run_cell(line: str, text: str) -> _Result | None:
             if arguments.cluster not in ipython.user_ns:
                 raise ValueError(f"--cluster takes the name of a variable, and there is no {arguments.cluster!r}.")
             given["cluster"] = ipython.user_ns[arguments.cluster]
-        given, wanted = manager.resolve({name: value for name, value in given.items() if value is not None})
+        given, wanted = cells.resolve({name: value for name, value in given.items() if value is not None})
         shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
         if max(shown) >= wanted.size:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
@@ -135,11 +136,11 @@ def run_cell(line: str, text: str) -> _Result | None:
         _CELL.error(str(error))
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
-    session = manager.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
-    watcher: Any = manager.run_cell(
+    session = cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
+    view: Any = actions.run_cell(
         session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
     )
-    return watcher.result and _Result(watcher.result)
+    return view.result and _Result(view.result)
 
 
 def run_line(line: str) -> Any:
@@ -155,12 +156,12 @@ def run_line(line: str) -> Any:
     if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
         _LINE.error(f"these are not the arguments of {command}")
     if command == "stop":
-        print(manager.stop())
+        print(cells.stop())
     elif command == "status":
         _status()
     for name in names if command == "push" else ():
-        manager.push(name, Quiet)
-    parts = [manager.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
+        actions.push(name, Quiet)
+    parts = [actions.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
     return parts[0] if len(parts) == 1 else tuple(parts) if any(each is not None for each in parts) else None
 
 
@@ -182,26 +183,26 @@ def _part(text: str) -> tuple[str, list[tuple[bool, Any]]]:
 def _debug(rank: int | None) -> None:
     if not getattr(getattr(shell.current(), "kernel", None), "_allow_stdin", True):
         raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
-    post_mortem = run.last_failure()
-    if post_mortem is None:
-        return manager.debug(rank, Quiet)
-    if rank not in (None, post_mortem.rank):
+    failure = post_mortem.latest()
+    if failure is None:
+        return actions.debug(rank, Quiet)
+    if rank not in (None, failure.rank):
         raise ValueError(
-            f"Only the frames of rank {post_mortem.rank}, which failed first, were kept. To look at rank {rank}, put "
+            f"Only the frames of rank {failure.rank}, which failed first, were kept. To look at rank {rank}, put "
             "breakpoint() into the function."
         )
-    print(f"These are rank {post_mortem.rank}'s frames, with copies of their variables on the CPU.")
+    print(f"These are rank {failure.rank}'s frames, with copies of their variables on the CPU.")
     debugger = shell.current().debugger_cls()
     debugger.reset()
-    debugger.interaction(None, post_mortem.traceback())
+    debugger.interaction(None, failure.traceback())
 
 
 def _status() -> None:
-    session = manager.current()
+    session = cells.current()
     if session is None or session.ranks is None:
         print("No ranks are up.")
         return
-    ranks, sync = manager.describe(Quiet), session.sync
+    ranks, sync = actions.describe(Quiet), session.sync
     lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
     for rank, each in enumerate(ranks):
         on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""

@@ -14,12 +14,13 @@ from nbddp._notebook.views import lab
 from nbddp._notebook.views.plain import Quiet, Text
 from nbddp._notebook.views.rich import Html, InLab, Widget, bundle_of
 from nbddp._protocol import messages
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
+from nbddp._supervisor.observers import Observer
 
 _NO_WIDGETS = ("KAGGLE_KERNEL_RUN_TYPE", "SAGEMAKER_INTERNAL_IMAGE_URI")  # where they often fail to render
 
 
-def choose(mode: str) -> Callable[[RunState], Display]:
+def choose(mode: str) -> Callable[[Job], Display]:
     return functools.partial(Display, _view_for(mode))
 
 
@@ -37,16 +38,16 @@ def _view_for(mode: str) -> type[Quiet]:
     return Html if mode == "html" or unreliable or not has_widgets else Widget
 
 
-class Display:
+class Display(Observer):
     """The view in the cell that started a run, and those in the cells that have shown the run since."""
 
-    def __init__(self, view: type[Quiet], state: RunState) -> None:
-        self._state = state
-        self._views = [view(state)]
+    def __init__(self, view: type[Quiet], job: Job) -> None:
+        self._job = job
+        self._views = [view(job)]
         self._drawing = threading.RLock()
-        state.display = self
+        job.display = self
         if issubclass(view, Html):
-            state.shown_in = shell.current().execution_count
+            job.shown_in = shell.current().execution_count
 
     @property
     def result(self) -> messages.Show | None:
@@ -60,14 +61,14 @@ class Display:
                 was_on, why = type(self._views[index]) is not Quiet, f"{type(error).__name__}: {error}"
             with contextlib.suppress(Exception):  # there is nowhere else to say it
                 if was_on:
-                    self._views[index] = Quiet(self._state)
+                    self._views[index] = Quiet(self._job)
                     self._views[index].note(f"The display failed ({why!a}), so it is off. The run goes on.")
                     action(self._views[index])
 
     def add_view(self, view: type[Quiet]) -> None:
         with self._drawing:
-            self._views.append(view(self._state))
-            self._guarded(-1, lambda new: new.refresh() if self._state.status == "running" else new.close())
+            self._views.append(view(self._job))
+            self._guarded(-1, lambda new: new.refresh() if self._job.status.state == "running" else new.close())
 
     def refresh(self, *, at_once: bool = False) -> None:
         for index in range(len(self._views)):
@@ -89,15 +90,15 @@ class Display:
         with self._drawing:
             for index in range(len(self._views)):
                 self._guarded(index, lambda view: view.close())
-            if not self._state.in_background or self._state.is_collected:
-                self._state.display = None
+            if not self._job.description.in_background or self._job.control.is_collected:
+                self._job.display = None
 
 
-def again(state: RunState) -> dict[str, str]:
+def again(job: Job) -> dict[str, str]:
     """For a `Run` that is shown. One that may still change gets a live view, above its repr."""
-    if not shell.has_front_end() or state.shown_in == shell.current().execution_count:
+    if not shell.has_front_end() or job.shown_in == shell.current().execution_count:
         return {}
-    if (display := state.display) is not None and state.in_background:
+    if (display := job.display) is not None and job.description.in_background:
         display.add_view(_view_for("auto"))
         return {}
-    return {"text/html": bundle_of(state, [])["text/html"]}
+    return {"text/html": bundle_of(job, [])["text/html"]}

@@ -16,12 +16,12 @@ import weakref
 from typing import Any
 
 from nbddp._notebook import shell
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
 
 _REQUEST = "nbddp_request"
 _MOST_VIEWS = 64
 _OTHER_FRONT_ENDS = ("COLAB_RELEASE_TAG", "DATABRICKS_RUNTIME_VERSION", "KAGGLE_KERNEL_RUN_TYPE")
-_views: dict[str, tuple[str, bool, weakref.ref[RunState]]] = {}  # the latest of each, and whether it will change
+_views: dict[str, tuple[str, bool, weakref.ref[Job]]] = {}  # the latest of each, and whether it will change
 
 
 def _kernel_id() -> str | None:
@@ -37,10 +37,10 @@ def is_here() -> bool:
     return "JPY_SESSION_NAME" in os.environ and not is_other and has_control and _kernel_id() is not None
 
 
-def remember(key: str, html: str, state: RunState, *, will_change: bool) -> None:
+def remember(key: str, html: str, job: Job, *, will_change: bool) -> None:
     shell.current().kernel.control_handlers[_REQUEST] = _answer
     _views.pop(key, None)
-    _views[key] = html, will_change, weakref.ref(state)
+    _views[key] = html, will_change, weakref.ref(job)
     for old in list(_views)[:-_MOST_VIEWS]:
         _views.pop(old, None)
 
@@ -48,9 +48,14 @@ def remember(key: str, html: str, state: RunState, *, will_change: bool) -> None
 def _answer(stream: Any, identity: Any, request: dict[str, Any]) -> None:
     """In the kernel's control thread."""
     html, will_change, find = _views.get(str(request["content"].get("key")), (None, False, lambda: None))
-    if (state := find()) is not None and state.control is not None and request["content"].get("stop"):
-        state.control.press_stop()
-    content = {"status": "ok", "html": html, "live": will_change, "running": bool(state and state.status == "running")}
+    if (job := find()) is not None and request["content"].get("stop"):
+        job.control.press_stop()
+    content = {
+        "status": "ok",
+        "html": html,
+        "live": will_change,
+        "running": bool(job and job.status.state == "running"),
+    }
     shell.current().kernel.session.send(stream, "nbddp_reply", content, request, identity)
 
 
@@ -65,8 +70,8 @@ def _script(role: str, key: str) -> str:
     return f"<script>({_source()})(document.currentScript.previousElementSibling, {arguments})</script>"
 
 
-def following(key: str, html: str, state: RunState) -> str:
-    return f'<div data-running="{state.status == "running"}">{html}</div>{_script("view", key)}'
+def following(key: str, html: str, job: Job) -> str:
+    return f'<div data-running="{job.status.state == "running"}">{html}</div>{_script("view", key)}'
 
 
 def button(key: str, *, kills: bool) -> str:

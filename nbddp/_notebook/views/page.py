@@ -12,7 +12,7 @@ from html import escape
 from nbddp._notebook.views import render
 from nbddp._protocol.messages import Bar
 from nbddp._run.curve import Curve
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
 
 _BLUE, _GREEN, _AMBER, _RED = "#2f81f7", "#2da44e", "#d29922", "#e5534b"
 _COLOURS = {"finished": _GREEN, "stopped": _AMBER, "interrupted": _AMBER, "failed": _RED, "died": _RED}
@@ -116,29 +116,30 @@ def _notice(text: str, colour: str) -> str:
     return f'<div style="{style}">{escape(text)}</div>' if text else ""
 
 
-def html(state: RunState, latest: Sequence[str] = ()) -> str:
+def html(job: Job, latest: Sequence[str] = ()) -> str:
     """`latest` are the last lines printed, once there are too many for the cell."""
-    status = render.status(state)
-    curves, not_finite = render.curves(state), render.not_finite(state)
-    cards = "".join(_curve(name, curve, final=state.status != "running") for name, curve in curves)
+    status = render.status(job)
+    curves, not_finite = render.curves(job), render.not_finite(job)
+    cards = "".join(_curve(name, curve, final=job.status.state != "running") for name, curve in curves)
     dot = _dot("stopped" if not_finite and status == "finished" else status)
     parts = [
-        f"<div>{dot}<b>{escape(state.title)}</b> {status} ",
-        _muted(f"\N{MIDDLE DOT} {state.where} \N{MIDDLE DOT} {render.duration(state.elapsed)}") + "</div>",
+        f"<div>{dot}<b>{escape(job.description.title)}</b> {status} ",
+        _muted(f"\N{MIDDLE DOT} {job.description.where} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}")
+        + "</div>",
         _grid(
             "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
-            [cell for bar in render.bars(state) for cell in _bar(bar, status)],
+            [cell for bar in render.bars(job) for cell in _bar(bar, status)],
         ),
         f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' * bool(cards),
-        _muted(render.more_curves(state)),
+        _muted(render.more_curves(job)),
         _grid(
             "repeat(5, minmax(0, max-content)) minmax(0, 1fr)",
-            [cell for row in render.rows(state) for cell in _row(row)],
+            [cell for row in render.rows(job) for cell in _row(row)],
             "font-size: 12px; white-space: nowrap",
         ),
         _notice(not_finite, _AMBER),
-        _notice(state.hang or "", _AMBER),
-        _notice(render.outcome(state), _COLOURS.get(status, _BLUE)),
+        _notice(job.status.hang or "", _AMBER),
+        _notice(render.outcome(job), _COLOURS.get(status, _BLUE)),
         f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' * bool(latest),
     ]
     # The classes keep MathJax away from a $ in a label.

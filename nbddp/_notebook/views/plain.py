@@ -9,23 +9,24 @@ from nbddp._notebook import shell
 from nbddp._notebook.views import page, render
 from nbddp._notebook.views.console import Console
 from nbddp._protocol import messages
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
+from nbddp._supervisor.observers import Observer
 
 _FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
 _SLOWEST = 1.0
 _TEXT_EVERY = 5.0
 
 
-class Quiet:
+class Quiet(Observer):
     """No progress. What the job prints, and nbddp's notes, still appear."""
 
     every = math.inf
 
-    def __init__(self, state: RunState) -> None:
-        self._state = state
-        self._due = state.started + _FIRST_AFTER if self.every < math.inf else math.inf
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._due = job.status.started + _FIRST_AFTER if self.every < math.inf else math.inf
         self._drawn = False
-        self._phase_drawn, self._steady_since = "", state.started
+        self._phase_drawn, self._steady_since = "", job.status.started
         self._hang_said = False
         self._has_front_end = shell.has_front_end()
         self._cell = shell.Cell()
@@ -34,13 +35,13 @@ class Quiet:
         self.result: messages.Show | None = None  # a cell's last value
 
     def refresh(self, *, at_once: bool = False) -> None:
-        now, state = time.monotonic(), self._state
-        at_once &= self._drawn and self.every < _TEXT_EVERY
-        at_once |= (bool(state.bars) or state.control is not None) and not self._drawn and self.every < math.inf
-        at_once |= self._drawn and self._phase_drawn != state.phase and self.every < _TEXT_EVERY
-        if (now >= self._due or at_once) and state.status == "running":
-            if self._phase_drawn != state.phase or any(view.state == "starting" for view in state.ranks):
-                self._phase_drawn, self._steady_since = state.phase, now
+        now, job = time.monotonic(), self._job
+        at_once &= self.every < _TEXT_EVERY if self._drawn else job.description.in_background and self.every < math.inf
+        at_once |= bool(job.status.bars) and not self._drawn and self.every < math.inf
+        at_once |= self._drawn and self._phase_drawn != job.status.phase and self.every < _TEXT_EVERY
+        if (now >= self._due or at_once) and job.status.state == "running":
+            if self._phase_drawn != job.status.phase or any(view.state == "starting" for view in job.status.ranks):
+                self._phase_drawn, self._steady_since = job.status.phase, now
             self._due, self._drawn = now + self._pause(now - self._steady_since), True
             self._draw()
         self._say_hang()
@@ -49,17 +50,17 @@ class Quiet:
 
     def _pause(self, lasted: float) -> float:
         """Ranks on the CPU take every core, so each drawing is time taken from training."""
-        eased = min(_SLOWEST, lasted / 10) if self._state.gpus is None else 0.0
+        eased = min(_SLOWEST, lasted / 10) if self._job.description.gpus is None else 0.0
         return max(self.every, eased)
 
     def _say_hang(self) -> None:
-        if self._state.hang is not None and not self._hang_said:
-            self.note(self._state.hang)
-        self._hang_said = self._state.hang is not None
+        if self._job.status.hang is not None and not self._hang_said:
+            self.note(self._job.status.hang)
+        self._hang_said = self._job.status.hang is not None
 
     def write(self, rank: int | None, stream: str, text: str) -> None:
         """`rank` is None for text that names its ranks itself."""
-        if rank is not None and len(self._state.shown) > 1:
+        if rank is not None and len(self._job.description.shown) > 1:
             lines = text.splitlines(keepends=True)
             text = "".join(
                 line if index == 0 and (rank, stream) in self._mid_line else f"[{rank}] {line}"
@@ -88,7 +89,7 @@ class Quiet:
 
     def show(self, rank: int, output: messages.Show, *, labelled: bool = True) -> None:
         current = shell.current()
-        if output.action == "result" and len(self._state.shown) == 1:
+        if output.action == "result" and len(self._job.description.shown) == 1:
             self.result = output
         elif current is None:
             self.write(rank, "stdout", f"{output.data.get('text/plain', '')}\n")
@@ -98,7 +99,7 @@ class Quiet:
                 current.display_pub.clear_output(**output.metadata)
             self._cleared()
         else:
-            if labelled and len(self._state.shown) > 1 and output.action != "update":
+            if labelled and len(self._job.description.shown) > 1 and output.action != "update":
                 self._print("stdout", f"[{rank}]\n")
             transient = {} if output.display_id is None else {"display_id": output.display_id}
             self._make_room()
@@ -113,10 +114,10 @@ class Quiet:
     @property
     def _has_summary(self) -> bool:
         """A quick cell shows its own output and nothing else, as any cell does."""
-        state = self._state
-        if state.phase == "sending" and state.status == "failed":  # it was refused
+        job = self._job
+        if job.status.phase == "sending" and job.status.state == "failed":  # it was refused
             return self._drawn
-        return not state.is_cell or self._drawn or bool(state.bars or state.metrics)
+        return not job.description.is_cell or self._drawn or bool(job.status.bars or job.status.metrics)
 
     def close(self) -> None:
         self._console.close()
@@ -129,7 +130,7 @@ class Text(Quiet):
     every = _TEXT_EVERY
 
     def _draw(self) -> None:
-        self._say(" | ".join([render.line(self._state), *self._console.latest(1)]))
+        self._say(" | ".join([render.line(self._job), *self._console.latest(1)]))
 
     def _say(self, text: str) -> None:
         self._console.print("stderr", f"{text}\n")
@@ -137,5 +138,5 @@ class Text(Quiet):
 
     def close(self) -> None:
         super().close()
-        if self._has_summary and not self._state.is_collected:
-            self._say(render.text(self._state))
+        if self._has_summary and not self._job.control.is_collected:
+            self._say(render.text(self._job))

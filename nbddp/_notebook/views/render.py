@@ -8,8 +8,8 @@ from typing import NamedTuple
 from nbddp._protocol.messages import Bar
 from nbddp._run import places
 from nbddp._run.curve import Curve
+from nbddp._run.job import Job
 from nbddp._run.rank_status import RankStatus
-from nbddp._run.run import RunState
 
 MOST_BARS = 8
 MOST_CURVES = 12
@@ -31,11 +31,11 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
-def bars(state: RunState) -> list[Bar]:
+def bars(job: Job) -> list[Bar]:
     """The open bars, and as many of the latest closed ones as there is room for."""
-    if state.status == "running" and state.phase == "sending" and state.sent[1]:
-        return [Bar(-1, "sending", *state.sent, f"{size(state.sent[0])} of {size(state.sent[1])}")]
-    latest = sorted(state.bars.values(), key=lambda bar: (not bar.closed, bar.id))[-MOST_BARS:]
+    if job.status.state == "running" and job.status.phase == "sending" and job.status.sent[1]:
+        return [Bar(-1, "sending", *job.status.sent, f"{size(job.status.sent[0])} of {size(job.status.sent[1])}")]
+    latest = sorted(job.status.bars.values(), key=lambda bar: (not bar.closed, bar.id))[-MOST_BARS:]
     return sorted(latest, key=lambda bar: bar.id)
 
 
@@ -43,34 +43,36 @@ def fraction(bar: Bar) -> float:
     return min(1.0, max(0.0, bar.done / bar.total)) if bar.total else float(bar.closed)
 
 
-def status(state: RunState) -> str:
-    return state.phase if state.status == "running" else state.status
+def status(job: Job) -> str:
+    return job.status.phase if job.status.state == "running" else job.status.state
 
 
-def outcome(state: RunState) -> str:
+def outcome(job: Job) -> str:
     """For a background run. In the foreground, the exception says it."""
-    if not state.in_background or state.status == "running":
+    if not job.description.in_background or job.status.state == "running":
         return ""
     then = (
-        "raises the error, with its traceback" if state.status == "failed" else "brings the results into the notebook"
+        "raises the error, with its traceback"
+        if job.status.state == "failed"
+        else "brings the results into the notebook"
     )
-    said = [f"{state.outcome[:300].rstrip('.')}."] if state.outcome else []
-    return " ".join(said if state.is_collected else [*said, f"run.wait() {then}."])
+    said = [f"{job.outcome[:300].rstrip('.')}."] if job.outcome else []
+    return " ".join(said if job.control.is_collected else [*said, f"run.wait() {then}."])
 
 
 def broken(curve: Curve) -> str:
     return "" if curve.first_broken is None else f"{curve.first_broken[1]} at step {curve.first_broken[0]}"
 
 
-def curves(state: RunState) -> list[tuple[str, Curve]]:
+def curves(job: Job) -> list[tuple[str, Curve]]:
     """Those that there is room for, in the order of logging. One that was not finite is always among them."""
-    found = list(state.metrics._curves().items())
+    found = list(job.status.metrics._curves().items())
     shown = dict(sorted(found, key=lambda each: each[1].first_broken is None)[:MOST_CURVES])
     return [each for each in found if each[0] in shown]
 
 
-def not_finite(state: RunState) -> str:
-    found = [(name, curve) for name, curve in state.metrics._curves().items() if curve.first_broken is not None]
+def not_finite(job: Job) -> str:
+    found = [(name, curve) for name, curve in job.status.metrics._curves().items() if curve.first_broken is not None]
     if not found:
         return ""
     name, curve = min(found, key=lambda each: each[1].first_broken or (0, 0.0))
@@ -83,8 +85,8 @@ def short(name: str) -> str:
     return name if len(name) <= 100 else f"{name[:45]}\N{HORIZONTAL ELLIPSIS}{name[-54:]}"
 
 
-def more_curves(state: RunState) -> str:
-    return f"and {len(state.metrics) - MOST_CURVES} more in run.metrics" * (len(state.metrics) > MOST_CURVES)
+def more_curves(job: Job) -> str:
+    return f"and {len(job.status.metrics) - MOST_CURVES} more in run.metrics" * (len(job.status.metrics) > MOST_CURVES)
 
 
 class Row(NamedTuple):
@@ -97,16 +99,16 @@ class Row(NamedTuple):
     line: str  # of code, where it has stood still for a while
 
 
-def rows(state: RunState) -> list[Row]:
-    return [_row(rank, view, state) for rank, view in enumerate(state.ranks)]
+def rows(job: Job) -> list[Row]:
+    return [_row(rank, view, job) for rank, view in enumerate(job.status.ranks)]
 
 
-def _row(rank: int, view: RankStatus, state: RunState) -> Row:
+def _row(rank: int, view: RankStatus, job: Job) -> Row:
     doing, line, memory, gpu = view.state, "", "", ""
-    if view.is_running and any(each.is_at_a_prompt for each in state.ranks):
+    if view.is_running and any(each.is_at_a_prompt for each in job.status.ranks):
         doing = "at a prompt" if view.is_at_a_prompt else "may wait for the prompt"
     elif view.state == "running" and time.monotonic() > view.moved + _WAITING_AFTER:
-        collective, place = view.collective(state.ranks), places.users(view.stack)
+        collective, place = view.collective(job.status.ranks), places.users(view.stack)
         doing = f"waits in {collective}" if collective else "busy"
         line = "" if place is None else places.source(place)[:70]
     if view.heartbeat is not None:
@@ -115,12 +117,12 @@ def _row(rank: int, view: RankStatus, state: RunState) -> Row:
         gpu = "" if usage.gpu_memory is None else f"{size(usage.gpu_memory)} on the GPU"
         gpu += "" if usage.gpu_load is None or not view.is_running else f", {usage.gpu_load}% load"
     speed = "" if view.rate is None else f"{view.rate:,.0f} steps/s" if view.rate >= 100 else f"{view.rate:.3g} steps/s"
-    device = "CPU" if state.gpus is None else f"GPU {state.gpus[rank]}"
+    device = "CPU" if job.description.gpus is None else f"GPU {job.description.gpus[rank]}"
     return Row(f"rank {rank}", device, doing, speed, memory, gpu, line)
 
 
-def status_text(state: RunState) -> str:
-    return f"{state.title}: {status(state)}, {state.where}, {duration(state.elapsed)}"
+def status_text(job: Job) -> str:
+    return f"{job.description.title}: {status(job)}, {job.description.where}, {duration(job.status.elapsed)}"
 
 
 def bar_text(bar: Bar) -> str:
@@ -128,22 +130,22 @@ def bar_text(bar: Bar) -> str:
     return f"{bar.label + ': ' if bar.label else ''}{percent}{bar.stats}"
 
 
-def _curve_texts(state: RunState) -> list[str]:
-    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves(state)]
-    return [*texts, more_curves(state)] if more_curves(state) else texts
+def _curve_texts(job: Job) -> list[str]:
+    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves(job)]
+    return [*texts, more_curves(job)] if more_curves(job) else texts
 
 
 def _row_text(row: Row) -> str:
     return f"{row.rank}: {', '.join(filter(None, row[2:6]))}"
 
 
-def text(state: RunState) -> str:
-    lines = [status_text(state), *map(bar_text, bars(state)), ", ".join(_curve_texts(state))]
-    return "\n".join(filter(None, [*lines, *map(_row_text, rows(state)), state.hang, outcome(state)]))
+def text(job: Job) -> str:
+    lines = [status_text(job), *map(bar_text, bars(job)), ", ".join(_curve_texts(job))]
+    return "\n".join(filter(None, [*lines, *map(_row_text, rows(job)), job.status.hang, outcome(job)]))
 
 
-def line(state: RunState) -> str:
+def line(job: Job) -> str:
     """For a log, while it runs."""
-    open_bars = (bar_text(bar) for bar in bars(state) if not bar.closed)
-    ranks = [_row_text(row) for row in rows(state) if row.rank == "rank 0" or row.state != "running"]
-    return " | ".join(filter(None, [status_text(state), *open_bars, ", ".join(_curve_texts(state)), *ranks[:4]]))
+    open_bars = (bar_text(bar) for bar in bars(job) if not bar.closed)
+    ranks = [_row_text(row) for row in rows(job) if row.rank == "rank 0" or row.state != "running"]
+    return " | ".join(filter(None, [status_text(job), *open_bars, ", ".join(_curve_texts(job)), *ranks[:4]]))

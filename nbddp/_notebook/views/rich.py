@@ -8,7 +8,7 @@ from typing import Any
 
 from nbddp._notebook.views import lab, page, render
 from nbddp._notebook.views.plain import Quiet
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
 
 _LIVE_EVERY = 0.25
 _FALLBACK_EVERY = 10.0  # seconds; each update draws the widget anew
@@ -17,8 +17,8 @@ _FALLBACK_EVERY = 10.0  # seconds; each update draws the widget anew
 class Html(Quiet):
     every = _LIVE_EVERY
 
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._id: str | None = None
 
     def _publish(self, bundle: dict[str, Any]) -> None:
@@ -35,7 +35,7 @@ class Html(Quiet):
         self._id, self._due = None, min(self._due, time.monotonic() + self.every)
 
     def _static(self) -> dict[str, Any]:
-        return bundle_of(self._state, self._console.latest(5))
+        return bundle_of(self._job, self._console.latest(5))
 
     def _draw(self) -> None:
         self._publish(self._static())
@@ -54,35 +54,35 @@ class Html(Quiet):
             self._publish(self._static())
 
 
-def bundle_of(state: RunState, latest: list[str]) -> dict[str, Any]:
+def bundle_of(job: Job, latest: list[str]) -> dict[str, Any]:
     """A name may hold half a character, which no message can carry."""
-    texts = {"text/html": page.html(state, latest), "text/plain": render.text(state)}
+    texts = {"text/html": page.html(job, latest), "text/plain": render.text(job)}
     return {kind: text.encode(errors="replace").decode() for kind, text in texts.items()}
 
 
 class InLab(Html):
     """With a script, by which the view goes on after the page is reloaded, and a Stop button that always works."""
 
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._key = uuid.uuid4().hex
         self._button: tuple[str, bool] | None = None  # its display, and whether it says Kill
 
     def _publish(self, bundle: dict[str, Any]) -> None:
-        state = self._state
+        job = self._job
         self._id, is_update = self._id or self._key, self._id is not None
-        will_change = state.status == "running" or (state.in_background and not state.is_collected)
-        lab.remember(self._key, bundle["text/html"], state, will_change=will_change)
+        will_change = job.status.state == "running" or (job.description.in_background and not job.control.is_collected)
+        lab.remember(self._key, bundle["text/html"], job, will_change=will_change)
         if will_change:
-            bundle = {**bundle, "text/html": lab.following(self._key, bundle["text/html"], state)}
+            bundle = {**bundle, "text/html": lab.following(self._key, bundle["text/html"], job)}
         self._send(bundle, self._key, update=is_update)
-        if state.in_background:
+        if job.description.in_background:
             self._draw_button()
 
     def _draw_button(self) -> None:
         """In an output of its own, since a click on one that is being replaced would be lost."""
-        old, running = self._button, self._state.status == "running"
-        new = old[0] if old else uuid.uuid4().hex, self._state.phase == "stopping"
+        old, running = self._button, self._job.status.state == "running"
+        new = old[0] if old else uuid.uuid4().hex, self._job.status.phase == "stopping"
         if (running and new != old) or (old and not running):
             html = lab.button(self._key, kills=new[1]) if running else ""
             self._send({"text/html": html, "text/plain": ""}, new[0], update=old is not None)
@@ -94,8 +94,8 @@ class InLab(Html):
 
 
 class Widget(Html):
-    def __init__(self, state: RunState) -> None:
-        super().__init__(state)
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
         self._panel: Any = None
         self._fallback_due = 0.0
 
@@ -103,7 +103,7 @@ class Widget(Html):
         from nbddp._notebook.views.widget import Panel
 
         static = self._static()
-        self._panel = self._panel or Panel(self._state)
+        self._panel = self._panel or Panel(self._job)
         self._panel.show(static["text/html"])
         if time.monotonic() > self._fallback_due:  # what a saved notebook shows where the widget is gone
             self._fallback_due = time.monotonic() + _FALLBACK_EVERY

@@ -8,15 +8,15 @@ from typing import Any
 import ipywidgets
 
 from nbddp._notebook import shell
-from nbddp._run.run import RunState
+from nbddp._run.job import Job
 
 
 class Panel:
-    def __init__(self, state: RunState) -> None:
-        self._state = state
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._page = ipywidgets.HTML()
         # A button does not fire while a cell runs, so only a background run can have one.
-        self._buttons = [ipywidgets.Button(description="Stop", icon="stop")] if state.in_background else []
+        self._buttons = [ipywidgets.Button(description="Stop", icon="stop")] if job.description.in_background else []
         for button in self._buttons:
             button.on_click(self._stop)
         self._events = {"pre_run_cell": self._disable, "post_run_cell": self._enable} if self._buttons else {}
@@ -34,9 +34,8 @@ class Panel:
             button.disabled, button.tooltip = False, "Stop between two iterations"
 
     def _stop(self, button: Any) -> None:
-        if self._state.control is not None:
-            self._state.control.press_stop()
-            button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
+        self._job.control.press_stop()
+        button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
 
     def bundle(self) -> dict[str, Any]:
         """ipywidgets 7, which Colab has, cannot make this without displaying it."""

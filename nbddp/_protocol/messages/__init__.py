@@ -8,3 +8,5 @@ from nbddp._protocol.messages.groups import *
 from nbddp._protocol.messages.orders import *
 from nbddp._protocol.messages.progress import *
 from nbddp._protocol.messages.replies import *
+
+FromRank = Report | Response | RankExited  # noqa: F405

@@ -188,3 +188,28 @@ class Exit:
 @dataclass
 class Abandon:
     """As `Exit`, and without waiting for a job that still runs."""
+
+
+Order = (
+    Setup
+    | Call
+    | Forget
+    | RunCell
+    | Hold
+    | StopAt
+    | Inspect
+    | CheckLastStep
+    | Interrupt
+    | Collect
+    | Pull
+    | Settle
+    | Repair
+    | Retract
+    | Describe
+    | Answer
+    | SendLocals
+    | Debug
+    | Salvage
+    | Exit
+    | Abandon
+)

@@ -174,3 +174,27 @@ class Rewind:
     """The job went back to a checkpoint, which each rank saved at this time."""
 
     times: dict[int, float]
+
+
+FolderRequest = AskStanding | Store | Fetch | Rewind
+Report = (
+    Output
+    | Show
+    | Note
+    | Progress
+    | Alert
+    | LogRecord
+    | Prompt
+    | Quit
+    | Heartbeat
+    | Working
+    | LastStep
+    | Inspection
+    | Position
+    | Done
+    | Evidence
+    | AskStanding
+    | Store
+    | Fetch
+    | Rewind
+)

@@ -146,3 +146,6 @@ class Description:
 @dataclass
 class Leaving:
     """The exit handlers have run, and the process has nothing left to do but end."""
+
+
+Response = Returned | Raised | Locals | Salvaging | Salvaged | Ended | Changes | Description | Leaving

@@ -10,7 +10,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
 from nbddp._protocol import messages
-from nbddp._rank.display import rich_output
+from nbddp._rank.display import publishing
 
 FigureCanvas = FigureCanvasAgg
 
@@ -25,7 +25,7 @@ def show(*_: Any, **__: Any) -> None:
     from matplotlib import pyplot
 
     try:
-        for figure in map(pyplot.figure, pyplot.get_fignums() if rich_output.showing else ()):
-            rich_output.show(messages.Show({"image/png": png(figure), "text/plain": repr(figure)}))
+        for figure in map(pyplot.figure, pyplot.get_fignums() if publishing.showing else ()):
+            publishing.show(messages.Show({"image/png": png(figure), "text/plain": repr(figure)}))
     finally:
         pyplot.close("all")

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 from nbddp._protocol import messages
-from nbddp._rank.display import rich_output
+from nbddp._rank.display import publishing
 from nbddp._transfer.state import code
 
 _folders: list[Any] = []
@@ -23,12 +23,12 @@ class _Publisher(DisplayPublisher):
     def publish(self, data: Any, metadata: Any = None, *_: Any, **options: Any) -> None:
         display_id = (options.get("transient") or {}).get("display_id")
         data = {kind: value for kind, value in data.items() if "jupyter.widget" not in kind}  # it lives here
-        rich_output.show(
+        publishing.show(
             messages.Show(data, metadata or {}, display_id, "update" if options.get("update") else "display")
         )
 
     def clear_output(self, wait: bool = False) -> None:
-        rich_output.show(messages.Show({}, {"wait": wait}, action="clear"))
+        publishing.show(messages.Show({}, {"wait": wait}, action="clear"))
 
 
 class _Shell(InteractiveShell):

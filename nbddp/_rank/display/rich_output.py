@@ -12,37 +12,29 @@ import torch
 
 from nbddp._protocol import messages
 from nbddp._rank import imports
+from nbddp._rank.display import publishing
 from nbddp._rank.link import Link
 
 _DISPLAY_FUNCTIONS = ("display", "publish_display_data", "clear_output")
 _JUST_REPR = (bool, int, float, str, torch.Tensor, torch.Size)
 
-_link: Link | None = None
-showing = False  # whether anyone sees this rank's output
-
 
 def install(link: Link, *, shows: bool) -> None:
-    global _link, showing
-    _link, showing = link, shows
+    publishing.link, publishing.showing = link, shows
     vars(builtins).update(get_ipython=_shell, display=_display)
     imports.after_import("IPython.core.display", _need_the_shell)
     imports.after_import("matplotlib", _draw_for_the_notebook)
 
 
-def show(message: messages.Show) -> None:
-    if showing and _link is not None:
-        _link.ask(message)
-
-
 def show_result(value: Any) -> None:
-    if value is None or not showing:
+    if value is None or not publishing.showing:
         return
     if type(value) in _JUST_REPR:
-        show(messages.Show({"text/plain": repr(value)}, action="result"))
+        publishing.show(messages.Show({"text/plain": repr(value)}, action="result"))
         return
     data, metadata = _shell().display_formatter.format(value)
     if data:
-        show(messages.Show(data, metadata, action="result"))
+        publishing.show(messages.Show(data, metadata, action="result"))
 
 
 def show_figures() -> None:

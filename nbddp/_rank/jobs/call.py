@@ -10,8 +10,8 @@ from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
-from nbddp._rank.dist import recovery, unshard
-from nbddp._rank.dist.group import World
+from nbddp._rank.distributed import recovery, unshard
+from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import unsendable
 from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link

@@ -8,7 +8,6 @@ import importlib
 import itertools
 import os
 import traceback
-from typing import Any
 
 import torch.distributed as dist
 
@@ -16,9 +15,9 @@ from nbddp._compat import cell_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context, failure, imports, setup, usage
-from nbddp._rank.display import rich_output
-from nbddp._rank.dist import ddp, recovery, unshard
-from nbddp._rank.dist.group import World
+from nbddp._rank.display import publishing, rich_output
+from nbddp._rank.distributed import ddp, recovery, unshard
+from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import placement
 from nbddp._rank.jobs.changes import ChangeReporter
 from nbddp._rank.jobs.modules import Modules
@@ -54,7 +53,7 @@ class Cells:
         self._in_reach: list[Entry] = []
         self._reached: list[str] = []
 
-    def handle(self, message: Any, fds: list[int]) -> None:
+    def handle(self, message: messages.Order, fds: list[int]) -> None:
         match message:
             case messages.Forget(names, keys):
                 self._forget(names, keys)
@@ -118,7 +117,7 @@ class Cells:
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._table.round, self._reached, self._in_reach = message.round, [], []
         self._rank.job, imports.watches = self._rank.job + 1, True
-        rich_output.showing = message.shows
+        publishing.showing = message.shows
         self._rank.journal.next_step.update(message.next_steps)
         if message.surroundings is not None:
             old, self._surroundings = self._surroundings, message.surroundings

@@ -10,7 +10,7 @@ from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank import context, usage
-from nbddp._rank.dist import ddp
+from nbddp._rank.distributed import ddp
 from nbddp._rank.jobs import digests, unsendable
 from nbddp._rank.jobs.unsendable import is_pending
 from nbddp._rank.link import Link

@@ -19,7 +19,7 @@ from nbddp._compat import internals, library_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context
-from nbddp._rank.dist import ddp
+from nbddp._rank.distributed import ddp
 from nbddp._rank.link import Link
 from nbddp._rank.loop import fingerprints
 from nbddp._rank.loop.models import Models

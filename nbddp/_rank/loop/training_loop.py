@@ -17,8 +17,8 @@ import torch
 from nbddp._devices import accelerator
 from nbddp._protocol import channel, messages
 from nbddp._rank import context, failure
-from nbddp._rank.dist import recovery
-from nbddp._rank.dist.group import World
+from nbddp._rank.distributed import recovery
+from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import reclaiming
 from nbddp._rank.loop.diagnostics import Diagnostics

@@ -20,8 +20,8 @@ from torch.utils.data import DistributedSampler, dataloader
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator, backends
-from nbddp._rank.dist import ddp
-from nbddp._rank.dist.group import World
+from nbddp._rank.distributed import ddp
+from nbddp._rank.distributed.group import World
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches.patching import after, before
 from nbddp._transfer.memory import pages, tensors, workers

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-import time
 
 from nbddp._protocol import messages
-from nbddp._run import places, rank_status
-from nbddp._supervisor.supervisor import Supervisor
+from nbddp._run import places
+from nbddp._run.job import Job
+from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.rank_group import RankGroup
 
 _PATIENCE = 5.0  # seconds for the ranks to reach a place between iterations
 _SAME_ERROR_WAIT = 0.3  # after one rank's error, for the others to meet it themselves
@@ -17,38 +18,36 @@ _GIVE_UP_AFTER = 5.0
 
 
 class Stopping:
-    def __init__(self, supervisor: Supervisor, *, hold: bool = True) -> None:
+    def __init__(self, group: RankGroup, job: Job, *, hold: bool = True) -> None:
         self.unblocked = False
         self.too_early = False  # no rank had begun the user's code
-        self._supervisor = supervisor
-        self._views = supervisor.state.ranks
+        self._group = group
+        self._views, self._clock = job.status.ranks, job.status.clock
+        self._on_devices = job.description.gpus is not None
         self._holding = hold
-        self._force_at = time.monotonic() + _PATIENCE
+        self._force_at = self._clock() + _PATIENCE
         self._forced_at = math.inf
         self._checked_at: float | None = None
         self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
         self._where = ""
-        supervisor.state.phase = "stopping"
+        job.status.enter("stopping")
         if self._holding:
-            supervisor.send(messages.Hold())
+            group.send(messages.Hold())
 
-    @classmethod
-    def after_failure(cls, supervisor: Supervisor, begun: Stopping | None) -> Stopping:
-        """A rank has failed, so the others will reach no place between iterations."""
-        stopping = begun or cls(supervisor, hold=False)
-        stopping._force_at = min(stopping._force_at, time.monotonic() + _SAME_ERROR_WAIT)
-        return stopping
+    def after_failure(self) -> None:
+        """The other ranks will reach no place between iterations."""
+        self._force_at = min(self._force_at, self._clock() + _SAME_ERROR_WAIT)
 
     def defeat(self) -> str | None:
         """What to tell the user, once not even force has stopped some rank."""
         stuck = [rank for rank, view in enumerate(self._views) if view.is_running]
-        if stuck and time.monotonic() > self._forced_at + _GIVE_UP_AFTER:
+        if stuck and self._clock() > self._forced_at + _GIVE_UP_AFTER:
             return f"Could not stop {places.name_ranks(stuck)}, so all were killed."
         return None
 
     def advance(self) -> None:
-        supervisor, now = self._supervisor, time.monotonic()
-        positions = [reply.message for reply in supervisor.replies(messages.Position).values()]
+        group, now = self._group, self._clock()
+        positions = [reply.message for reply in group.replies(messages.Position).values()]
         if self._holding and len(positions) == len(self._views):
             self._release(max(position.count for position in positions))
             self.too_early = not any(position.begun for position in positions)
@@ -57,29 +56,29 @@ class Stopping:
         if not any(view.is_running for view in self._views):
             return
         if self._forced_at == math.inf:
-            left_waiting = rank_status.stranded(self._views) is not None
+            left_waiting = liveness.stranded(self._views) is not None
             if now >= self._force_at or left_waiting:
                 self._why = "The ranks did not stop at the same place" if left_waiting else self._why
-                self._forced_at, self._where = now, rank_status.whereabouts(self._views)
+                self._forced_at, self._where = now, liveness.whereabouts(self._views)
                 self._release((0, 0))
-                supervisor.send(messages.Interrupt(unblock=False))
+                group.send(messages.Interrupt(unblock=False))
         elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked and self._last_steps_are_known(now):
             self.unblocked, self._forced_at = True, now - _UNBLOCK_AFTER
-            supervisor.send(messages.Interrupt(unblock=True))
+            group.send(messages.Interrupt(unblock=True))
 
     def _last_steps_are_known(self, now: float) -> bool:
-        if self._supervisor.state.gpus is None:
+        if not self._on_devices:
             return True
         if self._checked_at is None:
             self._checked_at = now
-            self._supervisor.send(messages.CheckLastStep())
-        answered = all(self._views[rank].step_checked >= self._checked_at for rank in self._supervisor.ranks.alive)
+            self._group.send(messages.CheckLastStep())
+        answered = all(self._views[rank].step_checked >= self._checked_at for rank in self._group.ranks.alive)
         return answered or now > self._checked_at + _CHECK_WAIT
 
     def _release(self, count: tuple[int, int]) -> None:
         if self._holding:
             self._holding = False
-            self._supervisor.send(messages.StopAt(count))
+            self._group.send(messages.StopAt(count))
 
     def report(self) -> str:
         """How it went, once all ranks have ended."""

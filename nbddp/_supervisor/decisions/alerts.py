@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import re
-import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from nbddp._run import places
+from nbddp._run.status import Clock
 
 _WAIT = 1.0  # seconds for the other ranks to give the same one
 _MOST = 10_000
@@ -18,13 +18,13 @@ _ALARMING = re.compile(r"error|warn|fail|fatal|^(\[rank\d+\]:)?\[[WE]\d", re.IGN
 @dataclass
 class _Alert:
     text: str
-    at: float = field(default_factory=time.monotonic)
+    at: float
     ranks: set[int] = field(default_factory=set)
 
 
 class Alerts:
-    def __init__(self, size: int, shown: Collection[int]) -> None:
-        self._size, self._shown = size, shown
+    def __init__(self, size: int, shown: Collection[int], clock: Clock) -> None:
+        self._size, self._shown, self._clock = size, shown, clock
         self._waiting: dict[str, _Alert] = {}
         self._said: dict[str, set[int]] = {}
         self._partial: dict[int, str] = {}
@@ -32,7 +32,7 @@ class Alerts:
     def hear(self, rank: int, key: str, text: str) -> bool:
         """False if a rank that is shown repeats itself, which is then its ordinary output."""
         known = self._said.get(key)
-        ranks = self._waiting.setdefault(key, _Alert(text)).ranks if known is None else known
+        ranks = self._waiting.setdefault(key, _Alert(text, self._clock())).ranks if known is None else known
         repeated = rank in ranks
         ranks.add(rank)
         return not (repeated and rank in self._shown)
@@ -49,7 +49,7 @@ class Alerts:
                 self.hear(rank, key, line + "\n")
 
     def due(self, *, last: bool = False) -> list[str]:
-        texts, now = [], time.monotonic()
+        texts, now = [], self._clock()
         for key, alert in list(self._waiting.items()):
             if last or len(alert.ranks) == self._size or now > alert.at + _WAIT:
                 self._remember(key, self._waiting.pop(key).ranks)

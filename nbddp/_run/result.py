@@ -1,0 +1,26 @@
+"""What a job gave back. Only the code that loads it for the user writes here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+StateDicts = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Stands for a result that did not reach the notebook."""
+
+    why: str
+
+    def __repr__(self) -> str:
+        return f"<lost: {self.why}>"
+
+
+@dataclass
+class Result:
+    values: dict[int, Any] = field(default_factory=dict)  # by rank
+    weights: StateDicts | Lost = Lost("the run did not get far enough")  # by the model's name
+    trained: list[str] = field(default_factory=list)  # the models that an optimizer stepped
+    addendum: str = ""  # to the status's outcome, on what became of the notebook's objects

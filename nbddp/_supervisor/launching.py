@@ -1,0 +1,181 @@
+"""One call of a function on fresh ranks: its attempts, what is saved of a failure, and the ranks' end."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from nbddp._protocol import messages
+from nbddp._run.status import State
+from nbddp._supervisor import salvage
+from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.decisions.failures import Failure
+from nbddp._supervisor.decisions.stopping import Stopping
+from nbddp._supervisor.plan import Plan
+from nbddp._supervisor.rank_group import Reply
+from nbddp._supervisor.supervisor import LAUNCH, Ending, Supervisor
+
+_EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
+_ABANDON_WAIT = 3.0  # and for those of a job that failed
+_LOCALS_WAIT = 1.0  # seconds for a failed rank to copy its frames' variables
+
+_Verdict = tuple[State, str]  # with the outcome in words
+UNTOUCHED = "The notebook's objects are as they were."
+_TOO_EARLY = f"Stopped before the function had started. {UNTOUCHED}"
+_UNAVERAGED = "Its last steps on rank 0 used gradients that were never averaged."
+
+
+@dataclass
+class Outcome:
+    """What the ranks sent back, still packed."""
+
+    returned: dict[int, Reply[messages.Returned]] = field(default_factory=dict)
+    with_weights: Reply[messages.Returned | messages.Salvaged] | None = None
+    why_no_weights: str = "the run did not get far enough"
+    failure: Failure | None = None
+    frames: Reply[messages.Locals] | None = None  # of that failure
+    error: Exception | None = None  # the supervisor's own, as when no rank can be started
+
+
+class Launch:
+    """Any thread or process may lead one."""
+
+    def __init__(self, supervisor: Supervisor, plan: Plan, call: messages.Call, fd: int, *, for_debugger: bool) -> None:
+        """`fd` is of the segment that has the function. `for_debugger` asks for a failed rank's variables."""
+        self.outcome = Outcome()
+        self.supervisor = supervisor
+        self._status, self._interrupts = supervisor.status, supervisor.interrupts
+        self._plan = plan
+        self._call, self._fd = call, fd
+        self._for_debugger = for_debugger
+
+    def supervise(self) -> None:
+        """Start the ranks, and watch them until the job has ended. Their processes are left to `wind_down`."""
+        self.supervisor.end(*self._attempts())
+
+    def _attempts(self) -> _Verdict:
+        try:
+            while (verdict := self._attempt()) is None:
+                self._plan = self._plan._replace(restarts=self._plan.restarts + 1)
+                self._status.restart()
+        except KeyboardInterrupt:
+            return "stopped", _TOO_EARLY
+        except Exception as error:
+            self.outcome.error = error
+            return "failed", f"{type(error).__name__}: {error}"
+        return verdict
+
+    def _attempt(self) -> _Verdict | None:
+        """None asks for another."""
+        supervisor = self.supervisor
+        supervisor.recorder.begin_attempt(self._plan.options)
+        supervisor.attach(supervisor.start_ranks(self._plan))
+        supervisor.group.send(self._call, range(len(self._status.ranks)), self._fd)
+        if (verdict := self._judge(supervisor.watch(LAUNCH))) is None:
+            self._abandon()
+            supervisor.end_ranks()
+            supervisor.release()
+        return verdict
+
+    def _judge(self, ending: Ending) -> _Verdict | None:
+        outcome, returned = self.outcome, self.supervisor.group.replies(messages.Returned)
+        is_sound = not self._status.ranks[0].is_unaveraged
+        if ending.how == "killed":
+            outcome.why_no_weights = "the ranks were killed"
+            return "stopped", f"{ending.detail} {UNTOUCHED}"
+        if ending.how == "too early":
+            return "stopped", _TOO_EARLY
+        if ending.failure is not None:
+            return self._after_failure(ending.failure, ending.stopping)
+        if ending.how == "stuck" and 0 in returned and is_sound:
+            outcome.returned, outcome.with_weights = returned, returned[0]
+            return "stopped", ending.detail
+        if ending.how == "stuck":
+            kept = " run.weights has the weights." if self._salvage() else ""
+            return "stopped", f"{ending.detail} {UNTOUCHED}{kept}"
+        if ending.stopping is not None and not is_sound and not (returned := self._repaired()):
+            kept = " run.weights has another rank's weights." if self._salvage() else ""
+            return "stopped", f"{ending.stopping.report()} {_UNAVERAGED} {UNTOUCHED}{kept}"
+        outcome.returned, outcome.with_weights = returned, returned[0]
+        self.supervisor.group.send(messages.Exit())
+        if ending.stopping is None:
+            return "finished", ""
+        all_finished = all(view.state == "finished" for view in self._status.ranks)
+        return ("finished" if all_finished else "stopped"), ending.stopping.report()
+
+    def _repaired(self) -> dict[int, Reply[messages.Returned]]:
+        """What the ranks return once they have a sound rank's state. Empty if that cannot be had."""
+        group = self.supervisor.group
+        group.take(messages.Returned)
+        if (source := liveness.first_sound(self._status.ranks)) is not None:
+            group.send(messages.Repair(source))
+            for _ in self.supervisor.ticks_while_working():
+                if len(returned := group.replies(messages.Returned)) == group.ranks.size:
+                    return returned
+                if self.supervisor.failures or self._interrupts.count > 1:
+                    break
+        return {}
+
+    def _after_failure(self, failure: Failure, stopping: Stopping | None) -> _Verdict | None:
+        plan, group, folder = self._plan, self.supervisor.group, self._status.folder
+        if plan.restarts < plan.max_restarts and not self._interrupts.count:
+            origin = "last checkpoint" if folder is not None and folder.checkpoints.last.exists() else "start"
+            self.supervisor.observers.note(
+                f"Restart {plan.restarts + 1} of {plan.max_restarts}, from the {origin}, since {failure.summary}"
+            )
+            return None
+        has_frames, interrupts = failure.raised is not None and self._for_debugger, self._interrupts.count
+        group.send(messages.SendLocals(), [failure.rank] if has_frames else [])
+        self._salvage()
+        for _ in self.supervisor.ticks(_LOCALS_WAIT) if has_frames else ():
+            self.outcome.frames = group.replies(messages.Locals).get(failure.rank)
+            if self.outcome.frames or failure.rank not in group.ranks.alive or self._interrupts.count > interrupts:
+                break
+        if stopping is not None and stopping.unblocked:
+            return "stopped", f"Stopped, but then {failure.summary}. {UNTOUCHED}"
+        self.outcome.failure = failure
+        return "failed", failure.summary
+
+    def _salvage(self) -> bool:
+        """Keep the weights of a run that will not finish. Says whether a rank answered."""
+        returned = {} if self._status.ranks[0].is_unaveraged else self.supervisor.group.replies(messages.Returned)
+        self.outcome.with_weights = returned.get(0) or salvage.weights(self.supervisor)
+        self.outcome.why_no_weights = "no rank still held them"
+        return self.outcome.with_weights is not None
+
+    def wind_down(self) -> None:
+        """Let ranks that have returned run their exit handlers, and kill the rest."""
+        supervisor = self.supervisor
+        try:
+            if len(self.outcome.returned) == len(self._status.ranks):
+                self._await_exits()
+                supervisor.group.ranks.preload(self.outcome.returned[0].message.imported)
+            elif supervisor.has_ranks and self._interrupts.count < 2:
+                self._abandon()
+        finally:
+            supervisor.end_ranks()
+            supervisor.recorder.close()
+
+    def _await_exits(self) -> None:
+        interrupts = min(1, self._interrupts.count)
+        for _ in self.supervisor.ticks(_EXIT_WAIT):
+            if not self.supervisor.group.ranks.alive or self._interrupts.count > interrupts:
+                return
+        self.supervisor.observers.note(
+            f"A thread or an exit handler kept a rank alive for {_EXIT_WAIT:.0f} s after the function had returned, "
+            "so it was killed. Close loggers and join threads before returning."
+        )
+
+    def _abandon(self) -> None:
+        """As in a script that fails, the ranks' files are flushed and their exit handlers run."""
+        group, views, interrupts = self.supervisor.group, self._status.ranks, self._interrupts.count
+        has_begun = any(view.heartbeat is not None for view in views)
+        able = {rank for rank in group.ranks.alive if has_begun and not views[rank].dump}
+        group.send(messages.Abandon(), able)
+        for _ in self.supervisor.ticks(_ABANDON_WAIT):
+            if able.isdisjoint(group.ranks.alive) or self._interrupts.count > interrupts:
+                break
+
+    def close(self) -> None:
+        """The outcome's segments are closed too."""
+        self.supervisor.end_ranks()
+        self.supervisor.release()

@@ -1,0 +1,81 @@
+"""Those who are told what a job does: the display, the recorder, the user's log handlers. None can harm the job."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from nbddp._compat.debug_log import log
+from nbddp._protocol import messages
+from nbddp._run.metrics import Record
+
+
+class Observer:
+    """Each overrides what it needs."""
+
+    label = "The display"
+
+    def refresh(self, *, at_once: bool = False) -> None:
+        """The status may have changed."""
+
+    def output(self, rank: int, text: str) -> None:
+        """All that any rank prints."""
+
+    def write(self, rank: int | None, stream: str, text: str) -> None:
+        """The part of that which the user is to see. `rank` is None for text that names its ranks itself."""
+
+    def note(self, text: str) -> None:
+        """A warning of nbddp's."""
+
+    def remark(self, text: str) -> None:
+        """A note that is no warning."""
+
+    def show(self, rank: int, output: messages.Show) -> None: ...
+
+    def log_record(self, record: messages.LogRecord) -> None: ...
+
+    def metrics(self, rank: int, logged: list[Record]) -> None: ...
+
+    def failure(self, text: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Observers:
+    def __init__(self, *observers: Observer) -> None:
+        self._on = list(observers)
+
+    def add(self, observer: Observer) -> None:
+        self._on.append(observer)
+
+    def tell(self, news: Callable[[Observer], None]) -> None:
+        for observer in self._on:
+            try:
+                news(observer)
+            except Exception as error:
+                self._switch_off(observer, error)
+
+    def note(self, text: str) -> None:
+        log.debug("note: %s", text)
+        self.tell(lambda each: each.note(text))
+
+    def refresh(self) -> None:
+        self.tell(lambda each: each.refresh())
+
+    def _switch_off(self, observer: Observer, error: Exception) -> None:
+        if observer in self._on:
+            self._on = [each for each in self._on if each is not observer]
+            log.debug("%s raised", observer.label, exc_info=error)
+            self.note(f"{observer.label} failed ({type(error).__name__}: {error}), so it is off. The run goes on.")
+
+    def close(self) -> None:
+        """The first, which is the display, goes last, and can say what the others met."""
+        with contextlib.ExitStack() as in_reverse:
+            for observer in self._on:
+                in_reverse.callback(self._close, observer)
+
+    def _close(self, observer: Observer) -> None:
+        try:
+            observer.close()
+        except Exception as error:
+            self._switch_off(observer, error)

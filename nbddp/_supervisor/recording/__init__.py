@@ -1,0 +1,1 @@
+"""Keeps a record of a job, in its folder."""
