@@ -18,7 +18,8 @@ if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
     from nbddp._cluster.ray.ray_cluster import RayCluster
     from nbddp._kernel.stored import load_run
-    from nbddp._run.errors import Interrupted, WorkerError
+    from nbddp._run.errors import WorkerError
+    from nbddp._run.interrupted import Interrupted
     from nbddp._run.run import Run, last_run
     from nbddp._training.checkpoints import restore, save
     from nbddp._training.collectives import barrier, broadcast, gather, mean
@@ -63,7 +64,8 @@ __all__ = [
 _HOMES = {
     "_api": ("notebook_launch", "spawn"),
     "_cluster.ray.ray_cluster": ("RayCluster",),
-    "_run.errors": ("Interrupted", "WorkerError"),
+    "_run.errors": ("WorkerError",),
+    "_run.interrupted": ("Interrupted",),
     "_run.run": ("Run", "last_run"),
     "_kernel.stored": ("load_run",),
     "_training.checkpoints": ("restore", "save"),
@@ -83,7 +85,7 @@ if not _typing.TYPE_CHECKING:
             if name in names:
                 globals()[name] = getattr(_importlib.import_module(f"nbddp.{home}"), name)
                 return globals()[name]
-        hint = ". Did you mean notebook_launch?" * ("launch" in name.lower())
+        hint = ". Did you mean notebook_launch?" if "launch" in name.lower() else ""
         raise AttributeError(f"module 'nbddp' has no attribute {name!r}{hint}")
 
     def __dir__() -> list[str]:

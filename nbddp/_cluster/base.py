@@ -13,7 +13,7 @@ from nbddp._protocol import messages
 Waiting = Callable[[str | None], None]
 
 # All that still counts once ranks are killed.
-LAST_WORDS = (messages.Output, messages.Progress, messages.Alert, messages.LogRecord)
+LAST_WORDS = (messages.Output, messages.Progress, messages.Alert, messages.LogRecord, messages.Ask)
 
 
 class Event(NamedTuple):

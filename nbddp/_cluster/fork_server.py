@@ -139,7 +139,7 @@ def warm(env: dict[str, str] | None = None) -> ForkServer:
             _server.retire()
         if _server is None or _server.retired:
             _server = ForkServer(env or server_env(os.environ))
-            _server.channel.send(messages.KeepSpares(2 * keeps_spares))
+            _server.channel.send(messages.KeepSpares(2 if keeps_spares else 0))
         return _server
 
 
@@ -157,7 +157,7 @@ def open_group(request: Request, waiting: Callable[[], None]) -> tuple[ForkServe
             server = warm(env)
             channel, theirs = Channel.pair()
             server.channel.send(messages.OpenGroup(env, server.news_among(imports)), [theirs])
-            server.channel.send(messages.KeepSpares(request.nprocs * keeps_spares))
+            server.channel.send(messages.KeepSpares(request.nprocs if keeps_spares else 0))
             server.groups += 1
         try:
             with contextlib.closing(socket.socket(fileno=theirs)):  # see `Channel.send`

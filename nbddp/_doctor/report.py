@@ -27,9 +27,9 @@ def main() -> int:
     more = full.checks(arguments.width, patience) if arguments.full else ()
     for finding in itertools.chain(*checks, trial.launch(len(gpus) or 2, gpus or None, patience), more):
         problems += finding.fails
-        text = finding.text + f"\nFix: {finding.fix}" * bool(finding.fix)
+        text = finding.text + (f"\nFix: {finding.fix}" if finding.fix else "")
         verdict = "PROBLEM" if finding.fails else "note" if finding.fix else "ok"
         print(f"{verdict:<9}{finding.topic:<12}{textwrap.indent(text, ' ' * 21).lstrip()}", flush=True)
-    print(f"\n{problems} problem{'s' * (problems > 1)}." if problems else "\nnbddp works here.")
+    print(f"\n{problems} problem{'s' if problems > 1 else ''}." if problems else "\nnbddp works here.")
     print("For a bug report, set NBDDP_LOG=nbddp.log and launch again: each process writes its story to that file.")
     return int(problems > 0)

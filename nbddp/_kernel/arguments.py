@@ -54,7 +54,7 @@ def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str,
     except (TypeError, ValueError):
         return {name: fn, f"{name} -> args": args, f"{name} -> kwargs": kwargs}
     try:
-        bound = signature.bind(*[0] * pass_rank, *args, **kwargs)
+        bound = signature.bind(*([0] if pass_rank else []), *args, **kwargs)
     except TypeError as error:
         hint = "spawn passes the rank first, then args." if pass_rank else "Check args= and kwargs=."
         if not pass_rank and next(iter(signature.parameters), "").endswith("rank"):

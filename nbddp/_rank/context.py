@@ -87,6 +87,9 @@ class Context:
     waits_in: str | None = None  # the helper of nbddp's that the job is in, if all ranks must call that
     awaits_all: bool = False  # at its start, which no rank leaves before all have come
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
+    ask: Callable[[Any], Any] = id  # the sweep or the map that this job is part of
+    tell: Callable[[Any], object] = id  # the same, with no answer
+    is_alone: bool = False  # in a map, where no rank waits for another
     _done: list[Callable[[], object]] = field(default_factory=list)
 
     def set_up(self, function: Callable[[], object]) -> None:

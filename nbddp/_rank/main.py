@@ -159,8 +159,10 @@ class _Rank:
     def _salvage(self) -> None:
         if self._world is None:
             self._link.send(messages.Salvaged("the job had not started"))
+        elif (job := self._job) is None:
+            models.salvage(self._table, self._link, self._loop.models, {}, lambda _: None)
         else:
-            models.salvage(self._table, self._link, self._loop.models, self._job.sent_models if self._job else {})
+            models.salvage(self._table, self._link, self._loop.models, job.sent_models, job.store_states)
 
 
 def _where_the_job_is() -> tuple[list[messages.Place], str | None]:

@@ -64,6 +64,8 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     )
 
     context.current.reclaim = loop.reclaimer.reclaim
+    context.current.ask = lambda question: link.ask(messages.Ask(question))
+    context.current.tell = lambda news: link.send(messages.Ask(news, waits=False))
     patch_tqdm.install(link)
     rich_output.install(link, shows=setup.rank == 0)
     patch_multiprocessing.install()

@@ -1,8 +1,6 @@
-"""The two public exceptions."""
+"""The exception for a failure that has none of its own."""
 
 from __future__ import annotations
-
-from nbddp._run.run import Run
 
 
 class WorkerError(RuntimeError):
@@ -16,13 +14,3 @@ class WorkerError(RuntimeError):
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
         self.rank = rank
-
-
-class Interrupted(KeyboardInterrupt):
-    """A run was stopped by an interrupt. The message says where, and `run` is its `Run`."""
-
-    __module__ = "nbddp"
-
-    def __init__(self, message: str = "", run: Run | None = None) -> None:
-        super().__init__(message)
-        self.run = run

@@ -60,7 +60,7 @@ def listing(stack: Sequence[Place]) -> str:
     shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(library_files.PACKAGE))
     return "".join(
         f"  {file_name(each.file)}, line {each.line}, in {each.function}\n"
-        + f"    {source(each)}\n" * bool(source(each))
+        + (f"    {source(each)}\n" if source(each) else "")
         for each in shown
     )
 
@@ -70,4 +70,4 @@ def name_ranks(ranks: Iterable[int]) -> str:
     ranks = sorted(ranks)
     if len(ranks) > 4 and ranks[-1] - ranks[0] + 1 == len(ranks):
         return f"ranks {ranks[0]} to {ranks[-1]}"
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks))}"

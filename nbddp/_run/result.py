@@ -22,5 +22,6 @@ class Lost:
 class Result:
     values: dict[int, Any] = field(default_factory=dict)  # by rank
     weights: StateDicts | Lost = Lost("the run did not get far enough")  # by the model's name
+    others: dict[str, Any] = field(default_factory=dict)  # the states of optimizers and their like, by name
     trained: list[str] = field(default_factory=list)  # the models that an optimizer stepped
     addendum: str = ""  # to the status's outcome, on what became of the notebook's objects

@@ -85,7 +85,7 @@ class RunFolder:
         except (FileNotFoundError, ValueError):
             info = None
         if not isinstance(info, dict) or "nbddp_format" not in info:
-            listed = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+            listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             raise FileExistsError(
                 f"{self.path} holds other files ({listed}) and no {_INFO} of nbddp's. Nothing was changed. "
                 "A run needs a new or empty folder, which may be inside this one."

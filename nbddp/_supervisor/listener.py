@@ -25,6 +25,7 @@ class Listener:
         self.failures = Failures(group.ranks, job)
         self.prompts = Prompts(size, interrupts, clock)
         self.requests: deque[Reply[messages.FolderRequest]] = deque()  # their segments are the taker's to close
+        self.questions: deque[tuple[int, messages.Ask]] = deque()
         self.worked_at = -math.inf
         self._group = group
         self._status, self._shown = job.status, job.description.shown
@@ -74,6 +75,9 @@ class Listener:
             case messages.Prompt():
                 self.prompts.waiting[rank] = message
                 view.note_prompt(True)
+            case messages.Ask():
+                view.note_progress()
+                self.questions.append((rank, message))
             case messages.Quit():
                 self._interrupts.insist(1)
                 self._group.send(messages.Answer(), [rank])

@@ -34,10 +34,10 @@ class Options:
 
     @property
     def where(self) -> str:
-        ranks, gpus, nodes = f"{self.size} rank{'s' * (self.size > 1)}", self.local_gpus, self.cluster.nodes
-        devices = "the CPU" if gpus is None else f"GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}"
-        return f"{ranks} on {devices}" + f" of {nodes} Ray node{'s' * (nodes > 1)}" * (
-            not self.cluster._is_this_machine
+        ranks, gpus, nodes = f"{self.size} rank{'s' if self.size > 1 else ''}", self.local_gpus, self.cluster.nodes
+        devices = "the CPU" if gpus is None else f"GPU{'s' if len(gpus) > 1 else ''} {', '.join(map(str, gpus))}"
+        return f"{ranks} on {devices}" + (
+            f" of {nodes} Ray node{'s' if nodes > 1 else ''}" if not self.cluster._is_this_machine else ""
         )
 
 

@@ -31,7 +31,7 @@ class Prompts:
             return messages.Answer(refusal=KeyboardInterrupt())
         if self._interrupts.in_background:
             return messages.Answer(refusal=_no_input("a background run cannot ask for it"))
-        label = f"[rank {rank}] " * (self._size > 1)
+        label = f"[rank {rank}] " if self._size > 1 else ""
         print(question.before, end="")
         sys.stdout.flush()
         try:

@@ -14,7 +14,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nbddp._cluster.base import Ranks
 from nbddp._compat.debug_log import log
@@ -65,6 +65,7 @@ class Supervisor:
         self.observers = Observers(*observers)
         self.recorder = Recorder(job, self.observers.note)
         self.observers.add(self.recorder)
+        self.answerer: Callable[[int, Any], Any] | None = None  # gets a rank and its question
         self.has_ranks = False
         self.last_failure = ""
         self._chatter = 0
@@ -177,6 +178,7 @@ class Supervisor:
             with segment or contextlib.nullcontext():
                 self.recorder.answer(asker, request, segment, functools.partial(ranks.send, asker))
             self._note_progress()
+        self._answer_questions()
         listener.say_alerts()
         self.group.send(messages.Inspect(), liveness.to_inspect(views))
         slowly = uses_exec() or self.job.description.gpus is not None
@@ -187,6 +189,16 @@ class Supervisor:
             self.group.send(listener.prompts.ask(rank), [rank])
             views[rank].note_prompt(False)
             self._note_progress()
+
+    def _answer_questions(self) -> None:
+        while self._listener.questions and self.answerer is not None:
+            rank, asked = self._listener.questions.popleft()
+            try:
+                answer = messages.Answer(self.answerer(rank, asked.question))
+            except Exception as error:
+                answer = messages.Answer(refusal=error)
+            if asked.waits and rank in self.group.ranks.alive:
+                self.group.ranks.send(rank, answer)
 
     def _note_progress(self) -> None:
         """The time that the supervisor itself took is no hang."""
@@ -205,6 +217,7 @@ class Supervisor:
         """Kill those that are left."""
         if self.has_ranks:
             self._listener.hear(self.group.ranks.close())
+            self._answer_questions()
             self._listener.say_alerts(last=True)
 
     def release(self) -> None:

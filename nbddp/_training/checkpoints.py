@@ -13,7 +13,8 @@ from torch import nn
 from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
-from nbddp._training import buckets, positions, randomness, ranks, standalone, states, store_barrier
+from nbddp._training import buckets, positions, randomness, ranks, standalone, store_barrier
+from nbddp._transfer import state_dicts
 
 _T = TypeVar("_T")
 
@@ -74,7 +75,7 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
     own = {"log": dict(journal.next_step), "time": time.time(), **positions.state()}
     everyones = store_barrier.begin(f"save of {', '.join(state)}", (own, score))
     scores = [each[1] for each in everyones if each[1] is not None]
-    content = {name: states.of(name, obj) for name, obj in state.items()}
+    content = {name: state_dicts.of(name, obj, is_main=ranks.is_main()) for name, obj in state.items()}
     models = {name: buckets.orders(obj) for name, obj in state.items() if isinstance(obj, nn.Module)}
 
     def write() -> bool:
@@ -90,7 +91,7 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
         content[OWN_KEY] = {
             **{"format": FORMAT, "save": standing.saves + 1, "score": mean, "mode": mode, "is_best": is_best},
             **{"models": models, "ranks": [each[0] for each in everyones]},
-            "objects": [name for name, obj in state.items() if states.is_stateful(obj)],
+            "objects": [name for name, obj in state.items() if state_dicts.is_stateful(obj)],
         }
         _checkpoint_store().store(lambda file: _write(content, file), is_best=is_best)
         return is_best
@@ -125,14 +126,14 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
         standalone.checkpoint_store().folder = _on_rank_zero(lambda: standalone.checkpoint_store().folder)
     content = _checkpoint_store().fetch(which)
     store_barrier.exchange(None)
-    objects = {name: obj for name, obj in state.items() if states.is_stateful(obj)}
+    objects = {name: obj for name, obj in state.items() if state_dicts.is_stateful(obj)}
     plain = {name: value for name, value in state.items() if name not in objects}
     if content is None:
         if which == "best":
             elsewhere = " For a launch's, use torch.load(run.checkpoints.best), or set NBDDP_RUN_DIR to its folder."
             raise FileNotFoundError(
                 'This run has no best checkpoint. Give save a score, as in score=loss, mode="min".'
-                + elsewhere * (context.current is None)
+                + (elsewhere if context.current is None else "")
             )
         _checkpoint_store().rewind({})
         return plain
@@ -142,12 +143,12 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
         if name not in content:
             saved = ", ".join(key for key in content if key != OWN_KEY)
             raise KeyError(f"The checkpoint has no {name!r}, only {saved}. Nothing was loaded.")
-        states.check_fit(name, obj, content[name])
+        state_dicts.check_fit(name, obj, content[name])
     for name, obj in objects.items():
         if isinstance(obj, nn.Module) and which == "last":
             buckets.restore(obj, facts["models"].get(name, {}))
     for name, obj in objects.items():
-        states.load_into(obj, content[name])
+        state_dicts.load_into(obj, content[name])
     if which == "last":
         _go_on_from(facts)
     if (missing := [name for name in plain if name not in content]) and ranks.is_main():
@@ -155,12 +156,12 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
             f"The checkpoint has no {', '.join(missing)}, so restore gives back what it was given for that."
         )
     values = {name: each for name, each in content.items() if name not in (OWN_KEY, *facts["objects"], *objects)}
-    return {**plain, **states.own_copy(values)}
+    return {**plain, **state_dicts.own_copy(values)}
 
 
 def _go_on_from(facts: dict[str, Any]) -> None:
     saved, size = facts["ranks"], ranks.world_size()
-    own = states.own_copy(saved[ranks.rank() if len(saved) == size else 0])
+    own = state_dicts.own_copy(saved[ranks.rank() if len(saved) == size else 0])
     _journal().land(wait=True)
     _checkpoint_store().rewind({rank: each["time"] for rank, each in enumerate(saved)})
     _journal().next_step = own["log"]
@@ -172,6 +173,6 @@ def _go_on_from(facts: dict[str, Any]) -> None:
     accelerator.seed(ranks.device(), seed)
     if ranks.is_main():
         _checkpoint_store().note(
-            f"The checkpoint was saved by {len(saved)} rank{'s' * (len(saved) > 1)}, and this run has {size}. The "
-            "loaders go on at the same sample, but the random streams differ from those of an unbroken run."
+            f"The checkpoint was saved by {len(saved)} rank{'s' if len(saved) > 1 else ''}, and this run has {size}. "
+            "The loaders go on at the same sample, but the random streams differ from those of an unbroken run."
         )

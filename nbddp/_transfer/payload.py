@@ -29,6 +29,7 @@ class Payload:
     roots: dict[str, Any]  # the function and its arguments, by the names that messages use
     stateful: list[Any]  # what is updated in place, with all that it holds
     models: dict[str, nn.Module]  # the outermost modules, by name
+    companions: dict[str, Any]  # the rest of `stateful`, such as optimizers, by name
     carried: dict[str, Any]  # by the name of a hidden variable; see `slots.py`
     preamble: Preamble
     brought: dict[str, Any]  # the variables and arguments of `bring_back`, with None for one that the job makes

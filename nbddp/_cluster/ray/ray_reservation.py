@@ -79,7 +79,9 @@ class Reservation:
 
     def _await_resources(self, nodes: int, waiting: Waiting, patient_until: float) -> None:
         ((kind, count),) = self.bundle.items()
-        wanted = f"{count:.0f} {kind}{'s' * (count > 1)} on {'one node' if nodes == 1 else f'each of {nodes} nodes'}"
+        wanted = (
+            f"{count:.0f} {kind}{'s' if count > 1 else ''} on {'one node' if nodes == 1 else f'each of {nodes} nodes'}"
+        )
         while not self._group.wait(1):  # it takes whole seconds
             sizes = [each["Resources"].get(kind, 0) for each in ray.nodes() if each["Alive"]]
             has = f"The cluster's nodes have {', '.join(f'{size:.0f}' for size in sorted(sizes, reverse=True))}"

@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.utils import data
 
 from nbddp._kernel.capture import carried, rewrapping
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
-from nbddp._run.errors import Interrupted
+from nbddp._run.interrupted import Interrupted
 from nbddp._run.run import begin
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.memory.segment import Span
@@ -27,6 +28,7 @@ from nbddp._transfer.table.entries import Entry, Survey, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
+_NO_COMPANIONS = (nn.Module, data.DataLoader, data.Dataset, data.Sampler)  # asking for a loader's state may start it
 _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
 
 # Held while the notebook's objects are read or updated, so that no thread's launch sends half of another's update.
@@ -63,7 +65,10 @@ def pack_call(
     owned = set(held_by(stateful))
     loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
     updated = [entry.obj for entry in (*stateful, *loose)]
-    payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, hidden, preamble, brought)
+    beside = [entry for entry in (*stateful, *loose) if not isinstance(entry.obj, _NO_COMPANIONS)]
+    found = paths.paths_to(table, {**roots, **survey.names}, beside)
+    companions = {paths.variable_in(path): entry.obj for entry, path in found.items()}
+    payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, companions, hidden, preamble, brought)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
     for entry in survey.entries:
         entry.shared = True

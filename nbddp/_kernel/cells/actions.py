@@ -18,7 +18,7 @@ from nbddp._protocol import messages
 from nbddp._run import places
 from nbddp._run import run as runs
 from nbddp._run.description import Description
-from nbddp._run.errors import Interrupted
+from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.result import Lost
 from nbddp._run.status import State, Status

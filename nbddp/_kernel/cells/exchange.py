@@ -15,7 +15,8 @@ from nbddp._kernel.cells.session import Session
 from nbddp._kernel.cells.sync_state import Shipment
 from nbddp._kernel.returns import remote_errors
 from nbddp._protocol import messages
-from nbddp._run.errors import Interrupted, WorkerError
+from nbddp._run.errors import WorkerError
+from nbddp._run.interrupted import Interrupted
 from nbddp._run.result import Lost
 from nbddp._supervisor import salvage
 from nbddp._supervisor.decisions import liveness
@@ -153,8 +154,10 @@ class Exchange:
     def _offer_the_debugger(self, error: BaseException | None, ranks: list[int]) -> None:
         self._session.with_frames = sorted(ranks, key=lambda rank: rank != self._blamed)
         if error is not None and ranks:
-            held = " Until the next %%ddp cell, the failed frames keep their GPU memory." * bool(
-                self._session.options.gpus
+            held = (
+                " Until the next %%ddp cell, the failed frames keep their GPU memory."
+                if self._session.options.gpus
+                else ""
             )
             error.add_note(remote_errors.DEBUG_HINT + held)
 

@@ -35,7 +35,7 @@ class Session:
         return len(self.ranks.alive) < self.ranks.size
 
     def tidy(self, assigned: set[str]) -> None:
-        forget = self.sync.sweep(assigned)
+        forget = self.sync.tidy(assigned)
         if forget is not None and self.ranks is not None:
             with Interrupts():  # the cell is over, and half a message would be the ranks' end
                 for rank in self.ranks.alive:

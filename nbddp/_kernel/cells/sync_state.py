@@ -69,7 +69,7 @@ class SyncState:
         entries = self.table.entries_of(objects) if self.behind else ()
         return sorted({self.behind.get(entry.key, "") for entry in entries} & self.placeholders().keys())
 
-    def sweep(self, assigned: Collection[str] = ()) -> messages.Forget | None:
+    def tidy(self, assigned: Collection[str] = ()) -> messages.Forget | None:
         """Let go of the variables that the notebook has assigned or deleted. The ranks must do the same."""
         names = [name for name in self._variables if name in assigned or self._variables.is_rebound(name)]
         names += [name for name in self.differing if name not in self._variables and name in code.namespace()]

@@ -20,7 +20,7 @@ def explain(
     """`idle` has the bytes of each idle %%ddp rank, by process id. `here` says that the GPU is in this machine."""
     idle = idle if here else {}
     names = {
-        os.getpid() * here: _KERNEL,
+        os.getpid() if here else 0: _KERNEL,
         **dict.fromkeys(idle, _IDLE),
         **{pid: f"rank {at}" for at, pid in pids.items()},
     }

@@ -62,6 +62,9 @@ class Results:
                 self._result.weights = Lost(str(weights))
             else:
                 self._result.weights, self._result.trained = self._value(reply.memory, weights.delta), weights.trained
+            if (first := outcome.returned.get(0)) is not None and first.message.states is not None:
+                others = self._value(first.memory, first.message.states)
+                self._result.others = {} if isinstance(others, Lost) else others
 
     def load_values(self, outcome: Outcome) -> None:
         with notebook_lock:
@@ -120,8 +123,8 @@ class Results:
         elsewhere = sorted({name for reply in returned.values() for name in reply.message.stepped} - first.stepped)
         if elsewhere and first.update is not None:
             self._note(
-                f"Only other ranks trained {', '.join(elsewhere[:3])}{' and more' * (len(elsewhere) > 3)}, and the "
-                "notebook has rank 0's. Return each rank's part, and take it from run.rank_values."
+                f"Only other ranks trained {', '.join(elsewhere[:3])}{' and more' if len(elsewhere) > 3 else ''}, "
+                "and the notebook has rank 0's. Return each rank's part, and take it from run.rank_values."
             )
         return updated
 

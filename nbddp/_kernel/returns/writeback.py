@@ -122,6 +122,6 @@ class Outline(NamedTuple):
         }
         if not any(counts.values()):
             counts["parameter{} added or removed"] = len(new.tensors.keys() ^ self.tensors.keys())
-        found = [f"{count} {what.format('s' * (count > 1))}" for what, count in counts.items() if count]
+        found = [f"{count} {what.format('s' if count > 1 else '')}" for what, count in counts.items() if count]
         found += [f"dtype changed from {change}" for change in sorted(dtypes)]
         return ", ".join(found) or None

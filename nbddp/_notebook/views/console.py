@@ -59,7 +59,7 @@ class Console:
     def close(self) -> None:
         if self._held_back > sum(len(line) for _, line in self._tail):
             lines = self.lines_held_back - sum(line.endswith("\n") for _, line in self._tail)
-            what = f"{lines:,} line{'s' * (lines > 1)}" if lines else "text"
+            what = f"{lines:,} line{'s' if lines > 1 else ''}" if lines else "text"
             self.print("stdout", f"\n[... {what} left out; nbddp.last_run().output() has everything ...]\n\n")
         while self._tail:
             self.print(*self._tail.popleft())

@@ -75,7 +75,7 @@ def _drawing(curve: Curve) -> str:
     marks = "".join(f"M{x(key)} 0v{_HEIGHT}" for key, each in stretches if each.broken)
     end = '<circle cx="{}" cy="{}" r="2" fill="{}"/>'.format(*means[-1].split(","), _BLUE) if means else ""
     return (
-        f'<path d="{marks}" stroke="{_RED}" stroke-opacity=".6" stroke-width="2"/>' * bool(marks)
+        (f'<path d="{marks}" stroke="{_RED}" stroke-opacity=".6" stroke-width="2"/>' if marks else "")
         + f'<polygon points="{" ".join(band)}" fill="{_BLUE}" {_STROKE} opacity=".3"/>'
         + f'<polyline points="{" ".join(means)}" fill="none" {_STROKE} stroke-width="1.5"/>'
         + end
@@ -130,7 +130,7 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
             "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
             [cell for bar in render.bars(job) for cell in _bar(bar, status)],
         ),
-        f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' * bool(cards),
+        (f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' if cards else ""),
         _muted(render.more_curves(job)),
         _grid(
             "repeat(5, minmax(0, max-content)) minmax(0, 1fr)",
@@ -140,7 +140,7 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
         _notice(not_finite, _AMBER),
         _notice(job.status.hang or "", _AMBER),
         _notice(render.outcome(job), _COLOURS.get(status, _BLUE)),
-        f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' * bool(latest),
+        (f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),
     ]
     # The classes keep MathJax away from a $ in a label.
     return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{_FONT}">{"".join(parts)}</div>'

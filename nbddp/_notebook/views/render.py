@@ -86,7 +86,11 @@ def short(name: str) -> str:
 
 
 def more_curves(job: Job) -> str:
-    return f"and {len(job.status.metrics) - MOST_CURVES} more in run.metrics" * (len(job.status.metrics) > MOST_CURVES)
+    return (
+        f"and {len(job.status.metrics) - MOST_CURVES} more in run.metrics"
+        if len(job.status.metrics) > MOST_CURVES
+        else ""
+    )
 
 
 class Row(NamedTuple):
@@ -131,7 +135,9 @@ def bar_text(bar: Bar) -> str:
 
 
 def _curve_texts(job: Job) -> list[str]:
-    texts = [f"{name} {curve.last:.4g}" + f" ({broken(curve)})" * bool(broken(curve)) for name, curve in curves(job)]
+    texts = [
+        f"{name} {curve.last:.4g}" + (f" ({broken(curve)})" if broken(curve) else "") for name, curve in curves(job)
+    ]
     return [*texts, more_curves(job)] if more_curves(job) else texts
 
 

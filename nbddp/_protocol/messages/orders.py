@@ -60,6 +60,8 @@ class Call:
     delta: Span
     pass_rank: bool
     in_place: bool
+    stores: bool = False  # the result for the run's folder: see `StoredValue` and `StoredStates`
+    sends_back: bool = True  # the result for the kernel
 
 
 @dataclass

@@ -176,6 +176,14 @@ class Rewind:
     times: dict[int, float]
 
 
+@dataclass
+class Ask:
+    """For whoever hands out the job's work: a sweep or a map."""
+
+    question: Any
+    waits: bool = True  # for an `Answer`
+
+
 FolderRequest = AskStanding | Store | Fetch | Rewind
 Report = (
     Output
@@ -197,4 +205,5 @@ Report = (
     | Store
     | Fetch
     | Rewind
+    | Ask
 )

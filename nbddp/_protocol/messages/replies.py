@@ -25,12 +25,27 @@ class Returned:
     own_value: Span | None = None  # the same value, made of the notebook's own models and optimizers
     update: Span | str | None = None
     weights: Weights | str | None = None
+    states: Span | None = None  # of the optimizers and their like, by name
     notes: list[str] = field(default_factory=list)
     imported: list[str] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)  # the sent parameters that this rank's optimizers hold
     gpu_peak: int = 0  # bytes
     metric_states: Span | None = None  # of torchmetrics' metrics, from the other ranks
     refers_to: list[Span] = field(default_factory=list)  # in the segment that the kernel sent
+
+
+@dataclass
+class StoredValue:
+    """The attached segment is the return value as a file, unless there is a reason why not. `Returned` follows."""
+
+    why_not: str | None = None
+
+
+@dataclass
+class StoredStates:
+    """The same for the state dicts of what the job trained. `Returned` or `Salvaged` follows."""
+
+    why_not: str | None = None
 
 
 @dataclass(frozen=True)
@@ -148,4 +163,16 @@ class Leaving:
     """The exit handlers have run, and the process has nothing left to do but end."""
 
 
-Response = Returned | Raised | Locals | Salvaging | Salvaged | Ended | Changes | Description | Leaving
+Response = (
+    Returned
+    | StoredValue
+    | StoredStates
+    | Raised
+    | Locals
+    | Salvaging
+    | Salvaged
+    | Ended
+    | Changes
+    | Description
+    | Leaving
+)

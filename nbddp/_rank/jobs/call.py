@@ -12,7 +12,7 @@ from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
 from nbddp._rank.distributed import recovery, unshard
 from nbddp._rank.distributed.group import World
-from nbddp._rank.jobs import unsendable
+from nbddp._rank.jobs import storing, unsendable
 from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
@@ -102,6 +102,11 @@ class CallJob:
         self._return(*self._result)
 
     def _return(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
+        if self._call.stores:
+            self._store(value, loaded.payload)
+        if not self._call.sends_back:
+            with Segment() as empty:
+                return self._link.send(messages.Returned("it is in the run's folder", imported=imported), empty)
         if self._rank.rank == 0:
             return self._return_all(value, loaded, imported)
         with Outbox(self._table) as outbox:
@@ -109,6 +114,17 @@ class CallJob:
             if self._call.in_place and (states := metric_states.read(loaded.payload.stateful)):
                 result.metric_states = outbox.pack(states, has=delta.is_shared_code)
             self._link.send(result, outbox.segment)
+
+    def _store(self, value: Any, payload: Payload) -> None:
+        storing.send_value(self._link, value)
+        if self._rank.rank == 0:
+            self._table.watch_new = False
+            self._table.survey(list(self.sent_models))
+            self.store_states(self._states(), payload)
+
+    def store_states(self, states: models.States | str, payload: Payload | None = None) -> None:
+        if self._call.stores:
+            storing.send_states(self._link, states, {} if payload is None else storing.others(payload))
 
     def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         table, payload = self._table, loaded.payload
@@ -125,17 +141,19 @@ class CallJob:
         as_sent = {
             entry.obj: loaded.spans[entry] for entry in survey.entries if entry in loaded.spans and not entry.dirty
         }
-        changed_models = [model for model in self.sent_models if self._has_new_weights(model)]
+
+        states = self._states()
 
         with Outbox(table, as_sent=as_sent) as outbox:
             result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
             result.gpu_peak, outbox.progress = usage.gpu_peak(), self._link.still_working
-            result.weights = self._pack_weights(outbox, changed_models)
+            result.weights = models.pack_weights(outbox, states, delta.is_shared_code)
             if self._call.in_place:
                 result.notes += notes or ()
                 result.update = self._pack_update(outbox, loaded, owned, made, result.notes)
                 result.own_value = self._pack_own_value(outbox, value, payload, result)
                 result.notes += _left_behind(table, survey, set(owned), loaded)
+            result.states = storing.pack_others(outbox, payload)
             if unsent := [model for model in self._found.trained if model not in self.sent_models]:
                 result.notes += [
                     f"{name} was made anew as the ranks imported its module, and the notebook's is untouched. "
@@ -199,10 +217,11 @@ class CallJob:
         except Exception as error:
             return paths.why_not(table, named, error)
 
-    def _pack_weights(self, outbox: Outbox, changed: list[nn.Module]) -> messages.Weights | str:
-        trained = dict(self._found.trained)
+    def _states(self) -> models.States | str:
+        """After a survey."""
+        trained, changed = dict(self._found.trained), filter(self._has_new_weights, self.sent_models)
         names = {model: self.sent_models.get(model) or trained[model] for model in (*trained, *changed)}
-        return models.pack_weights(outbox, names, list(trained), delta.is_shared_code, retired=self._found.retired)
+        return models.states_of(names, list(trained), retired=self._found.retired)
 
 
 def _left_behind(table: ObjectTable, survey: Survey, owned: set[Entry], loaded: _Loaded) -> list[str]:

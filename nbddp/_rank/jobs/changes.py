@@ -255,7 +255,8 @@ class ChangeReporter:
         ]:
             changes.weights = f"{kept[0]} is kept on the ranks. `%ddp pull {kept[0]}` brings it"
         elif trained or found.retired:
-            changes.weights = models.pack_weights(outbox, trained, list(trained), is_at_home, gathered, found.retired)
+            states = models.states_of(trained, list(trained), gathered, found.retired)
+            changes.weights = models.pack_weights(outbox, states, is_at_home)
 
     def _why(self, name: str, value: Any, cause: Entry) -> str:
         return paths.explain(self._table, {slots.shown(name): value}, cause)

@@ -8,7 +8,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -138,15 +138,19 @@ def _on_the_cpu(state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def pack_weights(
-    outbox: Outbox,
+class States(NamedTuple):
+    by_name: dict[str, dict[str, Any]]
+    trained: list[str]
+    sharded: list[str]
+
+
+def states_of(
     names: Mapping[nn.Module, str],
     trained: list[nn.Module],
-    has: Callable[[Entry], bool],
     gathered: Mapping[nn.Module, dict[str, Any]] = types.MappingProxyType({}),
     retired: Sequence[tuple[str, dict[str, Any]]] = (),
-) -> messages.Weights | str:
-    """The state dicts of these models, or the reason why they cannot be sent."""
+) -> States | str:
+    """The state dicts of these models, or the reason why they cannot be had."""
     earlier: dict[str, dict[str, Any]] = {}
     for name, weights in retired:
         earlier[name if name not in earlier else f"{name}_{len(earlier)}"] = weights
@@ -159,14 +163,28 @@ def pack_weights(
             return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
     try:
         states = {name: gathered.get(model) or wrappers.bare_state_dict(model) for name, model in named.items()}
-        span = outbox.pack({**earlier, **states}, has=has)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    sharded = [name for name, model in named.items() if model in gathered]
-    return messages.Weights(span, [*earlier, *(name for name, model in named.items() if model in trained)], sharded)
+    return States(
+        {**earlier, **states},
+        [*earlier, *(name for name, model in named.items() if model in trained)],
+        [name for name, model in named.items() if model in gathered],
+    )
 
 
-def salvage(table: ObjectTable, link: Link, found: Models, sent: Mapping[nn.Module, str]) -> None:
+def pack_weights(outbox: Outbox, states: States | str, has: Callable[[Entry], bool]) -> messages.Weights | str:
+    """Or the reason why they cannot be sent."""
+    if isinstance(states, str):
+        return states
+    try:
+        return messages.Weights(outbox.pack(states.by_name, has=has), states.trained, states.sharded)
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+
+
+def salvage(
+    table: ObjectTable, link: Link, found: Models, sent: Mapping[nn.Module, str], store: Callable[[States | str], None]
+) -> None:
     """Send the weights of a job that will not finish. It runs in a thread, while the job may be stuck."""
     with Outbox(table) as outbox:
         outbox.progress, device = link.still_working, accelerator.current()
@@ -177,7 +195,8 @@ def salvage(table: ObjectTable, link: Link, found: Models, sent: Mapping[nn.Modu
                 link.send(messages.Salvaging())
                 trained, retired = found.trained, found.retired
                 names = {model: sent.get(model, name) for model, name in trained.items()} or ({} if retired else sent)
-                weights = pack_weights(outbox, names, list(trained), is_shared_code, retired=retired)
+                store(states := states_of(names, list(trained), retired=retired))
+                weights = pack_weights(outbox, states, is_shared_code)
         except Exception as error:
             weights = f"{type(error).__name__}: {error}"
         link.send(messages.Salvaged(weights), outbox.segment)

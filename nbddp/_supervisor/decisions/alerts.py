@@ -53,7 +53,7 @@ class Alerts:
         for key, alert in list(self._waiting.items()):
             if last or len(alert.ranks) == self._size or now > alert.at + _WAIT:
                 self._remember(key, self._waiting.pop(key).ranks)
-                texts.append(f"[{places.name_ranks(alert.ranks)}] " * (self._size > 1) + alert.text)
+                texts.append((f"[{places.name_ranks(alert.ranks)}] " if self._size > 1 else "") + alert.text)
         return texts
 
     def _remember(self, key: str, ranks: set[int]) -> None:

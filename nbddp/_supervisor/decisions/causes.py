@@ -30,7 +30,7 @@ def death(exited: messages.RankExited, output: str, dump: str) -> str:
         cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
     lines = output[-20_000:].splitlines()
     last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
-    who = f"rank {exited.rank}" + f", on the node {exited.node}," * bool(exited.node)
+    who = f"rank {exited.rank}" + (f", on the node {exited.node}," if exited.node else "")
     return f"{who} {cause}" + (f"\nIts last output:\n{last}" if last else "")
 
 

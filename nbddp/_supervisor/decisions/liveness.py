@@ -131,7 +131,7 @@ def _situation(view: RankStatus, views: Sequence[RankStatus]) -> tuple[str, mess
     if view.dump:
         rest += ", in C code that holds the GIL"
     elif view.clock() > view.heard + _SILENT_AFTER:
-        return "{is} suspended or frozen" + ", last seen" * (place is not None), place, ""
+        return "{is} suspended or frozen" + (", last seen" if place is not None else ""), place, ""
     if collective is not None:
         return f"wait{{s}} in {collective}", place, rest
     return "{is}" if place is not None else "{is} outside the notebook's code", place, rest

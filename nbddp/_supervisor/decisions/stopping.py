@@ -89,8 +89,8 @@ class Stopping:
             else:
                 who = f"{places.name_ranks(forced)} {'were' if len(forced) > 1 else 'was'}"
             was_seen = " line " in self._where
-            return f"{self._why}, so {who} interrupted on the spot{f' ({self._where})' * was_seen}."
+            return f"{self._why}, so {who} interrupted on the spot{f' ({self._where})' if was_seen else ''}."
         if all(view.state == "finished" for view in self._views):
             return "The job had just finished."
         count = self._views[0].heartbeat.iterations if self._views[0].heartbeat is not None else 0
-        return f"Stopped between two iterations, after {count:,} optimizer step{'s' * (count != 1)}."
+        return f"Stopped between two iterations, after {count:,} optimizer step{'s' if count != 1 else ''}."

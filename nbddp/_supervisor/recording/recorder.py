@@ -156,7 +156,7 @@ class Recorder(Observer):
         try:
             if isinstance(request, messages.Fetch):
                 return self._fetch(request.which, send)
-            checkpoint_store = self._checkpoint_store()
+            checkpoint_store = self.folder().checkpoints
             if isinstance(request, messages.AskStanding):
                 return send(messages.Answer(tuple(checkpoint_store.standing())))
             assert segment is not None
@@ -175,7 +175,8 @@ class Recorder(Observer):
         with open(path, "rb") as file:
             send(messages.Answer(str(path)), file.fileno())
 
-    def _checkpoint_store(self) -> checkpoint_files.CheckpointStore:
+    def folder(self) -> RunFolder:
+        """It is made now if the run has none, or has lost it."""
         state = self._status
         if (folder := state.folder) is None or folder.is_gone():
             if folder is not None:
@@ -191,7 +192,7 @@ class Recorder(Observer):
                 self.output(rank, "".join(texts))
             for rank, logged in state.metrics._records().items():
                 self.metrics(rank, logged)
-        return folder.checkpoints
+        return folder
 
     def _keep_what_was_not_restored(self, checkpoint_store: checkpoint_files.CheckpointStore) -> None:
         if self._awaits_restore:

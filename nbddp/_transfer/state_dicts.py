@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from nbddp._devices import copies
-from nbddp._training import ranks
 from nbddp._transfer.pickling import wrappers
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
@@ -24,13 +23,13 @@ def is_stateful(obj: Any) -> bool:
     return isinstance(obj, (torch.Generator, nn.Parameter)) or (has_methods and not isinstance(obj, type))
 
 
-def of(name: str, obj: Any) -> Any:
+def of(name: str, obj: Any, *, is_main: bool = True) -> Any:
     """A collective, for what is sharded. Only rank 0's result is complete."""
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if hasattr(obj, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
         obj.consolidate_state_dict(to=0)
-        if not ranks.is_main():
+        if not is_main:
             return None
     state = obj
     if is_stateful(obj) and not isinstance(obj, nn.Parameter):
@@ -40,7 +39,7 @@ def of(name: str, obj: Any) -> Any:
     def portable(item: Any, path: str) -> Any:
         if isinstance(item, torch.Tensor):
             item = _whole(item.detach())
-            return copied.to_cpu(item) if ranks.is_main() else None
+            return copied.to_cpu(item) if is_main else None
         if "numpy" in sys.modules and isinstance(item, sys.modules["numpy"].generic):
             return item.item()
         if type(item) not in _PLAIN and not _loads_safely(item):
@@ -88,7 +87,7 @@ def own_copy(saved: Any) -> Any:
     return _map(saved, lambda item, _: item.clone() if isinstance(item, torch.Tensor) else item)
 
 
-def check_fit(name: str, obj: Any, saved: Any) -> None:
+def check_fit(name: str, obj: Any, saved: Any, owner: str = "The checkpoint") -> None:
     """Before anything is loaded, since `load_state_dict` fails only after loading what fits."""
     if not isinstance(obj, nn.Module):
         return
@@ -98,7 +97,7 @@ def check_fit(name: str, obj: Any, saved: Any) -> None:
     wrong = [*(own.keys() ^ theirs.keys()), *(key for key in shaped if own[key].shape != theirs[key].shape)]
     if wrong:
         raise ValueError(
-            f"The checkpoint's {name!r} does not fit this model, at {', '.join(sorted(wrong)[:4])}. Nothing was "
+            f"{owner}'s {name!r} does not fit this model, at {', '.join(sorted(wrong)[:4])}. Nothing was "
             "loaded. Build the model as it was, or start a new run."
         )
 

@@ -1,0 +1,111 @@
+"""A job's result in the form that its folder keeps, which needs neither the notebook nor the object table."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import pickle
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+import cloudpickle
+import torch
+from torch import nn
+
+from nbddp._protocol import messages
+from nbddp._rank.link import Link
+from nbddp._rank.loop.models import States
+from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
+from nbddp._transfer import state_dicts
+from nbddp._transfer.memory.segment import Segment, Span
+from nbddp._transfer.payload import Payload
+from nbddp._transfer.pickling import wrappers
+from nbddp._transfer.state import code
+from nbddp._transfer.table import delta
+
+
+def others(payload: Payload) -> dict[str, Any]:
+    """All but the models that a launch would update, by name."""
+    namespace = code.namespace()
+    brought = {
+        name.strip("()").rpartition(" -> ")[2]: namespace.get(name, each) for name, each in payload.brought.items()
+    }
+    data = {
+        name: each for name, each in brought.items() if not callable(each) and not isinstance(each, types.ModuleType)
+    }
+    return {**data, **payload.companions}
+
+
+def pack_others(outbox: delta.Outbox, payload: Payload) -> Span | None:
+    """For `Run.load_into`. Their memory is in the outbox already, if the notebook's objects are updated."""
+    states = {}
+    for name, obj in payload.companions.items():
+        with contextlib.suppress(Exception):  # as a sharded optimizer does, when only one rank asks
+            states[name] = obj.detach() if torch.is_tensor(obj) else obj.state_dict()
+    with contextlib.suppress(Exception):  # `load_into` then says that the run has none
+        return outbox.pack(states, has=delta.is_shared_code) if states else None
+    return None
+
+
+def write_states(file: BinaryIO, states: States, others: Mapping[str, Any]) -> None:
+    content = {name: state_dicts.of(name, state) for name, state in states.by_name.items()}
+    left_out = {}
+    for name, obj in others.items():
+        try:
+            if hasattr(obj, "consolidate_state_dict"):
+                raise TypeError("it is sharded over the ranks")
+            content.setdefault(name, state_dicts.of(name, obj))
+        except Exception as error:
+            left_out[name] = str(error)
+    facts = {"format": FORMAT, "models": list(states.by_name), "trained": states.trained, "left_out": left_out}
+    torch.save({**content, OWN_KEY: facts}, file)
+
+
+def send_states(link: Link, states: States | str, others: Mapping[str, Any]) -> None:
+    if isinstance(states, str):
+        return link.send(messages.StoredStates(states))
+    _send(link, messages.StoredStates, lambda file: write_states(file, states, others))
+
+
+def send_value(link: Link, value: Any) -> None:
+    _send(link, messages.StoredValue, functools.partial(_write_value, value))
+
+
+def _write_value(value: Any, file: BinaryIO) -> None:
+    """Classes go by name where they can, so that the reader's own are used."""
+    for base in (pickle.Pickler, cloudpickle.Pickler):
+        module = types.ModuleType("pickle")
+        vars(module).update(vars(pickle), Pickler=_unwrapping(base))
+        try:
+            return torch.save(value, file, pickle_module=module)
+        except (pickle.PicklingError, AttributeError):
+            if base is cloudpickle.Pickler:
+                raise
+            file.seek(0)
+            file.truncate()
+
+
+def _unwrapping(base: Any) -> type:
+    class Unwrapping(base):  # type: ignore[misc]
+        def reducer_override(self, obj: Any) -> Any:
+            if isinstance(obj, nn.Module) and (inner := wrappers.unwrap(obj)) is not obj:
+                return operator.getitem, ((inner,), 0)  # a stored file names nothing of nbddp's
+            if isinstance(obj, nn.Module) and (bare := wrappers.bare_state(obj))[0] is not type(obj):
+                return object.__new__, bare[:1], bare[1]
+            return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
+
+    return Unwrapping
+
+
+def _send(
+    link: Link, kind: type[messages.StoredValue | messages.StoredStates], write: Callable[[BinaryIO], None]
+) -> None:
+    with Segment() as segment:
+        try:
+            with open(segment.fd, "wb", closefd=False) as file:
+                write(file)
+        except Exception as error:
+            return link.send(kind(f"{type(error).__name__}: {error}"))
+        link.send(kind(), segment)
