@@ -17,7 +17,9 @@ from nbddp._notebook import shell as _shell
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
     from nbddp._cluster.ray.ray_cluster import RayCluster
-    from nbddp._kernel.stored import load_run
+    from nbddp._experiments import parallel_map, sweep
+    from nbddp._kernel.folders.stored import list_runs, load_run
+    from nbddp._run.runs import Runs
     from nbddp._run.errors import WorkerError
     from nbddp._run.interrupted import Interrupted
     from nbddp._run.run import Run, last_run
@@ -36,6 +38,7 @@ __all__ = [
     "Interrupted",
     "RayCluster",
     "Run",
+    "Runs",
     "WorkerError",
     "barrier",
     "broadcast",
@@ -43,6 +46,7 @@ __all__ = [
     "gather",
     "is_main",
     "last_run",
+    "list_runs",
     "load_run",
     "loader",
     "local_rank",
@@ -50,6 +54,7 @@ __all__ = [
     "main_first",
     "mean",
     "notebook_launch",
+    "parallel_map",
     "prepare",
     "rank",
     "rank_setup",
@@ -57,6 +62,7 @@ __all__ = [
     "save",
     "scale_lr",
     "spawn",
+    "sweep",
     "world_size",
 ]
 
@@ -67,7 +73,9 @@ _HOMES = {
     "_run.errors": ("WorkerError",),
     "_run.interrupted": ("Interrupted",),
     "_run.run": ("Run", "last_run"),
-    "_kernel.stored": ("load_run",),
+    "_run.runs": ("Runs",),
+    "_kernel.folders.stored": ("list_runs", "load_run"),
+    "_experiments": ("parallel_map", "sweep"),
     "_training.checkpoints": ("restore", "save"),
     "_training.collectives": ("barrier", "broadcast", "gather", "mean"),
     "_training.store_barrier": ("main_first",),

@@ -1,7 +1,7 @@
-"""`python -m nbddp doctor`."""
+"""`python -m nbddp`."""
 
 import sys
 
-from nbddp._doctor.report import main
+from nbddp._cli import main
 
 sys.exit(main())

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping
+from typing import IO
 
 from nbddp._cluster import libraries
 from nbddp._cluster.base import Request
@@ -54,31 +58,58 @@ def _library_path() -> list[str]:
     return [*others, os.path.dirname(os.path.abspath(library_files.PACKAGE))]
 
 
+class _Forked:
+    """As much of `Popen` as is needed, for a child that was forked."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self._status: int | None = None
+
+    def poll(self) -> int | None:
+        if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self._status = ended[1]
+        return self._status
+
+    def wait(self, timeout: float = math.inf) -> None:
+        deadline = time.monotonic() + timeout
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.002)
+
+    def kill(self) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
+
+
+def _start(env: dict[str, str]) -> ForkServer:
+    printed = tempfile.TemporaryFile()  # noqa: SIM115
+    channel, theirs = Channel.pair()
+    try:
+        process = subprocess.Popen(
+            [sys.executable, "-c", _BOOT, str(theirs), *_library_path()],
+            stdin=subprocess.DEVNULL,
+            stdout=printed,
+            stderr=printed,
+            pass_fds=[theirs],
+            env=env,
+            cwd="/",  # it keeps no folder of the user's busy
+            start_new_session=True,
+        )
+    finally:
+        os.close(theirs)
+    log.debug("started the fork server, process %d", process.pid)
+    return ForkServer(process, channel, printed)
+
+
 class ForkServer:
-    def __init__(self, env: dict[str, str]) -> None:
+    def __init__(self, process: subprocess.Popen[bytes] | _Forked, channel: Channel, printed: IO[bytes]) -> None:
         self.installed = _installed()
         self.groups = 0
         self.retired = False
         self.scratch: list[str] = []  # its groups' folders, which it removes itself unless it is killed
+        self.channel, self.pid = channel, process.pid
+        self._process, self._log = process, printed
         self._asked: set[str] = set()  # to preload
         self._importing: str | None = None
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.channel, theirs = Channel.pair()
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs), *_library_path()],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs],
-                env=env,
-                cwd="/",  # it keeps no folder of the user's busy
-                start_new_session=True,
-            )
-        finally:
-            os.close(theirs)
-        self.pid = self._process.pid
-        log.debug("started the fork server, process %d", self.pid)
 
     def is_usable(self) -> bool:
         self._listen()
@@ -138,9 +169,15 @@ def warm(env: dict[str, str] | None = None) -> ForkServer:
         if _server is not None and not _server.retired and not _server.is_usable():
             _server.retire()
         if _server is None or _server.retired:
-            _server = ForkServer(env or server_env(os.environ))
+            _server = _start(env or server_env(os.environ))
             _server.channel.send(messages.KeepSpares(2 if keeps_spares else 0))
         return _server
+
+
+def adopt(pid: int, fd: int) -> None:
+    """For a detached run, whose fork server is a copy of the kernel's, and prints where this process does."""
+    global _server
+    _server = ForkServer(_Forked(pid), Channel.from_fd(fd), os.fdopen(os.dup(2), "rb"))
 
 
 def preload(modules: list[str]) -> None:
@@ -179,9 +216,11 @@ def open_group(request: Request, waiting: Callable[[], None]) -> tuple[ForkServe
     raise StartError(f"nbddp's fork server does not start. It printed:\n{complaint or '(nothing)'}")
 
 
-def _end_at_exit() -> None:
-    if _server is not None:
-        _server.end()
+def end() -> None:
+    global _server
+    server, _server = _server, None
+    if server is not None:
+        server.end()
 
 
 def _forget_in_child() -> None:
@@ -189,5 +228,5 @@ def _forget_in_child() -> None:
     _server, _lock = None, threading.RLock()
 
 
-atexit.register(_end_at_exit)
+atexit.register(end)
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -55,6 +55,12 @@ class ThisMachine:
 
         return len(visible.devices())
 
+    def _for_another_process(self) -> ThisMachine:
+        return self
+
+    def close(self) -> None:
+        pass
+
     def _start(self, request: Request, waiting: Waiting) -> LocalRanks:
         ranks = LocalRanks(request, lambda: waiting(None), "127.0.0.1")
         # Nothing listens beyond loopback.

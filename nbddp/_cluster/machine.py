@@ -1,8 +1,9 @@
-"""This machine's cores."""
+"""Facts about this machine."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 from pathlib import Path
@@ -17,3 +18,11 @@ def usable_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+@functools.cache
+def boot_id() -> str | None:
+    """It changes when the machine restarts."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return None

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import linecache
+import os
 import re
 import sys
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _numbers: dict[str, int] = {}  # of %%ddp cells, by file name
+_labels: dict[str, str] = {}  # of another kernel's cells
 
 
 def note(filename: str, number: int) -> None:
@@ -25,6 +28,8 @@ def source(filename: str) -> list[str] | None:
 
 def label(filename: str) -> str | None:
     """As in "Cell In[7]"."""
+    if filename in _labels:
+        return _labels[filename]
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     if shell is None:
         return None
@@ -41,3 +46,17 @@ def label(filename: str) -> str | None:
 
 def remember(filename: str, lines: list[str]) -> None:
     linecache.cache[filename] = (sum(map(len, lines)), None, lines, filename)
+
+
+def export(filenames: Iterable[str] | None = None) -> dict[str, tuple[str | None, list[str]]]:
+    """The labels and texts of these cells, or of all, for a process that does not have them."""
+    names = list(linecache.cache) if filenames is None else filenames
+    return {name: (label(name), lines) for name in names if (lines := source(name)) is not None}
+
+
+def take(cells: Mapping[str, Sequence[Any]]) -> None:
+    """What `export` gave."""
+    for filename, (name, lines) in cells.items():
+        if filename not in linecache.cache and not os.path.exists(filename):
+            remember(filename, list(map(str, lines)))
+            _labels.update({filename: str(name)} if name else {})

@@ -8,7 +8,7 @@ import functools
 import os
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     import torch
@@ -85,3 +85,19 @@ def claims_links_that_it_lacks(gpus: Sequence[str]) -> bool:
     if not driver or driver >= _FIRST_SOUND_DRIVER:
         return False
     return any("RTX 40" in str(_ask("nvmlDeviceGetName", _named(each))) for each in gpus)
+
+
+class Occupancy(NamedTuple):
+    uuid: str
+    model: str
+    processes: dict[int, int]  # those that compute on it, with their bytes
+
+
+def occupancy(name: str) -> Occupancy | None:
+    """`name` is an index or a UUID. None if NVML cannot tell."""
+    handle = _named(name)
+    uuid, processes = _ask("nvmlDeviceGetUUID", handle), _ask("nvmlDeviceGetComputeRunningProcesses", handle)
+    if uuid is None or processes is None:
+        return None
+    sizes = {each.pid: each.usedGpuMemory or 0 for each in processes}
+    return Occupancy(os.fsdecode(uuid), str(_ask("nvmlDeviceGetName", handle)), sizes)

@@ -66,7 +66,7 @@ def become_rank(fds: list[int], others: list[int], scratch: str) -> NoReturn:
                 os.set_inheritable(fd, True)
             numbers = ",".join(map(str, (channel, stacks, *listener)))
             os.execv(sys.executable, [sys.executable, "-c", _BOOT, numbers, scratch, *sys.path])
-        _forget_exit_handlers()
+        forget_exit_handlers()
         _run([channel, stacks, *listener], scratch)
     except BaseException:
         traceback.print_exc()
@@ -74,7 +74,7 @@ def become_rank(fds: list[int], others: list[int], scratch: str) -> NoReturn:
         os._exit(1)
 
 
-def _forget_exit_handlers() -> None:
+def forget_exit_handlers() -> None:
     """The fork server's are not the job's."""
     atexit._clear()
     finalize: Any = weakref.finalize

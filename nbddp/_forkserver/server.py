@@ -12,6 +12,7 @@ the CUDA driver. So it never unpickles a job, and it ends at once if a library t
 
 Nothing outlives its parent: the fork server ends a group when the group's channel closes, and ends itself when
 the kernel's does. The kernel's interrupt goes to its own process group, and reaches none of these.
+The one exception is a detached run (see `daemon.py`), which is the kernel to a copy of this server.
 """
 
 from __future__ import annotations
@@ -35,12 +36,11 @@ from typing import NoReturn
 
 from nbddp._compat import debug_log
 from nbddp._compat.debug_log import log
-from nbddp._forkserver import forking, preload
+from nbddp._forkserver import daemon, forking, preload
 from nbddp._forkserver.spares import Spares
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 
-_PR_SET_CHILD_SUBREAPER = 36
 _IMPORT_LIMIT = 180.0  # seconds, after which a preload is taken to hang
 _QUIET = 0.1  # seconds without a message before spares are forked, so that they take no time from a launch
 
@@ -55,14 +55,14 @@ class _Group:
 def main(fd: int) -> NoReturn:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray's threads block SIGINT, and the ranks would inherit that
     debug_log.switch("fork server")
-    _Server(Channel.from_fd(fd)).serve()
+    _Server(Channel.from_fd(fd), preload.Imports()).serve()
 
 
 class _Server:
-    def __init__(self, kernel: Channel) -> None:
+    def __init__(self, kernel: Channel, imports: preload.Imports) -> None:
         self._kernel = kernel
         self._groups: dict[Channel, _Group] = {}
-        self._imports = preload.Imports()
+        self._imports = imports
         self._spares = Spares()
         self._selector = selectors.PollSelector()  # epoll would be shared with the forked ranks
         self._wakeup, self._waker = socket.socketpair()
@@ -71,8 +71,7 @@ class _Server:
         with self._watching_the_kernel():
             self._imports.warm_up()
         log.debug("warm")
-        if sys.platform == "linux":  # the children of a killed rank come to us, and leave no zombies
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        daemon.adopt_orphans(True)
         os.register_at_fork(after_in_child=self._close_wakeup)
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -139,6 +138,11 @@ class _Server:
         waiting = [fd for _, fds in received for fd in fds]
         for message, fds in received:
             del waiting[: len(fds)]
+            if isinstance(message, messages.Detach):
+                with contextlib.suppress(OSError):  # the kernel sees the channel close
+                    daemon.start(message.entry, fds[0], lambda fd: _Server(Channel.from_fd(fd), self._imports).serve())
+                os.close(fds[0])
+                continue
             # A rank that kept a later rank's channel open would hide that rank's death.
             try:
                 pid = self._spares.employ(fds, group.scratch) or forking.start_rank(fds, waiting, group.scratch)

@@ -11,6 +11,7 @@ from torch import nn
 
 # As accelerate, torch.multiprocessing and torchrun call them.
 _ELSEWHERE = {"function": "fn", **dict.fromkeys(["num_processes", "world_size", "nproc_per_node", "gpus"], "nprocs")}
+_GIVEN = {"sweep": "trials", "parallel_map": "items"}
 _UNNEEDED = ("use_port", "master_addr", "master_port", "start_method", "daemon", "join")
 
 
@@ -27,18 +28,20 @@ def check_keywords(launcher: str, given: Iterable[str], known: Sequence[str]) ->
             advice = "It is not needed, so leave it out."
         elif meant := _ELSEWHERE.get(name) or next(iter(difflib.get_close_matches(name, known, 1, 0.8)), None):
             advice = f"Did you mean {meant}?"
+        elif launcher in _GIVEN:
+            advice = f"To pass it to your function, give functools.partial(fn, {name}=...)."
         else:
             advice = f"To pass it to your function, write kwargs={{{name!r}: ...}}."
         raise TypeError(f"{launcher} has no option {name!r}. {advice}")
 
 
-def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str, Any]:
+def check_call(fn: Any, args: Any, kwargs: Any, *, launcher: str) -> dict[str, Any]:
     """Raise unless `fn` can be called with these. Returns the function and its arguments by name."""
-    launcher = "spawn" if pass_rank else "notebook_launch"
+    pass_rank = launcher == "spawn"
     if not callable(fn) or isinstance(fn, nn.Module):
         raise TypeError(
             f"{launcher} needs a function, but got {'None' if fn is None else 'a ' + type(fn).__name__}. Pass the "
-            f"function itself, not its result: {launcher}(train, args=(5,)), not {launcher}(train(5))."
+            f"function itself, not its result: {launcher}(train, {_GIVEN.get(launcher, 'args=(5,)')}), not {launcher}(train(5))."
         )
     name = name_of(fn)
     if not isinstance(args, (tuple, list)):
@@ -57,7 +60,9 @@ def check_call(fn: Any, args: Any, kwargs: Any, *, pass_rank: bool) -> dict[str,
         bound = signature.bind(*([0] if pass_rank else []), *args, **kwargs)
     except TypeError as error:
         hint = "spawn passes the rank first, then args." if pass_rank else "Check args= and kwargs=."
-        if not pass_rank and next(iter(signature.parameters), "").endswith("rank"):
+        if launcher in _GIVEN:
+            hint = "A trial's values come as keywords, and a study's trial or a map's item as the one argument."
+        elif not pass_rank and next(iter(signature.parameters), "").endswith("rank"):
             hint = "For a function that takes the rank first, use nbddp.spawn."
         raise TypeError(
             f"The arguments do not fit {name}({', '.join(signature.parameters)}): {error}. {hint}"

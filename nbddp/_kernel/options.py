@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import numbers
 import os
@@ -19,6 +20,8 @@ from nbddp._cluster.local import ThisMachine
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._compat import debug_log
 from nbddp._devices import accelerator, backends, visible
+from nbddp._kernel import free_gpus
+from nbddp._supervisor import trackers
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._transfer.memory import free_memory
 
@@ -78,6 +81,12 @@ def check_restarts(count: Any) -> int:
     return int(count)
 
 
+def check_count(name: str, count: Any) -> int | None:
+    if count is not None and (not _is_whole(count) or count < 1):
+        raise ValueError(f"{name} must be a whole number, 1 or more, not {count!r}.")
+    return None if count is None else int(count)
+
+
 def check_folder(run_dir: Any, resume: Any, overwrite: Any) -> FolderOptions:
     if run_dir is not None and (not isinstance(run_dir, (str, os.PathLike)) or not os.fspath(run_dir)):
         raise TypeError(f'run_dir must be a path, such as "runs/first", not {run_dir!r}.')
@@ -93,6 +102,13 @@ def check_folder(run_dir: Any, resume: Any, overwrite: Any) -> FolderOptions:
         resume if isinstance(resume, bool) else os.fspath(resume),
         overwrite,
     )
+
+
+def check_detachable(targets: Sequence[trackers.Target]) -> None:
+    if not all(each.by_name for each in targets):
+        raise ValueError(
+            'A detached run goes on without the notebook\'s objects, so log_to can only be "tensorboard" or "wandb".'
+        )
 
 
 def check_display(display: object) -> str:
@@ -121,6 +137,16 @@ def resolve(
     if cluster is not None and not isinstance(cluster, RayCluster):
         raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
     place: Cluster = cluster or ThisMachine()
+    if str(devices) == "free" and cluster is None:
+        resolve(1, "cpu", None, timeout, seed, deterministic, env)  # a mistake shows before the wait
+        free = free_gpus.take(nprocs or 1, nprocs)
+        try:
+            chosen = resolve(None, list(free.names), backend, timeout, seed, deterministic, env)
+        except BaseException:
+            free.claim.release()
+            raise
+        return dataclasses.replace(chosen, gpu_names=tuple(free.names.values()), claim=free.claim)
+    devices = None if str(devices) == "free" else devices  # Ray gives out only free ones
     gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
     note = ""
     if place._is_this_machine and not accelerator.traits().has_collectives and str(devices) != "cpu":
@@ -188,7 +214,7 @@ def _gpus(devices: Any, nprocs: int | None, available: int) -> tuple[int, ...] |
         return tuple(range(nprocs or available)) if available else None
     if isinstance(devices, (str, bytes)) or not isinstance(devices, Sequence) or not all(map(_is_whole, devices)):
         raise TypeError(
-            f'devices must be "cpu" or a list of GPU indices, such as [0, 1], not {devices!r}. '
+            f'devices must be "cpu", "free" or a list of GPU indices, such as [0, 1], not {devices!r}. '
             "Without it, the ranks take the first nprocs GPUs."
         )
     if not devices:

@@ -33,9 +33,15 @@ def _before_cell(info: Any) -> None:
 
 
 def _show_run(run: Any) -> dict[str, str]:
-    from nbddp._notebook.views import display
+    from nbddp._notebook.views import opened
 
-    return display.again(run._job)
+    return opened.show_run(run)
+
+
+def _show_runs(runs: Any) -> dict[str, str]:
+    from nbddp._notebook.views import opened
+
+    return opened.show_runs(runs)
 
 
 def ddp(line: str, cell: str | None = None) -> Any:
@@ -93,6 +99,7 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", _after_cell)
     shell.events.register("pre_run_cell", _before_cell)
     shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Run", _show_run)
+    shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Runs", _show_runs)
     user_modules.watch_imports()
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":

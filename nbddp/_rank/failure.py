@@ -72,7 +72,9 @@ def describe(error: BaseException, outbox: delta.Outbox, depth: int = 0) -> mess
     cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     remote_cause = describe(cause, outbox, depth + 1) if cause is not None and depth < _MOST_CAUSES else None
     frames = [_describe_frame(frame, line) for frame, line in user_frames(error)]
-    return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, error.__cause__ is not None)
+    notes = [note for note in vars(error).get("__notes__", ()) if isinstance(note, str)]
+    is_explicit = error.__cause__ is not None
+    return messages.RemoteError(forms, cls.__name__, text, frames, remote_cause, is_explicit, cls.__module__, notes)
 
 
 def _describe_frame(frame: types.FrameType, line: int | None) -> messages.Frame:

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbddp._run.description import Description
 from nbddp._run.result import Result
+from nbddp._run.summary import Summary, thinned
 from nbddp._run.status import Status
 
 
@@ -21,6 +22,31 @@ class Control:
 
     def load_weights(self) -> None:
         """The same."""
+
+    def states(self, job: Job) -> Result:
+        """A result with the weights and the other states."""
+        self.load_weights()
+        return job.result
+
+    def value(self, job: Job, rank: int) -> Any:
+        self.load_values()
+        return job.result.values.get(rank)
+
+    def look(self, *, whole: bool) -> None:
+        """Bring the status up to date. Its metrics and output are needed only if `whole`."""
+
+    def rest(self) -> None:
+        """Let go of what can be read again from the folder."""
+
+    def check_reach(self) -> None:
+        """Raise if the job is running where its ranks cannot be seen."""
+
+    def summary(self, job: Job) -> Summary:
+        """It runs none of the user's code."""
+        status = job.status
+        last = {name: curve.last for name, curve in status.metrics._curves().items()}
+        steps = getattr(status.ranks[0].heartbeat, "iterations", 0) if status.ranks else 0
+        return Summary(last, steps, job.result.values.get(0), thinned(status.metrics))
 
     def wait(self, timeout: float | None) -> None:
         """As `Run.wait`."""
@@ -41,6 +67,7 @@ class Job:
     status: Status
     result: Result = field(default_factory=Result)
     control: Control = field(default_factory=Control)
+    params: dict[str, Any] = field(default_factory=dict)  # of a sweep's trial
     post_mortem: Any = None  # what `%ddp debug` opens, while this is the last run
     display: Any = None  # the notebook's, while that is live
     shown_in: int | None = None  # the number of the cell that has it

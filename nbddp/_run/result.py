@@ -13,6 +13,7 @@ class Lost:
     """Stands for a result that did not reach the notebook."""
 
     why: str
+    what: str = "sent"  # that could not be done to it
 
     def __repr__(self) -> str:
         return f"<lost: {self.why}>"

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from nbddp._devices import copies
-from nbddp._run import places, tracebacks
+from nbddp._run import loading_into, places, tracebacks
 from nbddp._run.job import Job
 from nbddp._run.metrics import Metrics
-from nbddp._run.result import Lost
-from nbddp._run.status import State
+from nbddp._run.result import Lost, Result
+from nbddp._run.status import State, Status
 from nbddp._storage import checkpoint_files
 
 
@@ -46,6 +46,8 @@ class Run:
     value, rank_values: what rank 0 returned, and what each rank did.
     weights, all_weights: the trained model's state dict, and those of all models that changed.
     metrics, checkpoints, output(rank): from `nbddp.log`, `nbddp.save` and `print`.
+    load_into(model=model): load what it trained into other objects.
+    run_dir, params: its folder, and its values in a sweep.
     wait(), stop(), stacks(): for a run in the background.
     """
 
@@ -54,14 +56,24 @@ class Run:
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    def _values(self) -> dict[int, Any]:
-        self._job.control.load_values()
-        return self._job.result.values
+    def _status(self, *, whole: bool = True) -> Status:
+        self._job.control.look(whole=whole)
+        return self._job.status
 
     @property
     def status(self) -> State:
         """`"running"`, `"finished"`, `"stopped"` or `"failed"`."""
-        return self._job.status.state
+        return self._status(whole=False).state
+
+    @property
+    def run_dir(self) -> Path | None:
+        """The run's folder, or None if it has none."""
+        return None if (folder := self._status(whole=False).folder) is None else folder.path
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The values of a sweep's trial, and `{}` for any other run."""
+        return dict(self._job.params)
 
     @property
     def seed(self) -> int:
@@ -71,26 +83,28 @@ class Run:
     @property
     def value(self) -> Any:
         """What rank 0 returned; None if it did not finish."""
-        value = self._values().get(0)
+        value = self._job.control.value(self._job, 0)
         if isinstance(value, Lost):
-            raise RuntimeError(f"Rank 0's return value could not be sent: {value.why}")
+            raise RuntimeError(f"Rank 0's return value could not be {value.what}: {value.why}")
         return value
 
     @property
     def rank_values(self) -> list[Any]:
         """What each rank returned. A value that could not be sent is a marker that prints the reason."""
-        return list(map(self._values().get, range(self._job.description.size)))
+        return [self._job.control.value(self._job, rank) for rank in range(self._job.description.size)]
 
     @property
     def metrics(self) -> Metrics:
         """What `nbddp.log` recorded: `metrics["loss"]`, `metrics.steps("loss")`, `to_pandas()`, `plot()`."""
-        return self._job.status.metrics
+        return self._status().metrics
 
     @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
-        self._job.control.load_weights()
-        if isinstance(weights := self._job.result.weights, Lost):
+        return self._weights_of(self._job.control.states(self._job))
+
+    def _weights_of(self, result: Result) -> dict[str, dict[str, Any]]:
+        if isinstance(weights := result.weights, Lost):
             if self.status == "running":
                 raise RuntimeError("The run is still going. Call run.wait() or run.stop() first.")
             raise RuntimeError(f"This run has no weights: {weights.why}.")
@@ -106,8 +120,8 @@ class Run:
 
         It is a snapshot: later changes to the notebook's model do not show in it.
         """
-        weights = self.all_weights
-        names = self._job.result.trained or list(weights)
+        weights = self._weights_of(result := self._job.control.states(self._job))
+        names = result.trained or list(weights)
         if not names:
             raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
         if len(names) > 1:
@@ -116,10 +130,22 @@ class Run:
             )
         return weights[names[0]]
 
+    def load_into(self, **objects: Any) -> None:
+        """Load the run's states into these objects, all or none: `run.load_into(model=model, opt=opt)`.
+
+        The names are those that the notebook had for them. A run's only model matches under any name.
+        """
+        result = self._job.control.states(self._job)
+        try:
+            loading_into.load(objects, self._weights_of(result), result.trained, result.others)
+        except BaseException as error:
+            tracebacks.hide_own_frames(error)
+            raise
+
     @property
     def checkpoints(self) -> Checkpoints:
         """`.last` and `.best`, the paths of the checkpoints in the run's folder, and `.best_score`."""
-        if (folder := self._job.status.folder) is None:
+        if (folder := self._status(whole=False).folder) is None:
             return Checkpoints()
         return Checkpoints(
             *(path if path.exists() else None for path in (folder.checkpoints.last, folder.checkpoints.best))
@@ -129,7 +155,7 @@ class Run:
         """All that a rank printed, to stdout and stderr."""
         if rank not in range(self._job.description.size):
             raise ValueError(f"This run has ranks 0 to {self._job.description.size - 1}, not {rank!r}.")
-        return "".join(self._job.status.output.get(rank, ()))
+        return "".join(self._status().output.get(rank, ()))
 
     def wait(self, timeout: float | None = None) -> Run:
         """Wait for a background run, update the notebook's objects, and return the run. If it failed, raise its error.
@@ -153,11 +179,13 @@ class Run:
 
     def stacks(self) -> dict[int, str]:
         """Where each rank is right now: its Python stack as text, by rank."""
-        views, asked = self._job.status.ranks, time.monotonic()
+        self._job.control.check_reach()
+        views, asked = self._status().ranks, time.monotonic()
         while time.monotonic() < asked + 3 and any(
             view.is_running and view.heard <= asked and not view.dump for view in views
         ):
             time.sleep(0.02)  # for each rank's next heartbeat, or the dump of one that holds the GIL
+            views = self._job.status.ranks
         return Stacks({rank: f"{view.state}\n{places.listing(view.stack)}" for rank, view in enumerate(views)})
 
     def __repr__(self) -> str:

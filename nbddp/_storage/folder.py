@@ -1,7 +1,8 @@
-"""One run's folder: whose it is, who is using it, and its files."""
+"""The folder of a run or a sweep: whose it is, who is using it, and its files."""
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import fcntl
 import json
@@ -11,16 +12,19 @@ import struct
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from nbddp._storage import checkpoint_files, files
+from nbddp._storage.result_files import ResultFiles
 
 PARENT = "nbddp-runs"
 
-_INFO, _LOCK = "run.json", ".nbddp-lock"
-_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, files.UNFINISHED)
+_LOCK, _STOP = ".nbddp-lock", ".nbddp-stop"
+_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, _STOP, files.UNFINISHED)
 
-_locked: set[RunFolder] = set()
+_TRASH = re.compile(r"\.?Trash(-\d+)?|\.trashed.*")
+
+_locked: set[Folder] = set()
 
 
 def _lock(fd: int) -> None:
@@ -40,39 +44,36 @@ def _let_go_in_child() -> None:
 os.register_at_fork(after_in_child=_let_go_in_child)
 
 
-class RunFolder:
+class Folder:
+    """What the folders of runs and of sweeps have in common."""
+
+    kind: str
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().resolve()
-        self.checkpoints = checkpoint_files.CheckpointStore(self.path / "checkpoints")
-        self.metrics = self.path / "metrics.jsonl"
-        self.errors = self.path / "errors.log"
         self._lock: int | None = None
-        self._appending: dict[Path, int] = {}
+
+    @property
+    def info_file(self) -> Path:
+        return self.path / f"{self.kind}.json"
 
     @classmethod
-    def new(cls, parent: str, title: str) -> RunFolder:
+    def new(cls, parent: str, title: str) -> Self:
         """A folder that nobody else has."""
         name = f"{time.strftime('%Y-%m-%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9_]', '', title)[:40] or 'run'}"
         for number in range(1, 10_000):
             path = Path(parent, PARENT, name if number == 1 else f"{name}-{number}")
             try:
-                path.mkdir(parents=True)
+                path.mkdir(0o755, parents=True)
             except FileExistsError:
                 continue
             return cls(path)
         raise FileExistsError(f"No new folder can be made in {Path(parent, PARENT)}. Give a run_dir.")
 
-    def log(self, rank: int) -> Path:
-        return self.path / "logs" / f"rank{rank}.log"
-
-    def logged_ranks(self) -> list[int]:
-        names = (re.fullmatch(r"rank(\d+)\.log", path.name) for path in self.log(0).parent.glob("*"))
-        return sorted(int(name[1]) for name in names if name)
-
     def info(self) -> dict[str, Any] | None:
-        """The content of run.json, or None for a folder that is empty or missing. Any other is refused."""
+        """The content of run.json or sweep.json, or None for a folder that is empty or missing. Any other is refused."""
         if self.path.exists() and not self.path.is_dir():
-            raise NotADirectoryError(f"{self.path} is a file. A run needs a folder.")
+            raise NotADirectoryError(f"{self.path} is a file. A {self.kind} needs a folder.")
         names = (
             sorted(name for name in os.listdir(self.path) if not name.startswith(_CLUTTER))
             if self.path.exists()
@@ -81,31 +82,67 @@ class RunFolder:
         if not names:
             return None
         try:
-            info = json.loads((self.path / _INFO).read_text(encoding="utf-8"))
+            info = json.loads(self.info_file.read_text(encoding="utf-8"))
         except (FileNotFoundError, ValueError):
             info = None
         if not isinstance(info, dict) or "nbddp_format" not in info:
             listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             raise FileExistsError(
-                f"{self.path} holds other files ({listed}) and no {_INFO} of nbddp's. Nothing was changed. "
-                "A run needs a new or empty folder, which may be inside this one."
+                f"{self.path} holds other files ({listed}) and no {self.info_file.name} of nbddp's. Nothing was changed. "
+                f"A {self.kind} needs a new or empty folder, which may be inside this one."
             )
         checkpoint_files.check_format(info["nbddp_format"], self.path)
         return info
 
     def write_info(self, info: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
-        with files.atomically(self.path / _INFO) as file:
+        with files.atomically(self.info_file) as file:
             file.write(json.dumps({**info, "nbddp_format": checkpoint_files.FORMAT}, indent=2).encode() + b"\n")
 
     def acquire(self) -> None:
-        """Take the folder for one run, and sweep up what a killed one left half written."""
+        """Take the folder for one run, and remove what a killed one left half written."""
         self.info()
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(0o755, parents=True, exist_ok=True)  # see `ResultFiles.load_value`
         if not self._try_lock():
             raise self.busy()
-        for path in self.checkpoints.folder.glob(f"{files.UNFINISHED}*"):
-            path.unlink(missing_ok=True)
+        for inner in ("checkpoints", "result"):
+            for path in (self.path / inner).glob(f"{files.UNFINISHED}*"):
+                path.unlink(missing_ok=True)
+        (self.path / _STOP).unlink(missing_ok=True)
+
+    @property
+    def lock(self) -> int:
+        """Another process that gets this descriptor holds the lock too."""
+        assert self._lock is not None
+        return self._lock
+
+    def take_lock(self, fd: int) -> Self:
+        self._lock = fd
+        _locked.add(self)
+        return self
+
+    def moved(self) -> Self | None:
+        """The folder where it now is, if it was moved other than to the trash. That then has the lock."""
+        with contextlib.suppress(OSError):
+            now = Path(os.readlink(f"/proc/self/fd/{self.lock}"))
+            if os.path.samestat(os.fstat(self.lock), os.stat(now)) and not any(map(_TRASH.fullmatch, now.parts)):
+                with contextlib.closing(self):
+                    return type(self)(now.parent).take_lock(os.dup(self.lock))
+        return None
+
+    def ask_to_stop(self, run_id: str, count: int) -> None:
+        """From a process that cannot reach the run, as on another machine. `count` is that of interrupts."""
+        if os.stat(self.info_file).st_uid != os.getuid():
+            raise PermissionError(f"The {self.kind} in {self.path} is another user's, and only they can stop it.")
+        with files.atomically(self.path / _STOP, mode=0o600) as file:
+            file.write(json.dumps({run_id: count}).encode())
+
+    def stops_asked(self, run_id: str) -> int:
+        with contextlib.suppress(OSError):
+            status = os.lstat(self.path / _STOP)
+            if status.st_uid == os.getuid() and status.st_nlink == 1:
+                return int(files.read_json(self.path / _STOP).get(run_id, 0))
+        return 0
 
     def busy(self) -> RuntimeError:
         return RuntimeError(f"Another run is using {self.path}. Stop that one, or choose another run_dir.")
@@ -125,8 +162,7 @@ class RunFolder:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
                 os.close(fd)
                 return False
-        self._lock = fd
-        _locked.add(self)
+        self.take_lock(fd)
         return True
 
     def is_in_use(self) -> bool:
@@ -138,17 +174,52 @@ class RunFolder:
         return False
 
     def close(self) -> None:
-        while self._appending:
-            os.close(self._appending.popitem()[1])
         if self._lock is not None:
             fd, self._lock = self._lock, None
             _locked.discard(self)
             os.close(fd)
 
+
+class SweepFolder(Folder):
+    kind = "sweep"
+
+
+class RunFolder(Folder):
+    kind = "run"
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self.checkpoints = checkpoint_files.CheckpointStore(self.path / "checkpoints")
+        self.result = ResultFiles(self.path / "result")
+        self.metrics = self.path / "metrics.jsonl"
+        self.errors = self.path / "errors.log"
+        self._appending: dict[Path, int] = {}
+
+    def log(self, rank: int) -> Path:
+        return self.path / "logs" / f"rank{rank}.log"
+
+    def logged_ranks(self) -> list[int]:
+        names = (re.fullmatch(r"rank(\d+)\.log", path.name) for path in self.log(0).parent.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def close(self) -> None:
+        while self._appending:
+            os.close(self._appending.popitem()[1])
+        super().close()
+
     def clear(self) -> None:
         """Remove the files that nbddp wrote, and no others."""
+        self.result.clear()
         for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
+
+    def remove_own_traces(self) -> None:
+        """After `clear`. The folder stays only if it has files of the user's."""
+        for name in (self.info_file.name, _LOCK, _STOP):
+            (self.path / name).unlink(missing_ok=True)
+        for path in (*self.path.iterdir(), self.path):
+            with contextlib.suppress(OSError):
+                path.rmdir()
 
     def append(self, path: Path, text: str) -> None:
         data = text.encode(errors="backslashreplace")

@@ -6,9 +6,10 @@ import contextlib
 import functools
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 _NOT_FINITE = ("nan", "inf", "-inf")
 _quoted = functools.lru_cache(1000)(json.dumps)
@@ -35,11 +36,8 @@ def rewind(times: dict[int, float]) -> str:
 
 def read(path: Path) -> Iterator[dict[str, Any]]:
     if path.exists():
-        with open(path, encoding="utf-8", errors="replace") as file:
-            for line in file:
-                with contextlib.suppress(ValueError, RecursionError):  # the writer was killed in the middle of it
-                    if _is_ours(record := json.loads(line)):
-                        yield record
+        with open(path, "rb") as file:
+            yield from read_on(file)
 
 
 def _is_ours(line: Any) -> bool:
@@ -54,3 +52,12 @@ def _is_ours(line: Any) -> bool:
         case {"name": str(), "step": int(step), "rank": int(rank), "value": value, "time": int() | float()}:
             return abs(step) < 2**63 and 0 <= rank < 2**31 and (type(value) in (int, float) or value in _NOT_FINITE)
     return False
+
+
+def read_on(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    """The whole lines from the file's position on. It stays in front of one that is still being written."""
+    while (line := file.readline()).endswith(b"\n"):
+        with contextlib.suppress(ValueError, RecursionError):  # a writer was killed in the middle of it
+            if _is_ours(record := json.loads(line.decode(errors="replace"))):
+                yield record
+    file.seek(-len(line), os.SEEK_CUR)

@@ -12,7 +12,9 @@ from nbddp._supervisor.decisions.failures import Failure
 from nbddp._supervisor.decisions.stopping import Stopping
 from nbddp._supervisor.plan import Plan
 from nbddp._supervisor.rank_group import Reply
+from nbddp._supervisor.recording.endings import Stored
 from nbddp._supervisor.supervisor import LAUNCH, Ending, Supervisor
+from nbddp._supervisor.watching.service import Service
 
 _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
 _ABANDON_WAIT = 3.0  # and for those of a job that failed
@@ -47,6 +49,8 @@ class Launch:
         self._plan = plan
         self._call, self._fd = call, fd
         self._for_debugger = for_debugger
+        self.service = Service(supervisor)
+        supervisor.observers.add(self.service)
 
     def supervise(self) -> None:
         """Start the ranks, and watch them until the job has ended. Their processes are left to `wind_down`."""
@@ -137,6 +141,8 @@ class Launch:
 
     def _salvage(self) -> bool:
         """Keep the weights of a run that will not finish. Says whether a rank answered."""
+        if not self._call.sends_back and not self._call.stores:
+            return False
         returned = {} if self._status.ranks[0].is_unaveraged else self.supervisor.group.replies(messages.Returned)
         self.outcome.with_weights = returned.get(0) or salvage.weights(self.supervisor)
         self.outcome.why_no_weights = "no rank still held them"
@@ -146,6 +152,7 @@ class Launch:
         """Let ranks that have returned run their exit handlers, and kill the rest."""
         supervisor = self.supervisor
         try:
+            supervisor.recorder.store(self._to_store(), self.outcome.failure, self.outcome.error)
             if len(self.outcome.returned) == len(self._status.ranks):
                 self._await_exits()
                 supervisor.group.ranks.preload(self.outcome.returned[0].message.imported)
@@ -153,7 +160,21 @@ class Launch:
                 self._abandon()
         finally:
             supervisor.end_ranks()
+            self._plan.options.claim.release()
             supervisor.recorder.close()
+
+    def _to_store(self) -> Stored | None:
+        outcome = self.outcome
+        if not self._call.stores:
+            return None
+        if not self.supervisor.has_ranks:
+            return Stored({}, outcome.why_no_weights)
+        values, states = self.supervisor.group.replies(messages.StoredValue), self.supervisor.group.replies(messages.StoredStates)
+        source = -1 if outcome.with_weights is None else outcome.with_weights.rank
+        return Stored(
+            {rank: values[rank] for rank in outcome.returned},
+            states.get(source, outcome.why_no_weights),
+        )
 
     def _await_exits(self) -> None:
         interrupts = min(1, self._interrupts.count)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbddp._cluster.base import Cluster
+from nbddp._devices.claims import Claim
 from nbddp._protocol import messages
 
 
@@ -22,6 +23,8 @@ class Options:
     env: dict[str, str]
     gpu_names: tuple[str, ...] = ()  # of the different local GPUs; so a change of the visible ones shows
     note: str = ""  # on a choice that the user may not expect
+    side_by_side: int = 1  # jobs like this one that share the machine's cores
+    claim: Claim = field(default_factory=Claim, compare=False)  # on the GPUs of devices="free"
 
     @property
     def size(self) -> int:
@@ -49,6 +52,7 @@ class FolderOptions:
     resume: bool | str = False
     overwrite: bool = False
     goes_on: str | None = None  # for a later cell in the folder of an earlier one, the id of their run
+    is_needed: bool = False  # so that one is made if none is named
 
 
 class Plan(NamedTuple):

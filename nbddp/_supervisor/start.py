@@ -53,7 +53,7 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
     options, around = plan.options, seat.adapt(plan.surroundings)
     local_rank, given = rank % options.nprocs, {**around.env, **options.env}
     threads = (
-        None if any(name in given for name in fork_server.THREAD_VARIABLES) else max(1, seat.cores // options.nprocs)
+        None if any(name in given for name in fork_server.THREAD_VARIABLES) else max(1, seat.cores // (options.nprocs * options.side_by_side))
     )
     shown = visible.showing_only(seat.gpus, given)
     gpu = None if options.local_gpus is None else options.local_gpus[local_rank]

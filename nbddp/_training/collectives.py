@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from nbddp._transfer.joining import joined
 import itertools
 import sys
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ _T = TypeVar("_T")
 
 
 def _alone() -> bool:
-    return not ranks.join_group() or ranks.world_size() == 1
+    return not ranks.join_group() or ranks.team()[1] == 1
 
 
 def _portable(obj: Any) -> Any:
@@ -41,24 +42,7 @@ def gather(obj: Any, cat: bool = False) -> Any:
     their lengths may differ. Dicts and tuples of these are joined item by item.
     """
     parts = [obj] if _alone() else object_collectives.gather(_portable(obj))
-    return _joined(parts) if cat else parts
-
-
-def _joined(parts: list[Any]) -> Any:
-    # A rank with no samples has no tensor to give, only an empty list.
-    parts = [part for part in parts if not (isinstance(part, list) and not part)] or [[]]
-    first, numpy = parts[0], sys.modules.get("numpy")
-    if isinstance(first, torch.Tensor):
-        return torch.cat([torch.atleast_1d(part) for part in parts])
-    if numpy is not None and isinstance(first, numpy.ndarray):
-        return numpy.concatenate([numpy.atleast_1d(part) for part in parts])
-    if isinstance(first, list):
-        return list(itertools.chain.from_iterable(parts))
-    if isinstance(first, Mapping):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple):
-        return tuple(_joined(list(column)) for column in zip(*parts, strict=True))
-    raise TypeError(f"cat=True joins tensors, arrays and lists, not a {type(first).__name__}. Leave cat out.")
+    return joined(parts) if cat else parts
 
 
 def mean(x: Any, weight: Any = 1) -> Any:

@@ -48,7 +48,7 @@ class _Share(DistributedSampler[int]):
             position.epoch, position.peeked_at = epoch, None
 
     def _places(self) -> range:
-        length, rank, size = len(self._dataset), ranks.rank(), ranks.world_size()
+        length, rank, size = len(self._dataset), *ranks.team()
         if self._exact:
             each, extra = divmod(length, size)
             start = rank * each + min(rank, extra)
@@ -122,15 +122,15 @@ class _StreamShare(IterableDataset[Any]):
         self._stream, self._exact, self._drop_last = stream, exact, drop_last
 
     def __iter__(self) -> Iterator[Any]:
-        items, rank, size = iter(self._stream), ranks.rank(), ranks.world_size()
+        items, rank, size = iter(self._stream), *ranks.team()
         while turn := list(itertools.islice(items, size)):
             # All ranks see the same last, short turn, so they agree on it without a collective.
             if len(turn) == size or (rank < len(turn) if self._exact else not self._drop_last):
                 yield turn[rank % len(turn)]
 
     def __len__(self) -> int:
-        each, extra = divmod(len(self._stream), ranks.world_size())
-        return each + (ranks.rank() < extra if self._exact else bool(extra) and not self._drop_last)
+        each, extra = divmod(len(self._stream), ranks.team()[1])
+        return each + (ranks.team()[0] < extra if self._exact else bool(extra) and not self._drop_last)
 
 
 _as_started: weakref.WeakKeyDictionary[Any, Glance] = weakref.WeakKeyDictionary()
@@ -158,7 +158,7 @@ class Loader(DataLoader[Any]):
 
     def _next_pass(self) -> Iterator[Any]:
         position, device, latest = self._positions[not torch.is_grad_enabled()], ranks.device(), positions.latest_batch
-        position.per_step = (self.batch_size or 1) * ranks.world_size()
+        position.per_step = (self.batch_size or 1) * ranks.team()[1]
         given = position.begin_pass()
         if isinstance(self.sampler, _Share):
             self.sampler.position = position

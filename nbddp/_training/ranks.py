@@ -36,6 +36,11 @@ def world_size() -> int:
     return dist.get_world_size() if _has_group() else int(os.environ["WORLD_SIZE"]) if _under_torchrun() else 1
 
 
+def team() -> tuple[int, int]:
+    """This rank's place among those that share its data and its gradients, and their number. In a map each is alone."""
+    return (0, 1) if context.current is not None and context.current.is_alone else (rank(), world_size())
+
+
 def local_rank() -> int:
     """This process's rank among those on its machine."""
     if context.current is not None:

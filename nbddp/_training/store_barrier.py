@@ -56,7 +56,7 @@ def _arrive(what: str, obj: Any, timeout: float) -> list[Any]:
 
 
 def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
-    if not ranks.join_group() or ranks.world_size() == 1:
+    if not ranks.join_group() or ranks.team()[1] == 1:
         return [obj]
     if (get_store := internals.find(dist, "distributed_c10d._get_default_store")) is None:
         return list(collectives.gather(obj))

@@ -142,7 +142,7 @@ class Alone(_Prepared):
         wrapper = wrappers.local_of(wrappers.unwrap(self)).wrapper
         if isinstance(wrapper, Distributed) and wrapper.module is self.module:
             return wrapper
-        needs_it = ranks.world_size() > 1 and any(parameter.requires_grad for parameter in self.module.parameters())
+        needs_it = ranks.team()[1] > 1 and any(parameter.requires_grad for parameter in self.module.parameters())
         return prepare(self.module, **self._asked) if needs_it and torch.is_grad_enabled() else None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -216,7 +216,7 @@ def prepare(
         return module
     if not isinstance(module, nn.Module):
         raise TypeError(f"prepare takes one torch.nn.Module, not a {type(module).__name__}. {_THE_REST}")
-    if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.world_size() > 1:
+    if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.team()[1] > 1:
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
     device, asked = ranks.device(), {"sync_batchnorm": sync_batchnorm, **ddp_options}

@@ -98,7 +98,7 @@ def check_fit(name: str, obj: Any, saved: Any, owner: str = "The checkpoint") ->
     if wrong:
         raise ValueError(
             f"{owner}'s {name!r} does not fit this model, at {', '.join(sorted(wrong)[:4])}. Nothing was "
-            "loaded. Build the model as it was, or start a new run."
+            "loaded. Build the model as it was."
         )
 
 

@@ -10,6 +10,7 @@ import os
 import socket
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -64,11 +65,24 @@ class RayCluster:
 
     def close(self) -> None:
         """Free the nodes that are kept for the next run. Ranks that are up keep theirs. It stays usable."""
-        _idle.put(None)
+        _idle.clear()
 
     def _gpus_per_node(self) -> int:
         alive = [int(each["Resources"].get("GPU", 0)) for each in _connect(self.address).nodes() if each["Alive"]]
         return min(sorted(filter(None, alive))[-self.nodes :], default=0)
+
+    def _for_another_process(self) -> RayCluster:
+        self.close()
+        is_client = "://" in (self.address or os.environ.get("RAY_ADDRESS", ""))
+        address = self.address if is_client else _connect(self.address).get_runtime_context().gcs_address
+        return RayCluster(address, self.nodes, autoscaling=self._autoscaling)
+
+    def _for_trials(self, nprocs: int, *, on_gpus: bool) -> tuple[RayCluster, int]:
+        """A place for one trial, which is on one node, and how many fit on `nodes` of them."""
+        kind = "GPU" if on_gpus else "CPU"
+        fits = sorted(int(each["Resources"].get(kind, 0)) // nprocs for each in _connect(self.address).nodes() if each["Alive"])
+        to_come = max(0, self.nodes - len(fits)) * max(fits, default=1) if self._autoscaling else 0
+        return RayCluster(self.address, autoscaling=self._autoscaling), sum(fits[-self.nodes :]) + to_come
 
     def _start(self, request: Request, waiting: Waiting) -> Ranks:
         ray = _connect(self.address)
@@ -76,11 +90,8 @@ class RayCluster:
         from nbddp._cluster.ray.ray_reservation import Reservation, job_id
 
         bundle = {"GPU": float(len(request.gpus))} if request.gpus else {"CPU": float(request.nprocs)}
-        kept = _idle.take()
-        if kept is not None and (kept.bundle, kept.job, len(kept.agents)) != (bundle, job_id(), self.nodes):
-            kept.release()
-            kept = None
-        patience = math.inf if self._autoscaling else _REPLACEMENT_WAIT * request.is_restart
+        kept = _idle.take(lambda each: (each.bundle, each.job, len(each.agents)) == (bundle, job_id(), self.nodes))
+        patience = math.inf if self._autoscaling else _REPLACEMENT_WAIT if request.is_restart else 0.0
         reservation = kept or Reservation(self.nodes, bundle, waiting, patience=patience)
         try:
             _groups.add(
@@ -97,28 +108,39 @@ class RayCluster:
 
 
 class _Idle:
-    """The one reservation that no run is using."""
+    """The reservations that no run is using. There are several only after runs side by side."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._kept: tuple[Reservation, threading.Timer] | None = None
+        self._kept: dict[Reservation, threading.Timer] = {}
 
-    def take(self) -> Reservation | None:
+    def take(self, fits: Callable[[Reservation], bool]) -> Reservation | None:
+        """If none fits, all are released, since they may hold what is needed."""
         with self._lock:
-            kept, self._kept = self._kept, None
-        if kept is not None:
-            kept[1].cancel()
-        return None if kept is None else kept[0]
+            if (found := next(filter(fits, self._kept), None)) is not None:
+                self._kept.pop(found).cancel()
+                return found
+            others = list(self._kept)
+        for each in others:
+            self._release(each)
+        return None
 
-    def put(self, reservation: Reservation | None) -> None:
-        if (other := self.take()) is not None:
-            other.release()
-        if reservation is not None:
-            timer = threading.Timer(_IDLE, self.put, [None])
-            timer.daemon = True
-            with self._lock:
-                self._kept = reservation, timer
-            timer.start()
+    def clear(self) -> None:
+        self.take(lambda _: False)
+
+    def put(self, reservation: Reservation) -> None:
+        timer = threading.Timer(_IDLE, self._release, [reservation])
+        timer.daemon = True
+        with self._lock:
+            self._kept[reservation] = timer
+        timer.start()
+
+    def _release(self, reservation: Reservation) -> None:
+        with self._lock:
+            timer = self._kept.pop(reservation, None)
+        if timer is not None:
+            timer.cancel()
+            reservation.release()
 
 
 # One for the kernel and not for each RayCluster, so that one made anew for each launch neither waits nor starts cold.
@@ -139,7 +161,7 @@ def _leave_for(ray: Any, address: str | None) -> None:
             f"`%ddp stop` or run.stop() before using {address}."
         )
     _check_reach(str(address))
-    _idle.put(None)
+    _idle.clear()
     ray.shutdown()
 
 

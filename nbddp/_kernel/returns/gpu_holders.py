@@ -6,9 +6,11 @@ import contextlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from nbddp._devices import accelerator
+from nbddp._devices import accelerator, visible
 from nbddp._protocol.messages import GpuMemory
+from nbddp._supervisor.watching import registry
 
 _KERNEL = "this notebook's kernel (move its models to the CPU or delete them, then empty torch's cache)"
 _IDLE = "the %%ddp ranks (`%ddp stop` frees it)"
@@ -30,7 +32,7 @@ def explain(
         held = {pids.get(rank, 0): memory.own, os.getpid(): in_kernel, **idle}
     sizes: dict[str, int] = {}
     for pid, size in held.items():
-        name = names.get(pid) or (_process(pid) if here else f"process {pid}")
+        name = names.get(pid) or (name_of(pid) if here else f"process {pid}")
         sizes[name] = sizes.get(name, 0) + size
     sizes["other processes and the driver"] = memory.total - memory.free - sum(sizes.values())
     lines = [
@@ -38,12 +40,29 @@ def explain(
         for name, size in sorted(sizes.items(), key=lambda item: -item[1])
         if size >= 2**26
     ]
+    own_name = visible.devices()[gpu : gpu + 1] if here else []
+    for run in _detached():
+        if set(own_name) & set(run["gpus"]) and not {*held, *pids.values()} & set(run["pids"]):
+            lines.append(f"Among the others is {_describe(run)}.")
     return "\n".join(
         [f"GPU {gpu} has {memory.total / 2**30:.1f} GiB, of which {memory.free / 2**30:.1f} are free:", *lines]
     )
 
 
-def _process(pid: int) -> str:
+def _detached() -> list[dict[str, Any]]:
+    with contextlib.suppress(OSError):
+        return registry.detached_runs()
+    return []
+
+
+def _describe(run: dict[str, Any]) -> str:
+    return f"the detached run in {run['folder']} (nbddp.load_run of that folder has stop())"
+
+
+def name_of(pid: int) -> str:
+    for run in _detached():
+        if pid in run["pids"]:
+            return _describe(run)
     with contextlib.suppress(OSError):
         return f"process {pid} ({Path(f'/proc/{pid}/comm').read_text().strip()})"
     return f"process {pid}"

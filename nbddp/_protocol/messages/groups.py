@@ -23,6 +23,13 @@ class StartRank:
 
 
 @dataclass
+class Detach:
+    """On a group's channel: start a process that outlives the kernel. It gets the attached channel."""
+
+    entry: str  # `module:function`, which is given that channel's descriptor and its own fork server, if it has one
+
+
+@dataclass
 class Preload:
     """Import these once no group is open. Each is a module's name, or `module:name` for `from module import name`."""
 

@@ -67,6 +67,8 @@ class RemoteError:
     frames: list[Frame]
     cause: RemoteError | None
     explicit_cause: bool
+    module: str = "builtins"  # of its type
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass

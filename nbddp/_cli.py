@@ -1,0 +1,102 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import time
+import traceback
+
+from nbddp._doctor import report
+from nbddp._kernel.folders.stored import list_runs, load_run
+from nbddp._notebook.views import render, sweep_page
+from nbddp._run.run import Run
+from nbddp._run.runs import Runs
+from nbddp._storage.folder import SweepFolder
+
+_EVERY = 2.0  # seconds between two lines of progress
+_LAST_LINES = 20
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m nbddp", description="Check this machine, or look after runs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    report.add_arguments(commands.add_parser("doctor", help="check this machine, with a real launch"))
+    listing = commands.add_parser("runs", help="list the runs under a folder; by default nbddp-runs/ and all detached ones")
+    listing.add_argument("folder", nargs="?", metavar="FOLDER")
+    for name, text in (("watch", "follow a run or a sweep to its end"), ("stop", "stop one between two iterations")):
+        commands.add_parser(name, help=text).add_argument("folder", metavar="FOLDER")
+    words = sys.argv[1:]
+    if "doctor" in words and words[0].startswith("-"):  # its options may stand before it
+        words = ["doctor", *(word for word in words if word != "doctor")]
+    arguments = parser.parse_args(words)
+    if arguments.command == "doctor":
+        return report.run(arguments)
+    try:
+        if arguments.command == "runs":
+            print(list_runs(arguments.folder))
+            return 0
+        is_sweep = SweepFolder(arguments.folder).info_file.exists()
+        target = list_runs(arguments.folder) if is_sweep else load_run(arguments.folder)
+        if arguments.command == "stop":
+            _stop(target)
+    except (OSError, ValueError) as error:
+        parser.exit(2, f"nbddp: {error}\n")
+    except KeyboardInterrupt as error:
+        parser.exit(130, f"{error}\n")
+    return _watch(target, is_quiet=arguments.command == "stop")
+
+
+def _stop(target: Run | Runs) -> None:
+    if isinstance(target, Run):
+        target._job.control.stop()
+    elif target._sweep is not None:
+        target._sweep.stop()
+
+
+def _watch(target: Run | Runs, *, is_quiet: bool) -> int:
+    """The exit status is 1 for a run that failed."""
+    printed, due = 0, 0.0
+    if isinstance(target, Run):
+        output = target.output()
+        printed = len(output) - len("".join(output.splitlines(keepends=True)[-_LAST_LINES:]))
+    try:
+        while True:
+            error = _end_of(target)
+            if isinstance(target, Run) and not is_quiet:
+                output = target.output()
+                print(output[printed:], end="", flush=True)
+                printed = len(output)
+            if not isinstance(error, _Running):
+                break
+            if time.monotonic() > due:
+                due = time.monotonic() + _EVERY
+                print(_text(target, is_over=False), file=sys.stderr, flush=True)
+    except KeyboardInterrupt:
+        print("\nIt goes on. `python -m nbddp stop FOLDER` stops it.", file=sys.stderr)
+        return 130
+    print(_text(target, is_over=True), flush=True)
+    if error is not None:
+        traceback.print_exception(error)
+    return int(error is not None)
+
+
+class _Running(Exception):
+    pass
+
+
+def _end_of(target: Run | Runs) -> Exception | None:
+    try:
+        target.wait(0.2)
+    except TimeoutError as error:  # which may be the run's own
+        return error if isinstance(target, Run) and target.status == "failed" else _Running()
+    except Exception as error:
+        return error
+    return None
+
+
+def _text(target: Run | Runs, *, is_over: bool) -> str:
+    if isinstance(target, Run):
+        return render.text(target._job) if is_over else render.line(target._job)
+    line = sweep_page.line(sweep_page.read(target._sweep))
+    return f"{target}\n{line}" if is_over else line

@@ -1,0 +1,71 @@
+"""Locks by which kernels agree who takes a free GPU. The system frees them when their holder dies."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import re
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+_FOLDER = "/tmp"  # the same for all users, whatever their TMPDIR
+
+
+class Claim:
+    def __init__(self) -> None:
+        self.fds: list[int] = []
+        weakref.finalize(self, _close, self.fds)
+        _all.add(self)
+
+    def take(self, name: str) -> bool:
+        """Says whether nobody else has it."""
+        fd = _open(name)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(fd)
+            return False
+        self.fds.append(fd)
+        return True
+
+    def release(self) -> None:
+        """A process that was sent the descriptors still holds it."""
+        _close(self.fds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Claim, ()
+
+
+def _open(name: str) -> int:
+    path = os.path.join(_FOLDER, f"nbddp-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    with contextlib.suppress(FileExistsError):  # with O_CREAT alone, Linux refuses another user's file in /tmp
+        os.fchmod(fd := os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o644), 0o644)
+        return fd
+    return os.open(path, flags)
+
+
+@contextlib.contextmanager
+def turn() -> Iterator[bool]:
+    """Whether it is this process's turn to choose. Two that chose at once could each get half of what they need."""
+    own = Claim()
+    try:
+        yield own.take("choosing")
+    finally:
+        own.release()
+
+
+def _close(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
+
+
+def _release_in_child() -> None:
+    for claim in list(_all):
+        claim.release()
+
+
+_all: weakref.WeakSet[Claim] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_release_in_child)

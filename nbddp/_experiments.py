@@ -1,0 +1,128 @@
+"""The two ways to use several GPUs without one training across them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, Literal
+
+from nbddp._api import Display, with_clear_errors
+from nbddp._cluster import machine
+from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._devices import visible
+from nbddp._kernel import arguments, options
+from nbddp._kernel.experiments import grid, places, run_map, run_sweep
+from nbddp._notebook.views import display as displays
+from nbddp._notebook.views import sweep_view
+from nbddp._run.runs import Runs
+from nbddp._supervisor import trackers
+
+
+@with_clear_errors
+def sweep(
+    fn: Callable[..., Any],
+    trials: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | Any,
+    *,
+    nprocs: int = 1,
+    devices: Literal["cpu", "free"] | Sequence[int] | None = None,
+    max_parallel: int | None = None,
+    n_trials: int | None = None,
+    backend: str | None = None,
+    timeout: float | timedelta | None = None,
+    seed: int | None = None,
+    deterministic: bool = False,
+    env: Mapping[str, Any] | None = None,
+    background: bool = False,
+    detach: bool = False,
+    display: Display | None = None,
+    run_dir: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    max_restarts: int = 0,
+    cluster: RayCluster | None = None,
+    log_to: Any = None,
+) -> Runs:
+    """Call `fn` once for each trial, side by side on all the GPUs, and return their `Runs`.
+
+        runs = nbddp.sweep(train, {"lr": [1e-3, 3e-4], "fold": range(5)})  # train(lr=..., fold=...)
+        runs.best("val_loss", mode="min").load_into(model=model)
+
+    Each trial starts from the notebook's objects as they are now, with the same seed, and leaves them as they are.
+    One that fails costs only itself. An interrupt raises `nbddp.Interrupted`, whose `runs` has what was done.
+
+    trials: a dict of lists, for every combination; a list of dicts; or an Optuna study, for which `fn` gets the trial.
+    nprocs: the ranks of each trial.
+    devices: the pool. "cpu", "free", or GPU indices, of which one given twice takes two trials. Default: all GPUs.
+    max_parallel: the most trials at once. Default: as many as the pool, or else the cores, can take.
+    n_trials: how many to run. A study needs it.
+    run_dir: the sweep's folder, with a run folder for each trial. Default: a new one under nbddp-runs/.
+    resume: skip the trials in `run_dir` that have finished with the same values.
+    cluster: a `RayCluster`, on whose nodes Ray places the trials.
+
+    The other options are those of `notebook_launch`.
+    """
+    options.check_platform()
+    count, most = options.check_count("n_trials", n_trials), options.check_count("max_parallel", max_parallel)
+    mode = options.check_display(display)
+    wishes = run_sweep.Wishes(
+        watch=displays.choose(mode),
+        view=sweep_view.choose(mode),
+        folder=options.check_folder(run_dir, options.check_flag("resume", resume), overwrite),
+        background=options.check_flag("background", background),
+        detach=options.check_flag("detach", detach),
+        max_restarts=options.check_restarts(max_restarts),
+        log_to=trackers.check(log_to),
+    )
+    options.check_detachable(wishes.log_to if detach else ())
+    if not grid.is_study(trials):
+        count = len(trials := grid.spelled_out(fn, trials, count))
+    elif count is None:
+        raise ValueError("A study has no end of its own. Say how many trials to run, as in n_trials=40.")
+    elif detach:
+        raise ValueError("A study stays in the kernel, so its sweep cannot be detached. Use background=True.")
+    else:
+        arguments.check_call(fn, (None,), {}, launcher="sweep")
+    shared = {"backend": backend, "timeout": timeout, "seed": seed, "deterministic": deterministic, "env": env}
+    pool, seats = places.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
+    return run_sweep.sweep(fn, trials, count, pool, seats, wishes)
+
+
+@with_clear_errors
+def parallel_map(
+    fn: Callable[[Any], Any],
+    items: Any,
+    *,
+    batch_size: int | None = None,
+    cat: bool = False,
+    nprocs: int | None = None,
+    devices: Literal["cpu", "free"] | Sequence[int] | None = None,
+    seed: int | None = None,
+    deterministic: bool = False,
+    env: Mapping[str, Any] | None = None,
+    display: Display | None = None,
+    cluster: RayCluster | None = None,
+) -> Any:
+    """Call `fn` on each item, on all the GPUs, and return the results on the CPU, in the items' order.
+
+        vectors = nbddp.parallel_map(embed, texts, batch_size=256, cat=True)
+
+    Ranks take work as they fall free, and none waits for another. In `fn`, `nbddp.prepare(model)` only moves the model.
+    After an error or an interrupt, `nbddp.last_run().value` has each finished result by its index.
+
+    items: a sequence, tensor, array, DataFrame, map-style data set or iterator.
+    batch_size: give `fn` slices of this size. A data set's are collated.
+    cat: join the results, as `gather` does.
+    nprocs: the number of ranks. Default: one per GPU, or one per core without a GPU.
+
+    The other options are those of `notebook_launch`.
+    """
+    options.check_platform()
+    arguments.check_call(fn, (None,), {}, launcher="parallel_map")
+    size, joins = options.check_count("batch_size", batch_size), options.check_flag("cat", cat)
+    watch, items = displays.choose(options.check_display(display)), run_map.indexable(items)
+    count = run_map.count_of(items, size)
+    if nprocs is None and cluster is None and (str(devices) == "cpu" or (devices is None and not visible.devices())):
+        nprocs = max(1, min(count, machine.usable_cores()))
+    wanted = options.resolve(nprocs, devices, "gloo", None, seed, deterministic, env, cluster)  # NCCL is slow to start
+    return run_map.parallel_map(fn, items, size, joins, wanted, watch)

@@ -1,0 +1,98 @@
+"""A detached run, as the kernel that started it has it: a background run whose supervisor is elsewhere."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import operator
+import sys
+
+from nbddp._kernel.background import Background
+from nbddp._kernel.folders import reading
+from nbddp._kernel.returns.results import Results
+from nbddp._protocol import messages
+from nbddp._run.errors import WorkerError
+from nbddp._run.result import Result
+from nbddp._run.run_table import short_path
+from nbddp._supervisor import detaching, peeking, trackers
+from nbddp._supervisor.interrupts import Interrupts
+from nbddp._supervisor.launching import Outcome
+from nbddp._supervisor.plan import Plan
+from nbddp._supervisor.supervisor import TICK, Supervisor
+from nbddp._supervisor.watching.follower import Follower
+
+
+class Detached(Background):
+    def __init__(self, supervisor: Supervisor, results: Results, cleanup: contextlib.ExitStack) -> None:
+        super().__init__(supervisor, results, cleanup)
+        self._supervisor = supervisor
+        self._follower: Follower | None = None
+        self._ended: Outcome | None = None
+        self._stops_sent = 0
+
+    def hand_over(
+        self, plan: Plan, call: messages.Call, payload: int, log_to: list[trackers.Target], keys: Interrupts
+    ) -> Outcome | None:
+        """Returns once the ranks have the job. Gives the outcome if they never got it. `keys` are this cell's."""
+        supervisor, job, folder = self._supervisor, self._supervisor.job, self._status.folder
+        assert folder is not None
+        supervisor.recorder.add_facts(detached=True)
+        status = copy.copy(self._status)
+        status.folder = None
+        try:
+            work = detaching.DetachedLaunch(
+                job.description,
+                status,
+                str(folder.path),
+                supervisor.recorder.hand_over(),
+                detaching.for_another_process(plan),
+                call,
+                log_to,
+                for_debugger="IPython" in sys.modules,
+            )
+            channel = detaching.detach(work, plan, [payload, folder.lock], keys.check)
+        except KeyboardInterrupt:
+            supervisor.end("stopped", "Stopped before the run was detached.")
+            return Outcome()
+        except Exception as error:
+            supervisor.end("failed", f"{type(error).__name__}: {error}")
+            return Outcome(error=error)
+        finally:
+            folder.close()
+        self._follower = self._cleanup.enter_context(contextlib.closing(Follower(self._status, channel)))
+        while self._ended is None and (self._status.phase == "starting" or keys.count):
+            self._interrupts.insist(keys.count)
+            self._pull(eagerly=True)
+        if self._ended is not None and (keys.count or self._ended.error is not None):
+            return self._ended
+        where = short_path(folder.path)
+        supervisor.observers.note(f"This run is detached, in {where}. nbddp.load_run({where!r}) opens it from any kernel.")
+        return None
+
+    def follow(self) -> Outcome:
+        while self._ended is None:
+            self._pull(eagerly=False)
+        return self._ended
+
+    def _pull(self, *, eagerly: bool) -> None:
+        follower, status = self._follower, self._status
+        assert follower is not None
+        if self._interrupts.count > self._stops_sent:
+            follower.stop(self._interrupts.count)
+            self._stops_sent = self._interrupts.count
+        for update in follower.pull(TICK / 2, eagerly=eagerly):
+            for method, arguments in update.events:
+                self._observers.tell(operator.methodcaller(method, *arguments))
+            if update.state != "running":
+                self._ended, status.state = update.outcome or self._lost(update.facts), update.state
+        if self._ended is None and not follower.is_open:
+            self._ended = self._lost({"status": "running", "detached": True})
+            status.end("failed", str(self._ended.error))
+        self._observers.refresh()
+
+    def _lost(self, facts: reading.Facts) -> Outcome:
+        why = reading.ending(facts)[1] or "nbddp's supervisor failed. The folder's errors.log says why."
+        return Outcome(why_no_weights="its supervising process was lost", error=WorkerError(why))
+
+    def peek(self) -> Result | None:
+        return peeking.result_if_any(None if self._follower is None else self._follower.peek())

@@ -1,0 +1,1 @@
+"""`sweep` and `parallel_map`, as the notebook has them."""

@@ -1,0 +1,1 @@
+"""Runs and sweeps as their folders have them, ended or live, whoever started them."""

@@ -1,0 +1,118 @@
+"""Reads a run's files. It runs no code from them."""
+
+from __future__ import annotations
+
+import codecs
+import contextlib
+import copy
+import platform
+import time
+from typing import Any
+
+from nbddp._cluster import machine
+from nbddp._run.description import Description
+from nbddp._run.result import Lost, Result
+from nbddp._run.status import State, Status
+from nbddp._storage import checkpoint_files, records
+from nbddp._storage.checkpoint_files import OWN_KEY
+from nbddp._storage.folder import Folder, RunFolder
+from nbddp._supervisor.watching import registry
+
+Facts = dict[str, Any]  # of run.json or sweep.json
+
+_STATES: dict[object, State] = {"finished": "finished", "stopped": "stopped"}
+
+
+def facts_of(folder: Folder) -> tuple[Facts, bool]:
+    """And whether it is live."""
+    is_locked = folder.is_in_use()  # first, since a run writes its end and then lets go
+    if (facts := folder.info()) is None:
+        raise FileNotFoundError(f"There is no {folder.kind} in {folder.path}. Give the run_dir of a launch.")
+    if not isinstance(facts.get("title"), str) or type(facts.get("ranks", 0)) is not int or "status" not in facts:
+        raise ValueError(f"{folder.info_file} is damaged.")
+    if is_locked or facts["status"] != "running":
+        return facts, is_locked
+    with contextlib.suppress(OSError):  # its file system may have no locks
+        if (registry.facts_of(facts.get("id")) or {}).get("folder") == str(folder.path):
+            return facts, True
+    return folder.info() or facts, folder.is_in_use()
+
+
+def describe(folder: RunFolder, facts: Facts, *, is_live: bool) -> tuple[Description, Status]:
+    size = max([facts.get("ranks", 0), *(rank + 1 for rank in folder.logged_ranks())])
+    status = Status(size, facts.get("seed", 0))
+    status.set_folder(folder)
+    began = facts.get("started") or folder.info_file.stat().st_mtime - facts.get("seconds", 0.0)
+    status.started -= time.time() - began
+    if is_live:
+        status.enter("running")
+    else:
+        end(status, facts)
+    return Description(facts["title"], facts.get("where", f"{size} ranks"), size, in_background=is_live), status
+
+
+def ending(facts: Facts) -> tuple[State, str]:
+    """Of what is not live."""
+    if facts["status"] != "running" and facts.get("ranks", 1):  # it has no ranks until it starts
+        return _STATES.get(facts["status"], "failed"), str(facts.get("outcome", ""))
+    is_rebooted = facts.get("host") == platform.node() and facts.get("boot") != machine.boot_id()
+    who = "supervising process" if facts.get("detached") else "kernel or script"
+    why = "The machine was restarted" if is_rebooted else f"Its {who} was killed"
+    return "failed", f"{why} before it had ended. Launch it again with resume=True, to go on from what it had saved."
+
+
+def end(status: Status, facts: Facts) -> None:
+    status.end(*ending(facts))
+    status.ended = status.started + facts.get("seconds", 0.0)
+
+
+class Tail:
+    """Adds to a status what is new in the metrics and the logs."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        self._metrics_read = 0
+        self._logs: dict[int, tuple[int, codecs.IncrementalDecoder]] = {}
+
+    def read(self) -> None:
+        status, folder = self._status, self._status.folder
+        assert folder is not None
+        with contextlib.suppress(FileNotFoundError), open(folder.metrics, "rb") as file:
+            file.seek(self._metrics_read)
+            status.metrics._read(records.read_on(file))
+            self._metrics_read = file.tell()
+        for rank in folder.logged_ranks():
+            offset, decoder = self._logs.get(rank) or (0, codecs.getincrementaldecoder("utf-8")("replace"))
+            with contextlib.suppress(FileNotFoundError), open(folder.log(rank), "rb") as file:
+                file.seek(offset)
+                if text := decoder.decode(file.read()):
+                    status.add_output(rank, text)
+                self._logs[rank] = file.tell(), decoder
+
+
+def states(folder: RunFolder, facts: Facts) -> Result:
+    """Those that the run stored, or else those of its last checkpoint."""
+    stored = facts.get("result", {}).get("states")
+    if stored is True:
+        content = checkpoint_files.load(folder.result.states, thoroughly=True)
+    elif stored is not None and facts["status"] != "failed":
+        return Result(weights=Lost(str(stored)))
+    else:
+        content = copy.deepcopy(folder.checkpoints.fetch("last")) or {OWN_KEY: {"models": ()}}
+        if not content[OWN_KEY]["models"]:
+            return Result(weights=Lost(str(stored or "it saved no checkpoint with a model in it")))
+    own = content.pop(OWN_KEY)
+    weights = {name: content.pop(name) for name in own["models"]}
+    return Result(weights=weights, others=content, trained=own.get("trained", []))
+
+
+def value(folder: RunFolder, facts: Facts, rank: int) -> Any:
+    stored = facts.get("result", {}).get("values", {}).get(str(rank))
+    if stored is not True:
+        return None if stored is None else Lost(str(stored), "stored")
+    try:
+        return folder.result.load_value(rank)
+    except (AttributeError, ImportError) as error:
+        return Lost(f"{error}. Define or install that here, and read the value again", "loaded")
+    except Exception as error:
+        return Lost(str(error), "loaded")

@@ -1,0 +1,69 @@
+"""`load_run` and `list_runs`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from nbddp._kernel.folders.folder_run import open_run
+from nbddp._kernel.folders.folder_sweep import FolderSweep
+from nbddp._run.run import Run
+from nbddp._run.runs import Runs
+from nbddp._storage.folder import PARENT, RunFolder, SweepFolder
+from nbddp._supervisor.watching import registry
+
+_DEEPEST = 4  # folders below the one that is listed
+
+
+def load_run(run_dir: str | os.PathLike[str]) -> Run:
+    """Open a run's folder as a `Run`, from any kernel or script, while it goes on or afterwards.
+
+    A live run keeps up: its metrics and output grow, showing it gives the live display, and `wait`, `stop` and `stacks`
+    work. A detached run and a sweep's trial store their weights and return values. Any other has its last checkpoint's
+    weights, and no values.
+    """
+    folder = RunFolder(_checked("load_run", run_dir))
+    if SweepFolder(folder.path).info_file.exists():
+        raise IsADirectoryError(f"{folder.path} holds a sweep. nbddp.list_runs({os.fspath(run_dir)!r}) opens it.")
+    run = open_run(folder)
+    run._job.control.look(whole=True)
+    return run
+
+
+def list_runs(folder: str | os.PathLike[str] | None = None) -> Runs:
+    """The runs under a folder, newest first. A sweep's own folder gives that sweep, with its trials in order.
+
+    By default they are those under `nbddp-runs/`, and all your detached runs that are going on on this machine.
+    """
+    top = Path(PARENT if folder is None else _checked("list_runs", folder)).expanduser().resolve()
+    if folder is not None and not top.is_dir():
+        raise FileNotFoundError(f"There is no folder {top}.")
+    if SweepFolder(top).info_file.exists():
+        return Runs._of(FolderSweep(SweepFolder(top)))
+    paths = dict.fromkeys(_below(top, _DEEPEST))
+    if folder is None:
+        paths.update(dict.fromkeys(Path(each["folder"]) for each in registry.detached_runs()))
+    runs = []
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError):  # not ours, damaged, or of a later format: `load_run` says which
+            runs.append(open_run(RunFolder(path)))
+    return Runs(sorted(runs, key=lambda run: -run._job.status.started))
+
+
+def _checked(function: str, path: object) -> str | os.PathLike[str]:
+    if not isinstance(path, (str, os.PathLike)):
+        raise TypeError(f"{function} takes the path of a folder, not {path!r}.")
+    return path
+
+
+def _below(path: Path, depth: int) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        if (path / "run.json").exists():
+            yield path.resolve()
+        elif depth:
+            with os.scandir(path) as entries:
+                inner = sorted(each.path for each in entries if each.is_dir() and not each.name.startswith("."))
+            for each in inner:
+                yield from _below(Path(each), depth - 1)

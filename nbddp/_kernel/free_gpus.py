@@ -1,0 +1,75 @@
+"""`devices="free"`: claims GPUs on which no other process computes, and waits until there are enough."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import NamedTuple
+
+from nbddp._devices import claims, nvidia, visible
+from nbddp._kernel.returns import gpu_holders
+
+_EVERY = 0.5  # seconds
+_SAY_EVERY = 30.0  # at most, and only after a change
+
+
+class Taken(NamedTuple):
+    names: dict[int, str]  # by index among the visible ones, as the ranks are to know each
+    claim: claims.Claim
+
+
+def take(least: int, most: int | None, *, in_groups_of: int = 1) -> Taken:
+    names = visible.devices()
+    if least > len(names):
+        has = f"only {len(names)} {'is' if len(names) == 1 else 'are'} visible" if names else "none is visible"
+        advice = "Lower nprocs" if names else 'Use devices="cpu", or leave it out'
+        raise ValueError(f'devices="free" needs {least} GPU{"s" if least > 1 else ""}, but {has}. {advice}.')
+    said: list[str] = []
+    said_at = -_SAY_EVERY
+    try:
+        while True:
+            with claims.turn() as may_choose:
+                found = _try(names, least, most or len(names)) if may_choose else None
+            if isinstance(found, Taken):
+                return _whole_groups(found, in_groups_of)
+            if found is not None and found != said and (not said or time.monotonic() > said_at + _SAY_EVERY):
+                said, said_at = found, time.monotonic()
+                wanted = f"{least} free GPU{'s' if least > 1 else ''}"
+                print(f"nbddp: Waiting for {wanted}. Interrupt to give up.", *found, sep="\n  ", file=sys.stderr, flush=True)
+            time.sleep(0.01 if found is None else _EVERY)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Gave up waiting for free GPUs. Nothing was started.") from None
+
+
+def _whole_groups(taken: Taken, size: int) -> Taken:
+    while len(taken.names) % size:
+        taken.names.popitem()
+        os.close(taken.claim.fds.pop())
+    return taken
+
+
+def _try(names: list[str], least: int, most: int) -> Taken | list[str]:
+    """Or a line on each GPU that is held."""
+    gpus = [nvidia.occupancy(name) for name in names]
+    known = [gpu for gpu in gpus if gpu is not None]
+    if len(known) < len(gpus):
+        raise RuntimeError(
+            'devices="free" asks NVIDIA\'s NVML who uses each GPU, and gets no answer here. List the GPUs, as in '
+            "devices=[0, 1]."
+        )
+    # CUDA puts the fastest model first, and NVML does not, so among several models an index could mean another GPU.
+    is_mixed = len({gpu.model for gpu in known}) > 1
+    taken, held = Taken({}, claims.Claim()), []
+    for index, gpu in enumerate(known):
+        if others := {pid: size for pid, size in gpu.processes.items() if pid != os.getpid()}:
+            holders = (f"{gpu_holders.name_of(pid)}, {size / 2**30:.1f} GiB" for pid, size in others.items())
+            held.append(f"GPU {index}: {'; '.join(holders)}")
+        elif len(taken.names) < most and taken.claim.take(gpu.uuid):
+            taken.names[index] = gpu.uuid if is_mixed else names[index]
+        else:
+            held.append(f"GPU {index}: claimed by another run, or by %%ddp ranks")
+    if len(taken.names) >= least:
+        return taken
+    taken.claim.release()
+    return held

@@ -1,0 +1,77 @@
+"""Writes what a run ended with: its result, its error, and a summary for tables."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from nbddp._compat import cell_files
+from nbddp._protocol import messages
+from nbddp._run.metrics import Metrics
+from nbddp._run.summary import thinned
+from nbddp._storage.result_files import ResultFiles
+from nbddp._supervisor.decisions.failures import Failure
+from nbddp._supervisor.rank_group import Reply
+from nbddp._transfer.memory.segment import Segment
+
+
+
+class Stored(NamedTuple):
+    values: Mapping[int, Reply[messages.StoredValue]]
+    states: Reply[messages.StoredStates] | str  # or why there are none
+
+
+def copy(segment: Segment, file: BinaryIO) -> None:
+    buffer = memoryview(bytearray(min(segment.size, 1 << 24)))
+    for offset in range(0, segment.size, len(buffer)):
+        piece = buffer[: segment.size - offset]
+        segment.read_into(offset, piece)
+        file.write(piece)
+
+
+def write_result(files: ResultFiles, stored: Stored) -> dict[str, Any]:
+    """Gives the entry for run.json: true for each part that is there, or else the reason."""
+    write = functools.partial(_write, files)
+    states = stored.states if isinstance(stored.states, str) else write(files.states, stored.states)
+    return {"states": states, "values": {str(rank): write(files.value(rank), each) for rank, each in stored.values.items()}}
+
+
+def _write(files: ResultFiles, path: Path, reply: Reply[messages.StoredValue | messages.StoredStates]) -> bool | str:
+    if reply.message.why_not is not None:
+        return reply.message.why_not
+    try:
+        with files.writing(path) as file:
+            copy(reply.memory, file)
+    except OSError as error:
+        return f"{path.name} could not be written ({error.strerror})"
+    return True
+
+
+def write_summary(files: ResultFiles, metrics: Metrics) -> None:
+    files.write_json(files.summary, {"last": {name: metrics[name][-1] for name in metrics}, "curves": thinned(metrics)})
+
+
+def write_error(files: ResultFiles, failure: Failure | None, error: Exception | None) -> None:
+    """`error` is the supervisor's own."""
+    if failure is None:
+        own = {"type_name": type(error).__name__, "module": type(error).__module__, "text": str(error)}
+        return files.write_json(files.error, {"raised": own})
+    content: dict[str, Any] = {"rank": failure.rank, "ranks": failure.size, "text": failure.text}
+    if failure.raised is not None:
+        raised = failure.raised.message.error
+        content["raised"] = dataclasses.asdict(raised, dict_factory=_without_objects)
+        content["cells"] = cell_files.export(frame.file for each in _chain(raised) for frame in each.frames)
+    files.write_json(files.error, content)
+
+
+def _without_objects(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if name != "forms"}
+
+
+def _chain(error: messages.RemoteError | None) -> Iterator[messages.RemoteError]:
+    while error is not None:
+        yield error
+        error = error.cause

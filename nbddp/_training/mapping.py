@@ -1,0 +1,112 @@
+"""`parallel_map`, on its ranks: take a stretch of the items, send its results, and ask for the next."""
+
+from __future__ import annotations
+
+import atexit
+import reprlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from nbddp._rank import context
+from nbddp._training.batches import map_tensors
+from nbddp._transfer import map_results
+
+_PLAIN = frozenset([int, float, str, bool, bytes, type(None)])
+_LONGEST = 0.25  # seconds on one stretch, after which the rest of it is handed back for any rank to take
+
+
+def run(fn: Callable[[Any], Any], items: Any, batch_size: int | None) -> None:
+    assert context.current is not None
+    context.current.is_alone = True
+    _Worker(context.current, fn, _reader(items, batch_size), batch_size).work()
+
+
+def _reader(items: Any, size: int | None) -> Callable[[int], Any]:
+    """Gives an item or a batch by its index."""
+    rows = getattr(items, "iloc", items)
+    if size is None:
+        return lambda at: rows[at]
+    is_data_set = isinstance(items, data.Dataset) or not hasattr(type(items), "__iter__")
+    if not is_data_set:
+        return lambda at: rows[at * size : (at + 1) * size]
+    fetch = getattr(items, "__getitems__", None) or (lambda indices: [items[each] for each in indices])
+    return lambda at: data.default_collate(fetch(list(range(at * size, min((at + 1) * size, len(items))))))
+
+
+class _Worker:
+    def __init__(self, rank: context.Context, fn: Callable[[Any], Any], read: Callable[[int], Any], size: int | None) -> None:
+        self._rank, self._fn, self._read, self._batch_size = rank, fn, read, size
+        self._start = 0
+        self._results: list[Any] = []
+
+    def work(self) -> None:
+        atexit.register(self._send_the_rest)  # when another rank has failed
+        try:
+            report: tuple[int, int, bytes, float] | None = None
+            while (stretch := self._rank.ask(("next", report))) is not None:
+                self._start, self._results = stretch[0], []
+                began = time.monotonic()
+                self._apply(*stretch, began + _LONGEST)
+                report = self._start, len(self._results), self._pack(), time.monotonic() - began
+        except BaseException:
+            self._send_the_rest()
+            raise
+        self._results = []
+
+    def _apply(self, start: int, end: int, deadline: float) -> None:
+        fn, read, keep, now = self._fn, self._read, self._results.append, time.monotonic
+        is_on_device = self._rank.device.type != "cpu"
+        for at in range(start, end):
+            try:
+                result = fn(read(at))
+                if type(result) not in _PLAIN:
+                    result = map_tensors(result, _off_the_device if is_on_device else _own)
+                keep(result)
+            except Exception as error:
+                error.add_note(f"It was raised for {self._name(at)}.")
+                raise
+            if now() > deadline:
+                return
+
+    def _name(self, at: int) -> str:
+        if self._batch_size is not None:
+            return f"batch {at}, which starts at item {at * self._batch_size}"
+        try:
+            return f"item {at}: {reprlib.repr(self._read(at))}"
+        except Exception:
+            return f"item {at}"
+
+    def _pack(self) -> bytes:
+        try:
+            return map_results.dumps(self._results)
+        except Exception:
+            for count, result in enumerate(self._results):
+                try:
+                    map_results.dumps([result])
+                except Exception as error:
+                    del self._results[count:]
+                    error.add_note(f"The result for {self._name(self._start + count)} cannot be sent to the notebook.")
+                    raise error from None
+            raise
+
+    def _send_the_rest(self) -> None:
+        start, results = self._start, list(self._results)
+        while results:
+            try:
+                self._rank.tell(("done", (start, len(results), map_results.dumps(results), 0.0)))
+                return
+            except Exception:
+                del results[len(results) // 2 :]  # one of them cannot be sent
+
+
+def _own(tensor: torch.Tensor) -> torch.Tensor:
+    """Without its graph, and safe from a function that reuses its buffer."""
+    return tensor.detach().clone()
+
+
+def _off_the_device(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)
