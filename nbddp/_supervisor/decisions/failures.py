@@ -37,6 +37,7 @@ class Failures:
         self._ranks = ranks
         self._gpus = job.description.gpus
         self._status = job.status
+        self._explained: set[int] = set()  # the ranks whose failure has arrived, also before a `clear`
         self.clear()
 
     def clear(self) -> None:
@@ -60,12 +61,25 @@ class Failures:
         if not self:
             self._first_at = self._status.clock()
         self._status.ranks[rank].end_as(state)
+        self._explained.add(rank)
 
     def _may_wait(self, seconds: float) -> bool:
         return self._status.clock() < self._first_at + seconds
 
     def _told(self) -> set[int]:
         return {*(each.rank for each in self._raised), *(each.rank for each in self._deaths)}
+
+    def _awaits_an_exception(self) -> bool:
+        """A rank says that its code has failed before it says why, and its exception may be slow to send."""
+        now, views = self._status.clock(), enumerate(self._status.ranks)
+        return any(
+            view.state == "failed" and rank not in self._explained and now < view.heard + self._patience()
+            for rank, view in views
+        )
+
+    def _patience(self) -> float:
+        """For a cause that is likely to come. A user who has interrupted wants the kernel back."""
+        return _CAUSE_WAIT if self._status.phase == "stopping" else _DEATH_WAIT
 
     def fatal(self) -> Failure | None:
         """One after which its rank cannot go on."""
@@ -87,13 +101,13 @@ class Failures:
             rank, code = self._deaths[0].rank, self._deaths[0].code
             printed = "".join(self._status.output.get(rank, [])[-20:])
             is_mismatch = _MISMATCH.search(printed) if code == -signal.SIGABRT else None
+        elif not settled and self._awaits_an_exception():
+            return None  # what the others met since is its consequence
         else:
             return self._lost_connection(settled) if self._raised else self._deadlock()
         if is_mismatch:
             return self._mismatch(rank, settled)
-        # A rank says that its code has ended before it says why, and its exception may be slow to send.
-        failed = {at for at, view in enumerate(self._status.ranks) if view.state == "failed"}
-        if failed - self._told() and self._may_wait(_CAUSE_WAIT):
+        if self._awaits_an_exception() and self._may_wait(_CAUSE_WAIT):
             return None
         return self._of_error(own) if own else self._of_death(self._deaths[0])
 
@@ -124,7 +138,7 @@ class Failures:
         views, now, reported = self._status.ranks, self._status.clock(), self._told()
         unheard = [view for rank, view in enumerate(views) if view.state != "finished" and rank not in reported]
         silent = any(view.is_running and now > view.heard + _SILENT_AFTER and not view.dump for view in unheard)
-        if unheard and not settled and self._may_wait(_DEATH_WAIT if silent else _CAUSE_WAIT):
+        if unheard and not settled and self._may_wait(self._patience() if silent else _CAUSE_WAIT):
             return None
         for rank, view in enumerate(views):
             # It destroyed its process group as it finished, which cut the other off.
