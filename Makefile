@@ -99,7 +99,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The stamp's name is has-EXTRA-TORCH. Stamps of another torch are no longer true.
-# A __pycache__ that appeared in site-packages during a test would look like an installation, and replace its host.
+# A __pycache__ that appeared in site-packages during a test would look like an installation, and replace the fork server.
 $(VENV)/has-%-$(TORCH): pyproject.toml | $(BIN)/python
 	find $(VENV) -maxdepth 1 -name 'has-*' ! -name 'has-*-$(TORCH)' -delete
 	$(BIN)/pip install --quiet "torch==$(TORCH)" $(PIP) --editable ".[$*]"

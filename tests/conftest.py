@@ -10,9 +10,11 @@ from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
 
 from nbddp._protocol.start_method import uses_exec
 
-# What a test has put into its modules would go to the ranks of all later tests.
-FORGET_MODULES = """
-def forget(sys=__import__("sys")):
+# What a test has put into its modules would go to the ranks of all later tests, and so would its
+# `simplefilter("ignore")`. The narrower filters are those of libraries, which stay imported.
+FORGET = """
+def forget(sys=__import__("sys"), warnings=__import__("warnings")):
+    warnings.filters[:] = [each for each in warnings.filters if each[1:4] != (None, Warning, None)]
     for name, module in list(sys.modules.items()):
         if type(module) is type(sys) and str(vars(module).get("__file__")).startswith({folder!r}):
             del sys.modules[name]
@@ -46,7 +48,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def shared_kernel(tmp_path_factory, ray):
-    """Starting a kernel and its host takes seconds, so tests share one, and replace it after a failure."""
+    """Starting a kernel and its fork server takes seconds, so tests share one, and replace it after a failure."""
     kernels = {}
 
     def get(env):
@@ -80,13 +82,13 @@ def nb(shared_kernel, device, tmp_path, request):
     """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
     kernel = shared_kernel(device[0])
     kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
-    kernel.run(PRELUDE + ON_RAY * bool(kernel.ray) + device[1])
+    kernel.run(PRELUDE + (ON_RAY if kernel.ray else "") + device[1])
     kernel.folder = tmp_path
     yield kernel
     with contextlib.ExitStack() as unless_clean:
         unless_clean.callback(kernel.close)
         if not request.node.failed:
-            kernel.run(f"%ddp stop\n{FORGET_MODULES.format(folder=str(tmp_path))}")
+            kernel.run(f"%ddp stop\n{FORGET.format(folder=str(tmp_path))}")
             kernel.check_clean()
             unless_clean.pop_all()
 

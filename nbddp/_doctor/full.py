@@ -71,7 +71,7 @@ def _plain_peak(width: int, size: int, folder: Path, patience: float) -> int:
     with contextlib.ExitStack() as cleanup:
         processes = []
         for rank in range(size):
-            arguments = map(str, (width, rank, size, backends.for_devices(), folder / "meeting"))
+            arguments = map(str, (width, rank, size, backends.for_devices(), folder / "store"))
             command = [sys.executable, "-m", workload.__name__, *arguments]
             process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
             processes.append(cleanup.enter_context(process))

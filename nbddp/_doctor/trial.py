@@ -64,12 +64,10 @@ def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Fi
         yield Finding(f"GPU {index}", described)
     sums, right = [each[0] for each in run.rank_values], size * (size + 1) / 2
     wrong = any(each != right for each in sums)
-    yield Finding(
-        "all-reduce", f"The ranks got {sums}, not {right}." if wrong else "Right on all ranks.", fix * wrong, wrong
-    )
+    text = f"The ranks got {sums}, not {right}." if wrong else "Right on all ranks."
+    yield Finding("all-reduce", text, fix if wrong else "", wrong)
     pairs = zip(model.parameters(), expected.parameters(), strict=True)
     difference = max((ours - theirs).abs().max().item() for ours, theirs in pairs)
     wrong = not difference <= _TOLERANCES[dtype]
-    yield Finding(
-        "training", f"After {_STEPS} steps the weights are {difference:.0e} from one process's.", fix * wrong, wrong
-    )
+    text = f"After {_STEPS} steps the weights are {difference:.0e} from one process's."
+    yield Finding("training", text, fix if wrong else "", wrong)

@@ -1,4 +1,4 @@
-"""With a CUDA build of torch and a stub driver: neither the host nor the kernel's side starts the driver."""
+"""With a CUDA build of torch and a stub driver: neither the fork server nor the kernel's side starts the driver."""
 
 import os
 import subprocess
@@ -46,8 +46,8 @@ def test_the_driver_is_never_started(new_kernel, stub, nvml):
     assert "rank" in kernel.finish(kernel.start("nbddp.notebook_launch(train)")).traceback
     assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())") and starters() > before
 
-    (host,) = kernel.hosts()
-    assert not starters() & {host.pid, kernel.process.pid}
+    (server,) = kernel.fork_servers()
+    assert not starters() & {server.pid, kernel.process.pid}
     kernel.check_clean()
 
     # The stub does see a start that torch itself would not admit to.
@@ -63,8 +63,10 @@ def test_a_library_that_starts_the_driver_is_not_preloaded(new_kernel, stub, tmp
     (packages / "peft.py").write_text("import torch\ntorch.cuda.is_available()")
     kernel = new_kernel({**env, "PYTHONPATH": str(packages)})
     kernel.run("def job(): return ('peft' in sys.modules, __import__('peft'))[0]\nlaunch(job)")
-    wait_until(lambda: len(starters()) >= 3 and not kernel.descendants())  # two ranks, and the host, which then ends
-    assert kernel.value("launch(job).value") is False and kernel.hosts()[0].pid not in starters()
+    wait_until(
+        lambda: len(starters()) >= 3 and not kernel.descendants()
+    )  # two ranks, and the fork server, which then ends
+    assert kernel.value("launch(job).value") is False and kernel.fork_servers()[0].pid not in starters()
 
 
 def test_the_ranks_get_the_visible_gpus_and_nccls_workarounds(new_kernel, stub):

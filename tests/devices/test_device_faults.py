@@ -244,7 +244,7 @@ def test_state_that_would_crowd_out_a_rank_waits_on_the_cpu(new_kernel, way):
 
 
 @simulated
-def test_weights_with_no_room_come_back_on_the_cpu(new_kernel):
+def test_weights_that_do_not_fit_come_back_on_the_cpu(new_kernel):
     kernel = new_kernel()
     kernel.run(TRAINING + BIG)
 

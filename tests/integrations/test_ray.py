@@ -25,8 +25,8 @@ def test_two_nodes_of_two_are_four_ranks(trainer):
         there = nbddp.notebook_launch(job, nprocs=2, cluster=nodes_2)  # noqa: F821
         assert [names for names, _ in there.rank_values] == ["00042", "11042", "20142", "31142"]
         assert same(here.weights, snapshot(model)) and here.metrics == there.metrics and "2 Ray nodes" in repr(there)
-        hosts = {host for _, host in there.rank_values}
-        assert len(hosts) == 2 and hosts == {host for _, host in launch(job, nprocs=4).rank_values}
+        servers = {server for _, server in there.rank_values}
+        assert len(servers) == 2 and servers == {server for _, server in launch(job, nprocs=4).rank_values}
 
 
 def test_modules_travel_and_paths_and_secrets_do_not(nb):
@@ -182,7 +182,7 @@ def test_a_kernel_that_dies_frees_the_cluster(nb, new_kernel):
     doomed.wait_for_output(doomed.start("launch(lambda: (print('going'), time.sleep(600)))"), "going")
     wait_until(lambda: nb.value(FREE) == 10)
     doomed.process.send_signal(signal.SIGKILL)
-    wait_until(lambda: nb.value(FREE) == 12 and not nb.hosts(), 60)
+    wait_until(lambda: nb.value(FREE) == 12 and not nb.fork_servers(), 60)
 
 
 def test_the_example_in_the_docs(new_kernel):

@@ -162,10 +162,10 @@ def test_a_collective_times_out(nb):
 
 
 @pytest.mark.slow
-def test_an_interrupt_while_the_host_warms(new_kernel):
+def test_an_interrupt_while_the_fork_server_warms(new_kernel):
     kernel = new_kernel({"NBDDP_WARM": "0"})
     cell = kernel.start("launch(time.sleep, 600)")
-    wait_until(kernel.hosts)
+    wait_until(kernel.fork_servers)
     kernel.interrupt()
     assert kernel.finish(cell).error["ename"] == "Interrupted"
     assert kernel.value("launch(nbddp.rank).rank_values") == [0, 1]
@@ -173,13 +173,13 @@ def test_an_interrupt_while_the_host_warms(new_kernel):
 
 
 @pytest.mark.slow
-def test_the_host_killed_during_a_run(trainer):
+def test_the_fork_server_killed_during_a_run(trainer):
     trainer.run(HANG)
     cell = trainer.start("launch(hang)")
     trainer.wait_for_output(cell, "hanging")
     processes = trainer.ranks()
-    trainer.hosts()[0].kill()
-    assert "host process died" in trainer.finish(cell).error["evalue"]
+    trainer.fork_servers()[0].kill()
+    assert "fork server died" in trainer.finish(cell).error["evalue"]
     wait_until(lambda: not any(map(is_running, processes)), 5)
     trainer.run("launch(train)")
 
@@ -214,13 +214,13 @@ def test_launches_leave_descriptors_and_threads_flat(trainer):
 
         one_round()
 
-    (host,) = trainer.hosts()
+    (server,) = trainer.fork_servers()
     wait_until(lambda: len(trainer.descendants()) == 1)
     counts = trainer.process.num_fds(), trainer.process.num_threads()
-    in_host = host.num_fds()
+    in_server = server.num_fds()
     trainer.run("runs = [one_round() for _ in range(4)]")
     assert (trainer.process.num_fds(), trainer.process.num_threads()) == counts
-    wait_until(lambda: host.num_fds() <= in_host, 5)
+    wait_until(lambda: server.num_fds() <= in_server, 5)
 
 
 @pytest.mark.parametrize("fails", ["raise KeyError", "os._exit(1)", "sys.exit(1)", "os.kill(os.getpid(), 9)"])

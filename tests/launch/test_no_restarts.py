@@ -31,13 +31,13 @@ def test_after_redefining_a_class_old_and_new_instances_keep_their_own(nb):
     assert nb.value("launch(lambda: (Thing().says(), old.says())).value") == ("new", "old")
 
 
-def test_after_the_host_was_killed(trainer):
+def test_after_the_fork_server_was_killed(trainer):
     trainer.run("launch(train)")
     for _ in range(2):
-        (host,) = trainer.hosts()
-        host.kill()
+        (server,) = trainer.fork_servers()
+        server.kill()
         trainer.run("assert launch(train).status == 'finished'")
-        assert trainer.hosts() != [host]
+        assert trainer.fork_servers() != [server]
 
 
 @pytest.mark.slow
@@ -62,37 +62,37 @@ def test_from_two_kernels_at_once(new_kernel, tmp_path):
         kernel.check_clean()
 
 
-def test_the_host_warms_at_import_unless_told_not_to(new_kernel):
-    assert len(new_kernel(prelude="import nbddp").hosts()) == 1
-    assert new_kernel({"NBDDP_WARM": "0"}, "%load_ext nbddp").hosts() == []
+def test_the_fork_server_warms_at_import_unless_told_not_to(new_kernel):
+    assert len(new_kernel(prelude="import nbddp").fork_servers()) == 1
+    assert new_kernel({"NBDDP_WARM": "0"}, "%load_ext nbddp").fork_servers() == []
 
 
 @pytest.mark.slow
 @pytest.mark.forked
-def test_the_host_stays_unless_something_that_it_read_changes(new_kernel, tmp_path):
+def test_the_fork_server_stays_unless_something_that_it_read_changes(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
     kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(packages), *sys.path])})
     kernel.run("launch(int)")
-    (host,) = kernel.hosts()
+    (server,) = kernel.fork_servers()
     kernel.run("import sklearn, torch._dynamo; os.environ['ANYTHING'] = '1'; launch(int)")
-    assert kernel.hosts() == [host] and host.num_threads() == 1
+    assert kernel.fork_servers() == [server] and server.num_threads() == 1
 
     read_at_import = "lambda: sys.modules['tqdm'].tqdm(disable=False).mininterval"
     kernel.run("os.environ['TQDM_MININTERVAL'] = '7'")
     assert kernel.value(f"launch({read_at_import}).value") == 7
-    assert not is_running(host)
+    assert not is_running(server)
 
-    (host,) = kernel.hosts()
+    (server,) = kernel.fork_servers()
     (packages / "just_installed.py").write_text("")
     kernel.run("launch(int)")
-    assert not is_running(host)
+    assert not is_running(server)
     kernel.check_clean()
 
 
 @pytest.mark.slow
 @pytest.mark.forked
-def test_the_host_makes_a_jobs_heavy_imports_but_never_the_users(new_kernel, tmp_path):
+def test_the_fork_server_makes_a_jobs_heavy_imports_but_never_the_users(new_kernel, tmp_path):
     kernel = new_kernel()
     (tmp_path / "kernel0" / "mine.py").write_text("import scipy.signal")
     (tmp_path / "kernel0" / "pandas.py").write_text("IS_MINE = True")
@@ -111,12 +111,12 @@ def test_the_host_makes_a_jobs_heavy_imports_but_never_the_users(new_kernel, tmp
 
     assert kernel.value("launch(job).value") == ([True, False, False, False], True)
     assert kernel.value("launch(job).value") == ([True, True, False, False], True)
-    assert kernel.hosts()[0].num_threads() == 1
+    assert kernel.fork_servers()[0].num_threads() == 1
 
 
 @pytest.mark.slow
 @pytest.mark.forked
-def test_no_rank_comes_from_a_host_that_a_library_has_spoiled(new_kernel, tmp_path):
+def test_no_rank_comes_from_a_fork_server_that_a_library_has_spoiled(new_kernel, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
     (packages / "timm.py").write_text("import os\nRANK = os.environ.get('RANK')")
@@ -130,8 +130,8 @@ def test_no_rank_comes_from_a_host_that_a_library_has_spoiled(new_kernel, tmp_pa
     kernel.run("os.environ['COLOUR'] = 'red'")
     seen = "[launch(had, name).value for name in ('timm', 'einops', 'peft', 'seaborn')]"
     assert kernel.value(seen) == [False] * 4
-    hosts = kernel.hosts()
-    assert kernel.value(seen) == [False, False, False, True] and kernel.hosts() == hosts
+    servers = kernel.fork_servers()
+    assert kernel.value(seen) == [False, False, False, True] and kernel.fork_servers() == servers
     kernel.run("os.environ['COLOUR'] = 'blue'")
     assert kernel.value("launch(lambda: __import__('seaborn').COLOUR).value") == "blue"
     kernel.check_clean()
@@ -140,7 +140,7 @@ def test_no_rank_comes_from_a_host_that_a_library_has_spoiled(new_kernel, tmp_pa
 @pytest.mark.forked
 def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     def spares():
-        others = set(nb.descendants() + nb.hosts())  # first, since a rank may be on its way out
+        others = set(nb.descendants() + nb.fork_servers())  # first, since a rank may be on its way out
         return {each.pid: each for each in set(nb.descendants(spares=True)) - others}
 
     nb.run("launch(print, nprocs=3), launch(print, nprocs=3)")  # what the first imported gets the spares replaced

@@ -16,7 +16,8 @@ def doctor(*arguments, prefix=(), **env):
 @pytest.mark.slow
 def test_on_a_machine_that_works():
     done = doctor()
-    assert (done.returncode, done.stderr) == (0, "") and done.stdout.endswith("nbddp works here.\n")
+    assert (done.returncode, done.stderr) == (0, "") and "\nnbddp works here.\n" in done.stdout
+    assert "set NBDDP_LOG=" in done.stdout.splitlines()[-1]
     topics = re.findall(r"^(?:ok|note) +(.+?)  ", done.stdout, re.MULTILINE)
     assert set(topics) >= {"versions", "GPUs", "memory", "open files", "widgets", "launch", "all-reduce", "training"}
 

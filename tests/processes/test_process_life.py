@@ -58,16 +58,16 @@ def test_exit_handlers_threads_and_open_files_are_seen_through(nb, tmp_path):
 
 @pytest.mark.forked
 @pytest.mark.slow
-def test_a_temporary_folder_of_the_hosts_outlives_its_ranks_and_ends_with_it(new_kernel, tmp_path):
+def test_a_temporary_folder_of_the_fork_servers_outlives_its_ranks_and_ends_with_it(new_kernel, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, tempfile\n"
-        "if 'nbddp._forkserver.server' in ' '.join(sys.orig_argv): folder = tempfile.TemporaryDirectory(prefix='hosts')"
+        "if 'nbddp._forkserver.server' in ' '.join(sys.orig_argv): folder = tempfile.TemporaryDirectory(prefix='own')"
     )
     kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
     kernel.run("launch(lambda: __import__('weakref').finalize(torch, int) and None)")
-    (first,) = kernel.temp.glob("hosts*")
-    kernel.run("os.environ['TORCH_CPP_LOG_LEVEL'] = 'ERROR'\nlaunch(int)")  # which takes a new host
-    (second,) = kernel.temp.glob("hosts*")
+    (first,) = kernel.temp.glob("own*")
+    kernel.run("os.environ['TORCH_CPP_LOG_LEVEL'] = 'ERROR'\nlaunch(int)")  # which takes a new fork server
+    (second,) = kernel.temp.glob("own*")
     assert second != first
 
 
@@ -90,7 +90,7 @@ def KILLS_THE_HOST():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["made", "to be removed"])
-def test_a_host_killed_while_it_handles_a_groups_folder_leaves_none(new_kernel, tmp_path, moment):
+def test_a_fork_server_killed_while_it_handles_a_groups_folder_leaves_none(new_kernel, tmp_path, moment):
     (tmp_path / "sitecustomize.py").write_text(KILLS_THE_HOST)
     (tmp_path / moment).touch()
     kernel = new_kernel({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})

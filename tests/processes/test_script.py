@@ -23,7 +23,7 @@ print("top of the script")
 before = snapshot(model)
 run = launch(job)
 assert not same(before, snapshot(model)) and len(run.metrics["loss"]) == 6
-print("host", psutil.Process().children()[0].pid)
+print("server", psutil.Process().children()[0].pid)
 launch(lambda: model.missing)
 """
 
@@ -41,12 +41,12 @@ def test_a_script_without_ipython_or_ipywidgets(tmp_path, method):
     done = subprocess.run(
         [sys.executable, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=150
     )
-    *printed, host = done.stdout.splitlines()
+    *printed, server = done.stdout.splitlines()
     assert printed == ["top of the script", "from rank 0"], done.stderr
     assert "job: finished, 2 ranks on the CPU" in done.stderr and "epochs: 100% 2/2" in done.stderr
     assert done.returncode == 1 and "launch(lambda: model.missing)" in done.stderr
     assert "no attribute 'missing'\nRaised on rank" in done.stderr
-    pid = int(host.split()[1])
+    pid = int(server.split()[1])
     wait_until(lambda: not psutil.pid_exists(pid) or not is_running(psutil.Process(pid)), 5)
 
 

@@ -237,7 +237,7 @@ class Kernel:
     def interrupt(self):
         self.manager.interrupt_kernel()
 
-    def hosts(self):
+    def fork_servers(self):
         if self.ray:
             ours = [
                 each for each in self.ray.process.children(recursive=True) if runs("nbddp._forkserver.server", each)
@@ -255,11 +255,11 @@ class Kernel:
         return found
 
     def ranks(self):
-        """All below the host, except its spares."""
+        """All below the fork server, except its spares."""
         found = []
-        for host in self.hosts():
+        for server in self.fork_servers():
             with contextlib.suppress(psutil.NoSuchProcess):
-                for process in filter(is_running, host.children(recursive=True)):
+                for process in filter(is_running, server.children(recursive=True)):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         found += [process] if process.name() != "nbddp-spare" else []
         return found
@@ -271,7 +271,7 @@ class Kernel:
 
     def check_clean(self):
         wait_until(lambda: not self.ranks(), 5)  # a loader worker is killed with its rank, but not waited for
-        assert self.ray or len(self.hosts()) <= 1
+        assert self.ray or len(self.fork_servers()) <= 1
         links = []
         for entry in os.scandir(f"/proc/{self.process.pid}/fd"):
             with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens files for a moment

@@ -43,18 +43,18 @@ def test_killed_at_random_moments(new_kernel, tmp_path):
     last, whole = folder / "checkpoints" / "last.pt", str(tmp_path / "whole")
     kernel.run(f"launch(job, 16, nprocs=4, seed=5, run_dir={whole!r})")
     resume = f"run = launch(job, 16, nprocs=4, seed=5, run_dir={str(folder)!r}, resume=True)"
-    for victim in ("rank", "host", "rank", "kernel in a save", "rank", "kernel"):
+    for victim in ("rank", "server", "rank", "kernel in a save", "rank", "kernel"):
         saved = last.stat().st_mtime_ns if last.exists() else 0
         cell = kernel.start(resume)
         wait_until(lambda saved=saved: last.exists() and last.stat().st_mtime_ns != saved, 60)
-        (host,) = kernel.hosts()
-        ranks = [each for each in host.children() if each in kernel.ranks()]
+        (server,) = kernel.fork_servers()
+        ranks = [each for each in server.children() if each in kernel.ranks()]
         if victim == "kernel in a save":
             while not list(last.parent.glob(".nbddp-unfinished*")):
                 pass
         else:
             time.sleep(moments.uniform(0, 0.1))
-        {"rank": moments.choice(ranks), "host": host}.get(victim, kernel.process).send_signal(signal.SIGKILL)
+        {"rank": moments.choice(ranks), "server": server}.get(victim, kernel.process).send_signal(signal.SIGKILL)
         if "kernel" in victim:
             wait_until(lambda ranks=ranks: not any(map(is_running, ranks)))
             kernel = start_kernel()

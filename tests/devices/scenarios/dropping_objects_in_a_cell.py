@@ -16,17 +16,17 @@ def loop(net, opt):
 
 
 model = first = nn.Sequential(nn.Linear(512, 8), nn.Linear(8, 1))
-opt, shelf, weight = torch.optim.AdamW(model.parameters()), [], model[0].weight
+opt, stash, weight = torch.optim.AdamW(model.parameters()), [], model[0].weight
 # %% %%ddp 2
 import gc
 
 loop(nbddp.prepare(model), opt)
-assert not shelf
+assert not stash
 # %% %%ddp
-shelf.append((model, opt))
+stash.append((model, opt))
 model = opt = None
 gc.collect()
-model, opt = shelf.pop()
+model, opt = stash.pop()
 loop(nbddp.prepare(model), opt)
 trained = model[0].weight.sum().item()
 # %%
