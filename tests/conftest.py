@@ -20,6 +20,12 @@ def forget(sys=__import__("sys"), warnings=__import__("warnings")):
             del sys.modules[name]
 forget()
 """
+# Each test's `%reset` collects garbage, which takes 0.4 s unless the libraries' objects are left out.
+SETTLE = """
+import gc, IPython.display, ipywidgets, torch._dynamo
+from nbddp import notebook_launch, prepare
+gc.collect(), gc.freeze();
+"""
 
 
 def pytest_addoption(parser):
@@ -56,6 +62,7 @@ def shared_kernel(tmp_path_factory, ray):
         if key not in kernels or not is_running(kernels[key].process):
             folder = tmp_path_factory.mktemp("kernel")
             kernels[key] = Kernel(folder, {**env, "SIM_STATS_DIR": str(folder / "counters")}, ray)
+            kernels[key].run(PRELUDE + SETTLE)
         return kernels[key]
 
     yield get
