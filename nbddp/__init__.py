@@ -24,7 +24,7 @@ if _typing.TYPE_CHECKING:
     from nbddp._training.checkpoints import restore, save
     from nbddp._training.collectives import barrier, broadcast, gather, mean
     from nbddp._training.loading import loader
-    from nbddp._training.logging import log
+    from nbddp._training.logging import log, log_image
     from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
     from nbddp._training.setups import rank_setup
     from nbddp._training.store_barrier import main_first
@@ -47,6 +47,7 @@ __all__ = [
     "loader",
     "local_rank",
     "log",
+    "log_image",
     "main_first",
     "mean",
     "notebook_launch",
@@ -72,7 +73,7 @@ _HOMES = {
     "_training.collectives": ("barrier", "broadcast", "gather", "mean"),
     "_training.store_barrier": ("main_first",),
     "_training.loading": ("loader",),
-    "_training.logging": ("log",),
+    "_training.logging": ("log", "log_image"),
     "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),
     "_training.setups": ("rank_setup",),
     "_training.wrapping": ("prepare",),

@@ -15,6 +15,7 @@ from nbddp._kernel.launch import Wishes, launch
 from nbddp._notebook.views import display as displays
 from nbddp._run import tracebacks
 from nbddp._run.run import Run
+from nbddp._supervisor import trackers
 
 Display = Literal["auto", "widget", "html", "text", "none"]
 _P = ParamSpec("_P")
@@ -57,6 +58,7 @@ def notebook_launch(
     overwrite: bool = False,
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
+    log_to: Any = None,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, update the notebook's models from rank 0, and return a `Run`.
 
@@ -80,6 +82,7 @@ def notebook_launch(
     overwrite: replace the run in `run_dir`.
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
     cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
+    log_to: "tensorboard", "wandb", a `SummaryWriter`, a wandb run, a callable `(values, step)`, or a list of them.
     """
     return _launch(False, **locals())
 
@@ -106,6 +109,7 @@ def spawn(
     overwrite: bool = False,
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
+    log_to: Any = None,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     return _launch(True, **locals())
@@ -121,5 +125,6 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         watch=displays.choose(options.check_display(given.pop("display"))),
         folder=options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
         max_restarts=options.check_restarts(given.pop("max_restarts")),
+        log_to=trackers.check(given.pop("log_to")),
     )
     return launch(fn, args, {} if kwargs is None else kwargs, options.resolve(**given), wishes)

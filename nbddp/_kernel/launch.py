@@ -20,6 +20,7 @@ from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.run import Run
 from nbddp._run.status import Status
+from nbddp._supervisor import trackers
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Launch, Outcome
 from nbddp._supervisor.observers import Observer
@@ -39,6 +40,7 @@ class Wishes(NamedTuple):
     bring_back: bool | Sequence[str] = False
     background: bool = False
     max_restarts: int = 0
+    log_to: Sequence[trackers.Target] = ()
 
 
 def launch(
@@ -64,6 +66,7 @@ def launch(
         run = runs.begin(job)
         for note in (*notes, *surroundings.opening_notes(options), *cells.notes_for_a_launch()):
             supervisor.observers.note(note)
+        supervisor.track(wishes.log_to)
         if background:
             supervisor.interrupts = Interrupts(in_background=True, count=interrupts.count)
         call = messages.Call(span, wishes.pass_rank, wishes.in_place)
@@ -72,7 +75,7 @@ def launch(
         cleanup.callback(launch.close)
         results = Results(job, Sent(payload, table, outbox.segment), options, supervisor.observers.note, cells.idle_on)
         if background:
-            control = Background(supervisor.observers, results, supervisor.interrupts, cleanup.pop_all())
+            control = Background(supervisor, results, cleanup.pop_all())
             control.start(job, lambda: _to_the_end(launch))
             return run
         with contextlib.closing(supervisor.observers):

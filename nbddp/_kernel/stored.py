@@ -30,6 +30,7 @@ def load_run(run_dir: str | os.PathLike[str]) -> Run:
     job = Job(Description(info["title"], info.get("where", f"{size} ranks"), size), Status(size, info["seed"]))
     job.status.set_folder(folder)
     job.status.metrics._read(records.read(folder.metrics))
+    job.status.images._read(folder.path)
     for rank in folder.logged_ranks():
         job.status.add_output(rank, folder.log(rank).read_bytes().decode(errors="replace"))
     job.status.end("running" if folder.is_in_use() else "failed" if info["status"] == "running" else info["status"])

@@ -43,7 +43,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
 
     %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--keep NAME[,NAME]] [--env NAME=VALUE]
           [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
-          [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME]
+          [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME] [--log-to tensorboard|wandb|NAME]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
@@ -56,6 +56,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
       --cluster  the variable that holds an nbddp.RayCluster; N is then per node
+      --log-to   a tracker for this cell's metrics and images, or the variable that holds one
 
     The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,
     --deterministic, --env or --cluster restarts the ranks.

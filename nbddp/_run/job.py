@@ -28,6 +28,9 @@ class Control:
     def stop(self) -> None:
         """Returns once the job is over."""
 
+    def peek(self) -> Result | None:
+        """The weights of a job that is running, as they are between two steps. None if it is over."""
+
     def press_stop(self) -> None:
         """Returns at once. As with an interrupt, the second kills."""
 

@@ -11,9 +11,11 @@ import torch
 
 from nbddp._devices import copies
 from nbddp._run import places, tracebacks
+from nbddp._run.images import Images
 from nbddp._run.job import Job
 from nbddp._run.metrics import Metrics
-from nbddp._run.result import Lost
+from nbddp._run.result import Lost, Result
+from nbddp._run.speed import Speed
 from nbddp._run.status import State
 from nbddp._storage import checkpoint_files
 
@@ -87,6 +89,16 @@ class Run:
         return self._job.status.metrics
 
     @property
+    def images(self) -> Images:
+        """What `nbddp.log_image` recorded: `images["samples"]` is a sequence, each with its step."""
+        return self._job.status.images
+
+    @property
+    def speed(self) -> Speed:
+        """Where the time of a step goes: `.bottleneck`, `.slowest_rank` and `.shares`."""
+        return Speed(self._job)
+
+    @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
         self._job.control.load_weights()
@@ -106,15 +118,16 @@ class Run:
 
         It is a snapshot: later changes to the notebook's model do not show in it.
         """
-        weights = self.all_weights
-        names = self._job.result.trained or list(weights)
-        if not names:
-            raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
-        if len(names) > 1:
-            raise RuntimeError(
-                f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
-            )
-        return weights[names[0]]
+        return _trained_one(Result(weights=self.all_weights, trained=self._job.result.trained))
+
+    def peek(self) -> dict[str, Any]:
+        """What `weights` would be now, taken between two optimizer steps of a run that goes on in the background.
+
+        The notebook's objects stay as they are. Of several trained models it gives a state dict by name.
+        """
+        result = self._job.control.peek() or Result(weights=self.all_weights, trained=self._job.result.trained)
+        assert not isinstance(result.weights, Lost)
+        return result.weights if len(result.trained or result.weights) > 1 else _trained_one(result)
 
     @property
     def checkpoints(self) -> Checkpoints:
@@ -163,6 +176,18 @@ class Run:
     def __repr__(self) -> str:
         description = self._job.description
         return f"<Run {description.title}: {self.status}, {description.where}, {self._job.status.elapsed:.1f} s>"
+
+
+def _trained_one(result: Result) -> dict[str, Any]:
+    assert not isinstance(result.weights, Lost)
+    names = result.trained or list(result.weights)
+    if not names:
+        raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
+    if len(names) > 1:
+        raise RuntimeError(
+            f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
+        )
+    return result.weights[names[0]]
 
 
 _last: Run | None = None

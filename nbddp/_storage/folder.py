@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nbddp._storage import checkpoint_files, files
+from nbddp._storage import checkpoint_files, files, image_files
 
 PARENT = "nbddp-runs"
 
@@ -149,6 +149,7 @@ class RunFolder:
         """Remove the files that nbddp wrote, and no others."""
         for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
+        image_files.clear(self.path)
 
     def append(self, path: Path, text: str) -> None:
         data = text.encode(errors="backslashreplace")

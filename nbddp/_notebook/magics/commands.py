@@ -23,6 +23,7 @@ from nbddp._notebook.magics.assignments import MarkAssignments
 from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
 from nbddp._protocol import messages
+from nbddp._supervisor import trackers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -83,6 +84,7 @@ _CELL.add_argument("--backend")
 _CELL.add_argument("--timeout", type=float, metavar="SECONDS")
 _CELL.add_argument("--display", choices=options.DISPLAYS)
 _CELL.add_argument("--cluster", metavar="NAME")
+_CELL.add_argument("--log-to", action="append", default=[], metavar="tensorboard|wandb|NAME")
 _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
@@ -131,6 +133,7 @@ def run_cell(line: str, text: str) -> _Result | None:
                 )
         options.check_seed(arguments.seed)
         folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
+        log_to = trackers.check_names(arguments.log_to, ipython.user_ns)
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
@@ -138,7 +141,15 @@ def run_cell(line: str, text: str) -> _Result | None:
         ipython.ast_transformers.append(MarkAssignments())
     session = cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
     view: Any = actions.run_cell(
-        session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
+        session,
+        cell,
+        needs,
+        seed=arguments.seed,
+        shown=shown,
+        keep=arguments.keep,
+        folder=folder,
+        watch=watch,
+        log_to=log_to,
     )
     return view.result and _Result(view.result)
 
