@@ -128,7 +128,7 @@ def is_broken_by(error: str) -> bool:
 
 def wait_for_stream(device: torch.device) -> None:
     """Until what this thread has queued is done."""
-    stream = _ask(device, "current_stream", device)
+    stream = stream_of(device)
     _ask(device, "synchronize") if stream is None else stream.synchronize()
 
 
@@ -139,9 +139,23 @@ def wait_for_all_streams(device: torch.device) -> None:
 
 def mark(device: torch.device) -> Any:
     """An event, whose `query()` says whether all that is queued now is done. None if the device has no events."""
-    if (stream := _ask(device, "current_stream", device)) is None or is_capturing(device):
+    if (stream := stream_of(device)) is None or is_capturing(device):
         return None
     event = _ask(device, "Event")
+    event.record(stream)
+    return event
+
+
+def stream_of(device: torch.device) -> Any:
+    """This thread's current one. None if the device has no streams."""
+    return _ask(device, "current_stream", device)
+
+
+def timed_mark(device: torch.device, stream: Any) -> Any:
+    """As `mark`. Once two have passed, `first.elapsed_time(second)` gives the milliseconds between them."""
+    if stream is None or is_capturing(device):
+        return None
+    event = _module(device.type).Event(enable_timing=True)
     event.record(stream)
     return event
 

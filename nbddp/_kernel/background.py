@@ -9,19 +9,20 @@ from collections.abc import Callable, Iterator
 
 from nbddp._kernel.returns.results import Results
 from nbddp._run.job import Control, Job, waiting_for_a_run
+from nbddp._run.result import Result
+from nbddp._supervisor import peeking
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Outcome
-from nbddp._supervisor.observers import Observers
+from nbddp._supervisor.supervisor import Supervisor
 
 
 class Background(Control):
-    def __init__(
-        self, observers: Observers, results: Results, interrupts: Interrupts, cleanup: contextlib.ExitStack
-    ) -> None:
-        self._observers = observers
+    def __init__(self, supervisor: Supervisor, results: Results, cleanup: contextlib.ExitStack) -> None:
+        self._observers = supervisor.observers
+        self._peek = supervisor.peek
         self._results: Results | None = results  # until they are collected
         self._status = results.job.status
-        self._interrupts = interrupts
+        self._interrupts = supervisor.interrupts
         self._cleanup = cleanup
         self._outcome = Outcome()
         self._over = threading.Event()
@@ -54,6 +55,18 @@ class Background(Control):
 
     def press_stop(self) -> None:
         self._interrupts.add()
+
+    def peek(self) -> Result | None:
+        request = self._peek()
+        try:
+            segment = request.result()
+        except KeyboardInterrupt:
+            request.cancel()
+            raise
+        if segment is None:
+            return None
+        with segment:
+            return peeking.result_of(segment)
 
     def offer_the_debugger(self) -> None:
         with self._if_over() as results:

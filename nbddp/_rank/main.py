@@ -23,7 +23,7 @@ from nbddp._compat.debug_log import log
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
-from nbddp._rank import context, failure, setup, usage
+from nbddp._rank import context, failure, peek, setup, usage
 from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import frame_locals
 from nbddp._rank.jobs.call import CallJob
@@ -116,6 +116,9 @@ class _Rank:
             match received[0]:
                 case messages.Salvage():
                     threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+                case messages.Peek():
+                    arguments = self._link, loop, lambda: {} if self._job is None else self._job.sent_models
+                    threading.Thread(target=peek.answer, args=arguments, name="nbddp-peek", daemon=True).start()
                 case messages.Abandon():
                     threading.Thread(target=self._abandon, name="nbddp-exit", daemon=True).start()
                 case messages.Hold():
@@ -146,7 +149,7 @@ class _Rank:
         starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
         waits = (None, False) if context.current is None else (context.current.waits_in, context.current.awaits_all)
         counts = loop.iterations, loop.draws, collectives
-        return messages.Heartbeat(*counts, usage.now(), *_where_the_job_is(), starting, *waits)
+        return messages.Heartbeat(*counts, usage.now(), *_where_the_job_is(), starting, *waits, loop.timer.take())
 
     def _abandon(self) -> None:
         try:

@@ -32,6 +32,7 @@ from nbddp._rank.patches import (
     patch_torch,
     patch_tqdm,
     patch_transformers,
+    patch_waits,
 )
 from nbddp._rank.remote_store import RemoteStore
 from nbddp._transfer.state import library_settings, settings
@@ -64,6 +65,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     )
 
     context.current.reclaim = loop.reclaimer.reclaim
+    context.current.send = link.send
     context.current.ask = lambda question: link.ask(messages.Ask(question))
     context.current.tell = lambda news: link.send(messages.Ask(news, waits=False))
     patch_tqdm.install(link)
@@ -76,6 +78,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
         world = group.World(setup, listener_fd)
         world.start()
     log.debug("the process group is up")
+    patch_waits.install(loop.timer, setup.world_size)
     patch_torch.install(world, loop)
     return world
 

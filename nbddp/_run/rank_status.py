@@ -11,6 +11,7 @@ from nbddp._protocol import messages
 from nbddp._run import places
 
 _RATE_WINDOW = 3.0
+_MOST_STEP_TIMES = 128
 
 
 @dataclass
@@ -28,6 +29,7 @@ class RankStatus:
     step_checked: float = -math.inf
     is_at_a_prompt: bool = False
     rate: float | None = None  # iterations a second
+    step_times: tuple[messages.StepTime, ...] = ()  # the latest; replaced whole, since other threads read it
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
     _first: tuple[float, int] | None = None
 
@@ -50,6 +52,8 @@ class RankStatus:
             self._count(now, heartbeat.iterations)
         elif self._counts and now - self._counts[-1][0] > max(_RATE_WINDOW, 3 / (self.rate or 1)):
             self.rate = None
+        if heartbeat.step_times:
+            self.step_times = (*self.step_times, *heartbeat.step_times)[-_MOST_STEP_TIMES:]
         state = "starting" if heartbeat.starting else "running"
         self.state, self.heartbeat, self.stack, self.heard, self.dump = state, heartbeat, heartbeat.stack, now, ""
 

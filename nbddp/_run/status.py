@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from nbddp._protocol import messages
+from nbddp._run.images import Images
 from nbddp._run.metrics import Metrics, Record
 from nbddp._run.rank_status import RankStatus
 from nbddp._storage.folder import RunFolder
@@ -31,6 +32,7 @@ class Status:
         self.ranks = [RankStatus(clock) for _ in range(size)]
         self.bars: dict[int, messages.Bar] = {}
         self.metrics = Metrics()
+        self.images = Images()
         self.output: dict[int, list[str]] = {}
 
     @property

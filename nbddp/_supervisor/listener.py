@@ -25,6 +25,7 @@ class Listener:
         self.failures = Failures(group.ranks, job)
         self.prompts = Prompts(size, interrupts, clock)
         self.requests: deque[Reply[messages.FolderRequest]] = deque()  # their segments are the taker's to close
+        self.peeked: deque[Reply[messages.Peeked]] = deque()  # and these too
         self.questions: deque[tuple[int, messages.Ask]] = deque()
         self.worked_at = -math.inf
         self._group = group
@@ -42,6 +43,9 @@ class Listener:
             log.debug("from rank %d: %s", rank, type(message).__name__)
             if isinstance(message, messages.FolderRequest):
                 self.requests.append(Reply(rank, message, segment))
+                continue
+            if isinstance(message, messages.Peeked):
+                self.peeked.append(Reply(rank, message, segment))
                 continue
             self._group.hold(segment)
             if isinstance(message, messages.Raised):
@@ -102,6 +106,12 @@ class Listener:
             case messages.Show() as output:
                 tell(lambda each: each.show(rank, output))
                 self._group.send(messages.Answer(), [rank])
+            case messages.Png() as image:
+                self._status.ranks[rank].note_progress()
+                tell(lambda each: each.png(image))
+            case messages.Rewind(times) if rank == 0:
+                tell(lambda each: each.rewind(times))  # now, in order with the images
+                return False  # it is a request too
             case messages.LogRecord() as record:
                 tell(lambda each: each.log_record(record))
             case messages.Note(text):

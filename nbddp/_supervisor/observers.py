@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
+from nbddp._run.images import LoggedImage
 from nbddp._run.metrics import Record
 
 
@@ -35,6 +36,18 @@ class Observer:
     def log_record(self, record: messages.LogRecord) -> None: ...
 
     def metrics(self, rank: int, logged: list[Record]) -> None: ...
+
+    def png(self, image: messages.Png) -> None:
+        """An image as it was logged."""
+
+    def image(self, image: LoggedImage) -> None:
+        """The same, once it is in the run's folder."""
+
+    def attempt(self) -> None:
+        """Ranks are about to run the job, for the first time or after a restart."""
+
+    def rewind(self, times: dict[int, float]) -> None:
+        """As in `messages.Rewind`."""
 
     def failure(self, text: str) -> None: ...
 

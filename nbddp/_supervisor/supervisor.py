@@ -1,6 +1,6 @@
 """The one loop that watches ranks, for launches, cells and runs in the background.
 
-    ranks ── messages ──> Listener ──> Status ──> observers: the display, the recorder
+    ranks ── messages ──> Listener ──> Status ──> observers: the display, the recorders, the trackers
       ^                      └──> replies, failures
       └────── orders ───── Supervisor.watch, under a Policy
 
@@ -13,7 +13,8 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
 from nbddp._cluster.base import Ranks
@@ -29,9 +30,14 @@ from nbddp._supervisor.decisions.stopping import Stopping
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.listener import Listener
 from nbddp._supervisor.observers import Observer, Observers
+from nbddp._supervisor.peeking import Peeks
 from nbddp._supervisor.plan import FolderOptions, Plan
 from nbddp._supervisor.rank_group import RankGroup
+from nbddp._supervisor.recording.image_recorder import ImageRecorder
 from nbddp._supervisor.recording.recorder import Recorder
+from nbddp._supervisor.trackers import Target, sinks
+from nbddp._supervisor.trackers.tracking import Tracking
+from nbddp._transfer.memory.segment import Segment
 
 TICK = 0.1
 SILENCE = 120.0  # seconds
@@ -65,6 +71,9 @@ class Supervisor:
         self.observers = Observers(*observers)
         self.recorder = Recorder(job, self.observers.note)
         self.observers.add(self.recorder)
+        self._images = ImageRecorder(self.status, self.recorder.folder, self.observers)
+        self.observers.add(self._images)
+        self._peeks = Peeks()
         self.answerer: Callable[[int, Any], Any] | None = None  # gets a rank and its question
         self.has_ranks = False
         self.last_failure = ""
@@ -90,6 +99,28 @@ class Supervisor:
     def open_folder(self, asked: FolderOptions, seed: Callable[[int | None], int]) -> None:
         """`seed` is told that of the run which is resumed, if any, and gives this one's."""
         self.status.set_seed(seed(self.recorder.open(asked)))
+        self._images.open(asked)
+        if asked.overwrite and self.status.folder is not None:
+            sinks.clear(self.status.folder.path)
+
+    def track(self, targets: Sequence[Target], *, apart: bool = False) -> None:
+        """Before the ranks are attached. With `apart`, as for a sweep's trial, the job does not log into the notebook's
+        SummaryWriter or wandb run, but into one of its own beside that."""
+        if targets:
+            folder, note = self.recorder.folder, self.observers.note
+            self.observers.add(
+                Tracking(self.job, targets, apart=apart, folder=folder, note=note, interrupts=self._count_interrupts)
+            )
+
+    def _count_interrupts(self) -> int:
+        return self.interrupts.count
+
+    def peek(self) -> Future[Segment | None]:
+        """Any thread may call. Gives the weights between two steps, or None once the job is over.
+
+        The segment is for `peeking.result_of`, and the caller's to close. A RuntimeError says why there is none.
+        """
+        return self._peeks.request()
 
     def start_ranks(self, plan: Plan) -> Ranks:
         log.debug("starting %s for %s, over %s", plan.options.where, self.job.description.title, plan.options.backend)
@@ -101,6 +132,7 @@ class Supervisor:
         self.group = RankGroup(ranks)
         self._listener = Listener(self.group, self.job, self.observers, self.interrupts)
         self.has_ranks = True
+        self.observers.tell(lambda each: each.attempt())
         self._note_progress()
 
     def watch(self, policy: Policy) -> Ending:
@@ -139,6 +171,7 @@ class Supervisor:
                 is_packing = not policy.keeps_ranks and not views[0].is_running and 0 not in answered
                 if (why := stopping.defeat()) is not None and not is_packing:  # rank 0's results are worth the wait
                     return Ending("stuck", failure, stopping, why)
+            self._peeks.ask(self.group)
             self._listen(TICK)
 
     def _first_failure(self, *, settled: bool) -> Failure | None:
@@ -178,6 +211,8 @@ class Supervisor:
             with segment or contextlib.nullcontext():
                 self.recorder.answer(asker, request, segment, functools.partial(ranks.send, asker))
             self._note_progress()
+        while listener.peeked:
+            self._peeks.answer(listener.peeked.popleft())
         self._answer_questions()
         listener.say_alerts()
         self.group.send(messages.Inspect(), liveness.to_inspect(views))
@@ -212,6 +247,7 @@ class Supervisor:
     def end(self, state: State, outcome: str = "") -> None:
         log.debug("%s: %s. %s", self.job.description.title, state, outcome)
         self.status.end(state, outcome)
+        self._peeks.end()
 
     def end_ranks(self) -> None:
         """Kill those that are left."""

@@ -1,17 +1,20 @@
-"""`log`: one append per value, with no collective and no wait for the kernel or the GPU."""
+"""`log`: one append per value, with no collective and no wait for the kernel or the GPU. And `log_image`."""
 
 from __future__ import annotations
 
 import operator
 import os
+import sys
+import time
 from collections.abc import Mapping
 from typing import Any, Never
 
 import torch
 
 from nbddp._devices import accelerator
+from nbddp._protocol import messages
 from nbddp._rank import context
-from nbddp._training import standalone
+from nbddp._training import ranks, standalone
 
 
 def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None = None, **scalars: Any) -> None:
@@ -25,12 +28,7 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
     if values is not None:
         scalars = {**values, **scalars}
     if step is not None:
-        try:
-            step = operator.index(step)
-        except TypeError:
-            raise TypeError(f"step must be a whole number, not {step!r}.") from None
-        if abs(step) >= 2**63:
-            raise ValueError(f"step must fit in 64 bits, and {step} does not.")
+        step = _whole(step)
     readings = [(name, _read(name, value)) for name, value in scalars.items()]
     journal = standalone.journal() if context.current is None else context.current.journal
     if context.current is not None and context.current.pid != os.getpid():
@@ -39,6 +37,43 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
         journal.add(name, step, value)
     if context.current is None:
         standalone.checkpoint_store().after_log()
+
+
+def log_image(name: str, image: Any, *, step: int | None = None) -> None:
+    """Record an image for the display and `run.images`, as a PNG file in the run's folder. Only rank 0's counts.
+
+    image: a tensor or an array (HW, CHW or HWC), a PIL image, or a matplotlib figure, which is then closed. A batch or
+        a list becomes a grid. Floats from 0 to 1 and integers from 0 to 255 are taken as they are, and any other
+        range is stretched to fit.
+    step: by default a count per name.
+
+    Outside a launch the image goes to the folder that NBDDP_RUN_DIR names, if any.
+    """
+    if type(name) is not str:
+        raise TypeError(f"log_image takes a name first, as in log_image('samples', x), not a {type(name).__name__}.")
+    if not name:
+        raise ValueError("An image's name must not be empty.")
+    step, rank = None if step is None else _whole(step), context.current
+    if ranks.is_main() and (rank is None or rank.pid == os.getpid()):
+        from nbddp._training import pictures  # few jobs need Pillow
+
+        png = messages.Png(name, step, pictures.encode(name, image), time.time())
+        # Sending waits while the supervisor is behind, so that images cannot pile up.
+        standalone.checkpoint_store().add_image(png) if rank is None else rank.send(png)
+    if (pyplot := sys.modules.get("matplotlib.pyplot")) is not None:
+        for each in image if isinstance(image, (list, tuple)) else [image]:
+            if isinstance(each, pyplot.Figure):
+                pyplot.close(each)  # or pyplot would keep one for each step
+
+
+def _whole(step: Any) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise TypeError(f"step must be a whole number, not {step!r}.") from None
+    if abs(number) >= 2**63:
+        raise ValueError(f"step must fit in 64 bits, and {number} does not.")
+    return number
 
 
 def _read(name: Any, value: Any) -> float | torch.Tensor:

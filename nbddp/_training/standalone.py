@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from nbddp._protocol import messages
 from nbddp._rank.context import Journal
-from nbddp._storage import records
+from nbddp._storage import image_files, records
 from nbddp._storage.checkpoint_files import Standing
 from nbddp._storage.folder import RunFolder
 from nbddp._training import ranks
@@ -40,6 +41,7 @@ class LocalStore:
     def __init__(self, path: str | None) -> None:
         self.journal = Journal()
         self.folder = None if path is None else RunFolder(path)
+        self._images = image_files.Writer()
         self._is_named = path is not None
         self._started = False
         self._flushed = 0.0
@@ -88,8 +90,14 @@ class LocalStore:
         if logged and self._is_named and self._pid == os.getpid():
             self._append(records.values(ranks.rank(), logged))
 
+    def add_image(self, image: messages.Png) -> None:
+        if self._is_named and self._pid == os.getpid():
+            self._images.add(self._open().path, image.name, image.step, image.data, image.time)
+
     def rewind(self, times: dict[int, float]) -> None:
         self.flush_metrics()
+        if self._is_named and self.folder is not None and ranks.is_main():
+            self._images.rewind(self.folder.path, times.get(0, 0.0))
         if self._is_named and self.folder is not None and self.folder.metrics.exists():
             own = [rank for rank in times if rank % ranks.world_size() == ranks.rank()] or [ranks.rank()]
             self._started = True

@@ -26,6 +26,7 @@ from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions
 from nbddp._supervisor.supervisor import Supervisor
+from nbddp._supervisor.trackers import Target
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
@@ -50,6 +51,7 @@ def run_cell(
     keep: Collection[str],
     folder: FolderOptions,
     watch: Watch,
+    log_to: Sequence[Target] = (),
 ) -> Observer:
     """Gives the cell's display."""
     is_new, job = session.ranks is None, _job("%%ddp", session, shown)
@@ -72,6 +74,7 @@ def run_cell(
             next_steps = supervisor.recorder.next_steps() if is_new else {}
             supervisor.recorder.begin_attempt(session.options)
         run = runs.begin(job)
+        supervisor.track(log_to)
         session.sync.kept.names.update(keep)
         with contextlib.closing(supervisor.observers):
             for note in (*cells.news, *notes, *(surroundings.opening_notes(session.options) if is_new else ())):

@@ -101,4 +101,4 @@ def again(job: Job) -> dict[str, str]:
     if (display := job.display) is not None and job.description.in_background:
         display.add_view(_view_for("auto"))
         return {}
-    return {"text/html": bundle_of(job, [])["text/html"]}
+    return {"text/html": bundle_of(job, [])["text/html"] + (job.status.images._repr_html_() or "")}

@@ -13,6 +13,7 @@ from nbddp._notebook.views import render
 from nbddp._protocol.messages import Bar
 from nbddp._run.curve import Curve
 from nbddp._run.job import Job
+from nbddp._run.speed import Speed
 
 _BLUE, _GREEN, _AMBER, _RED = "#2f81f7", "#2da44e", "#d29922", "#e5534b"
 _COLOURS = {"finished": _GREEN, "stopped": _AMBER, "interrupted": _AMBER, "failed": _RED, "died": _RED}
@@ -138,6 +139,7 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
             "font-size: 12px; white-space: nowrap",
         ),
         _notice(not_finite, _AMBER),
+        _notice(Speed(job)._warning(), _BLUE),
         _notice(job.status.hang or "", _AMBER),
         _notice(render.outcome(job), _COLOURS.get(status, _BLUE)),
         (f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),

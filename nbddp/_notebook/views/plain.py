@@ -10,6 +10,7 @@ from nbddp._notebook.views import page, render
 from nbddp._notebook.views.console import Console
 from nbddp._protocol import messages
 from nbddp._run.job import Job
+from nbddp._run.speed import Speed
 from nbddp._supervisor.observers import Observer
 
 _FIRST_AFTER = 0.3  # seconds; a launch that is over by then has nothing to watch
@@ -117,7 +118,11 @@ class Quiet(Observer):
         job = self._job
         if job.status.phase == "sending" and job.status.state == "failed":  # it was refused
             return self._drawn
-        return not job.description.is_cell or self._drawn or bool(job.status.bars or job.status.metrics)
+        return (
+            not job.description.is_cell
+            or self._drawn
+            or bool(job.status.bars or job.status.metrics or job.status.images)
+        )
 
     def close(self) -> None:
         self._console.close()
@@ -128,9 +133,13 @@ class Quiet(Observer):
 
 class Text(Quiet):
     every = _TEXT_EVERY
+    _speed_said = False
 
     def _draw(self) -> None:
         self._say(" | ".join([render.line(self._job), *self._console.latest(1)]))
+        if not self._speed_said and (warning := Speed(self._job)._warning()):
+            self._speed_said = True
+            self._say(warning)
 
     def _say(self, text: str) -> None:
         self._console.print("stderr", f"{text}\n")

@@ -10,6 +10,7 @@ from nbddp._run import places
 from nbddp._run.curve import Curve
 from nbddp._run.job import Job
 from nbddp._run.rank_status import RankStatus
+from nbddp._run.speed import Speed
 
 MOST_BARS = 8
 MOST_CURVES = 12
@@ -141,13 +142,20 @@ def _curve_texts(job: Job) -> list[str]:
     return [*texts, more_curves(job)] if more_curves(job) else texts
 
 
+def images_text(job: Job) -> str:
+    latest = [f"{short(each.name)} (step {each.step})" for each in job.status.images._latest()]
+    more = " and more" if len(latest) > MOST_CURVES else ""
+    return f"images: {', '.join(latest[:MOST_CURVES])}{more}" if latest else ""
+
+
 def _row_text(row: Row) -> str:
     return f"{row.rank}: {', '.join(filter(None, row[2:6]))}"
 
 
 def text(job: Job) -> str:
     lines = [status_text(job), *map(bar_text, bars(job)), ", ".join(_curve_texts(job))]
-    return "\n".join(filter(None, [*lines, *map(_row_text, rows(job)), job.status.hang, outcome(job)]))
+    notices = [Speed(job)._warning(), job.status.hang, outcome(job)]
+    return "\n".join(filter(None, [*lines, images_text(job), *map(_row_text, rows(job)), *notices]))
 
 
 def line(job: Job) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 
 from nbddp._notebook.views import lab, page, render
 from nbddp._notebook.views.plain import Quiet
+from nbddp._run.images import LoggedImage
 from nbddp._run.job import Job
 
 _LIVE_EVERY = 0.25
+_IMAGES_EVERY = 1.0
 _FALLBACK_EVERY = 10.0  # seconds; each update draws the widget anew
 
 
@@ -20,6 +22,29 @@ class Html(Quiet):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._id: str | None = None
+        self._images_id: str | None = None
+        self._images_shown: list[LoggedImage] = []
+        self._images_due = 0.0
+
+    def refresh(self, *, at_once: bool = False) -> None:
+        super().refresh(at_once=at_once)
+        if (began := time.monotonic()) >= self._images_due and self._images_shown != self._job.status.images._latest():
+            self._draw_images()
+            self._images_due = began + max(_IMAGES_EVERY, 10 * (time.monotonic() - began))
+
+    def _draw_images(self) -> None:
+        """In an output of their own, since they are large, and change less often than the rest."""
+        images = self._job.status.images
+        self._images_shown, html = images._latest(), images._repr_html_()
+        if html is not None or self._images_id is not None:
+            self._make_room()
+            is_update, self._images_id = self._images_id is not None, self._images_id or uuid.uuid4().hex
+            bundle = {"text/html": self._following(self._images_id, html or ""), "text/plain": ""}
+            self._send(bundle, self._images_id, update=is_update)
+
+    def _following(self, key: str, html: str) -> str:
+        """With whatever keeps it up to date after the page is reloaded."""
+        return html
 
     def _publish(self, bundle: dict[str, Any]) -> None:
         is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
@@ -33,6 +58,7 @@ class Html(Quiet):
 
     def _cleared(self) -> None:
         self._id, self._due = None, min(self._due, time.monotonic() + self.every)
+        self._images_id, self._images_shown = None, []
 
     def _static(self) -> dict[str, Any]:
         return bundle_of(self._job, self._console.latest(5))
@@ -52,6 +78,7 @@ class Html(Quiet):
         if self._has_summary or self._id is not None:
             # With no trace of a widget, which a saved notebook would reopen as "model not found".
             self._publish(self._static())
+        self._draw_images()
 
 
 def bundle_of(job: Job, latest: list[str]) -> dict[str, Any]:
@@ -69,15 +96,17 @@ class InLab(Html):
         self._button: tuple[str, bool] | None = None  # its display, and whether it says Kill
 
     def _publish(self, bundle: dict[str, Any]) -> None:
-        job = self._job
         self._id, is_update = self._id or self._key, self._id is not None
-        will_change = job.status.state == "running" or (job.description.in_background and not job.control.is_collected)
-        lab.remember(self._key, bundle["text/html"], job, will_change=will_change)
-        if will_change:
-            bundle = {**bundle, "text/html": lab.following(self._key, bundle["text/html"], job)}
+        bundle = {**bundle, "text/html": self._following(self._key, bundle["text/html"])}
         self._send(bundle, self._key, update=is_update)
-        if job.description.in_background:
+        if self._job.description.in_background:
             self._draw_button()
+
+    def _following(self, key: str, html: str) -> str:
+        job = self._job
+        will_change = job.status.state == "running" or (job.description.in_background and not job.control.is_collected)
+        lab.remember(key, html, job, will_change=will_change)
+        return lab.following(key, html, job) if will_change else html
 
     def _draw_button(self) -> None:
         """In an output of its own, since a click on one that is being replaced would be lost."""

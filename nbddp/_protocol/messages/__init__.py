@@ -6,7 +6,8 @@ and a `Span` says where in the segment they lie.
 
 from nbddp._protocol.messages.groups import *
 from nbddp._protocol.messages.orders import *
+from nbddp._protocol.messages.peeks import *
 from nbddp._protocol.messages.progress import *
 from nbddp._protocol.messages.replies import *
 
-FromRank = Report | Response | RankExited  # noqa: F405
+FromRank = Report | Response | Peeked | RankExited  # noqa: F405

@@ -47,6 +47,16 @@ class Progress:
 
 
 @dataclass
+class Png:
+    """A logged image. The supervisor counts the steps that are not given."""
+
+    name: str
+    step: int | None
+    data: bytes
+    time: float
+
+
+@dataclass
 class Alert:
     """A warning or an error that did not end the job. Those with the same key are shown once."""
 
@@ -89,6 +99,15 @@ class Usage:
     gpu_load: int | None = None  # percent
 
 
+class StepTime(NamedTuple):
+    """The seconds of one iteration, and those of them in which the rank waited."""
+
+    step: int
+    total: float
+    data: float
+    waiting: float  # for the other ranks
+
+
 @dataclass
 class Heartbeat:
     """A sign of life, several times a second."""
@@ -102,6 +121,7 @@ class Heartbeat:
     starting: bool = False  # it is setting up its device and its process group, or loading the job onto the device
     waits_in: str | None = None  # a helper of nbddp's that all ranks must call
     awaits_all: bool = False  # at its start, which no rank leaves before all have come
+    step_times: list[StepTime] = field(default_factory=list)  # since the last heartbeat
 
 
 @dataclass
@@ -190,6 +210,7 @@ Report = (
     | Show
     | Note
     | Progress
+    | Png
     | Alert
     | LogRecord
     | Prompt

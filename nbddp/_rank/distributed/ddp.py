@@ -86,6 +86,13 @@ def parameters_in_wrappers() -> set[int]:
     return {id(each) for wrapper in live() for each in vars(wrapper)[_BUILT].tensors}
 
 
+def first_and_last_trained(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
+    """Of its parameters."""
+    tensors = built.tensors if (built := vars(wrapper).get(_BUILT)) is not None else []
+    ends = (next((each for each in order if each.requires_grad), None) for order in (tensors, reversed(tensors)))
+    return list({id(each): each for each in ends if each is not None}.values())
+
+
 def release(wrapper: DistributedDataParallel) -> None:
     """Take the wrapper's hooks off the parameters, or a later wrapper would reduce each gradient twice."""
     if "reducer" in vars(wrapper) and (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:

@@ -74,6 +74,14 @@ class Models:
         """The names and weights of the trained models that are gone."""
         return [(each.name, each.weights) for each in list(self._records) if each.weights is not None]
 
+    def to_send(
+        self, sent: Mapping[nn.Module, str]
+    ) -> tuple[Mapping[nn.Module, str], list[nn.Module], list[tuple[str, dict[str, Any]]]]:
+        """For `states_of`, while the job runs. Until a model is trained, the `sent` ones stand in."""
+        trained, retired = self.trained, self.retired
+        names = {model: sent.get(model, name) for model, name in trained.items()} or ({} if retired else sent)
+        return names, list(trained), retired
+
     def reset(self) -> None:
         self.hold()
         self._records, self.forgotten, self.held = [], 0, set()
@@ -120,12 +128,16 @@ class Models:
 def _record(model: nn.Module) -> _Trained:
     record = _Trained(_name_of(model), weakref.ref(model))
     # All ranks must have a sharded model when its weights are gathered, whatever their garbage collectors have found.
-    is_sharded = any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules())
-    if is_sharded or any(type(each).__name__ == "DTensor" for each in model.parameters()) or _is_on_the_cpu(model):
+    if is_sharded(model) or _is_on_the_cpu(model):
         record.model = model
     else:
         wrappers.local_of(model).keeper = _Keeper(model, record)
     return record
+
+
+def is_sharded(model: nn.Module) -> bool:
+    has_fsdp = any(type(module).__module__.startswith("torch.distributed.fsdp") for module in model.modules())
+    return has_fsdp or any(type(each).__name__ == "DTensor" for each in model.parameters())
 
 
 def _is_on_the_cpu(model: nn.Module) -> bool:
@@ -193,9 +205,8 @@ def salvage(
             with accelerator.on_a_new_stream(device):  # the job's may wait for a collective that will never end
                 torch.zeros((), device=device).item()  # a device that is stuck or broken does not get past this
                 link.send(messages.Salvaging())
-                trained, retired = found.trained, found.retired
-                names = {model: sent.get(model, name) for model, name in trained.items()} or ({} if retired else sent)
-                store(states := states_of(names, list(trained), retired=retired))
+                names, trained, retired = found.to_send(sent)
+                store(states := states_of(names, trained, retired=retired))
                 weights = pack_weights(outbox, states, is_shared_code)
         except Exception as error:
             weights = f"{type(error).__name__}: {error}"

@@ -25,7 +25,9 @@ from nbddp._rank.loop.diagnostics import Diagnostics
 from nbddp._rank.loop.interrupter import Interrupter
 from nbddp._rank.loop.models import Models
 from nbddp._rank.loop.reclaiming import Reclaimer
+from nbddp._rank.loop.step_gate import StepGate
 from nbddp._rank.loop.stopper import Stopper
+from nbddp._rank.loop.timing import StepTimer
 from nbddp._transfer.state import code
 
 _MOST_STEPS_BETWEEN = 16  # of other optimizers; beyond that, the leading one's phase is over
@@ -40,6 +42,9 @@ class Loop:
         self.stopper = Stopper()
         self.interrupter = Interrupter(inspect.unwrap(Loop.job).__code__, [channel, reclaiming])
         self.diagnostics = Diagnostics(link)
+        self.timer = StepTimer()
+        self.gate = StepGate()
+        self.has_begun = threading.Event()  # the first job
         self._link = link
         self._thread = threading.get_ident()  # the job's
         self.reset()
@@ -51,7 +56,7 @@ class Loop:
         self.iterations = self.draws = 0
         self.how = "failed"
         self._leader: Any = lambda: None
-        self._since_leader = 0
+        self._since_leader = self._timed = 0
         self._last_step: Any = None  # an event on the device
 
     def expect(self, world: World, objects: Iterable[Any]) -> None:
@@ -70,10 +75,13 @@ class Loop:
         """Around the user's code. A stop ends the block without an exception."""
         self.diagnostics.reset()
         self.stopper.begun = True
+        self.has_begun.set()
         try:
             with self.interrupter.job():
                 yield
                 _wait_for_the_gpu()
+                if self._link.is_open:
+                    self.timer.read()
             self.how = self._how_stopped() or "finished"  # the user's code may have caught it
         except BaseException as error:
             how = self._how_stopped(error)
@@ -84,6 +92,7 @@ class Loop:
             failure.mention(error, self._link)
         finally:
             if self._link.is_open:
+                self.timer.end_job()
                 # Only a failure or a stop is urgent. Otherwise this goes along with the results.
                 tell = self._link.post if self.how == "finished" else self._link.send
                 tell(messages.Done(self._link.heartbeat(), self.how))
@@ -100,6 +109,12 @@ class Loop:
             self.stopper.before_batch(grad_enabled=torch.is_grad_enabled())
             self.draws += 1
             self.diagnostics.drew(batches, batch)
+
+    def on_forward(self, wrapper: Any, inputs: Any) -> None:
+        """A DDP model is called, with gradients on."""
+        self.diagnostics.fed(wrapper, inputs)
+        if (sample := self.timer.sample) is not None and wrapper.require_backward_grad_sync:
+            sample.watch_backward(wrapper)
 
     def on_optimizer_made(self) -> None:
         self.stopper.has_optimizer = True
@@ -124,11 +139,18 @@ class Loop:
         known = self.models.before_step(optimizer)
         self.diagnostics.before_step(optimizer, known.steps, self.models)
         known.steps += 1
+        if self.gate.hold is not None and not accelerator.is_capturing(accelerator.current()):
+            self.timer.skip_this_step()
+            self.gate.pass_through(leads=leads)
 
-    def after_step(self, *_: Any) -> None:
-        """On a device only."""
-        if self._link.is_open:
-            self._last_step = accelerator.mark(accelerator.current())
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if not self._link.is_open:
+            return
+        if (device := accelerator.current()) is not accelerator.CPU:
+            self._last_step = accelerator.mark(device)
+        if self._timed != self.iterations and self._leader() is optimizer:
+            self._timed = self.iterations
+            self.timer.after_step(self.iterations)
 
     def check_last_step(self) -> None:
         """Any thread may call. NCCL queues its collectives, and an abort lets the steps behind them run."""

@@ -125,9 +125,10 @@ def _patch_training(loop: Loop) -> None:
 
     def fed(wrapper: Any, _: Any, *inputs: Any, **named: Any) -> None:
         if torch.is_grad_enabled():
-            loop.diagnostics.fed(wrapper, (inputs, named))
+            loop.on_forward(wrapper, (inputs, named))
 
     register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
+    register_optimizer_step_post_hook(torch.compiler.disable(loop.after_step))
     after(internals.find(dataloader, "_BaseDataLoaderIter"), "__next__", loop.on_batch)
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.diagnostics.epoch_set(sampler))
@@ -160,7 +161,6 @@ def _patch_for_the_device(loop: Loop) -> None:
     after(torch.optim.Optimizer, "load_state_dict", uncompiled(lambda *_, **__: reclaimer.prune()))
     before(DistributedDataParallel, "__init__", lambda *_, **__: reclaimer.reclaim())
     after(DistributedDataParallel, "_pre_forward", uncompiled(lambda net, *_, **__: reclaimer.reclaim(once_for=net)))
-    register_optimizer_step_post_hook(uncompiled(loop.after_step))
 
 
 def _patch_loader_workers() -> None:

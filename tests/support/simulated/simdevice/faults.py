@@ -1,5 +1,7 @@
 """What goes wrong on a real device: a stream that waits, and a context that an assert has broken."""
 
+import time
+
 queued = None  # while the stream is stalled, what it has yet to do
 is_broken = False
 
@@ -25,16 +27,24 @@ def in_order(action):
 
 
 class Event:
-    def __init__(self, **_):
-        self._done = [True]
+    def __init__(self, enable_timing=False, **_):
+        self._done, self._is_timed = [True], enable_timing
 
     def record(self, stream=None):
         done = self._done = []
-        in_order(lambda: done.append(True))
+        in_order(lambda: done.append(time.perf_counter()))
 
     def query(self):
         check()
         return bool(self._done)
+
+    def elapsed_time(self, end):
+        """In milliseconds. As with CUDA, it does not wait."""
+        if not (self._is_timed and end._is_timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self.query() and end.query()):
+            raise RuntimeError("Both events must be completed before calculating elapsed time.")
+        return (end._done[0] - self._done[0]) * 1000
 
     def synchronize(self):
         resume()

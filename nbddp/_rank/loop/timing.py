@@ -1,0 +1,173 @@
+"""Times a sample of the job's steps, and in each the waits for data and for the other ranks.
+
+A step lasts from the end of one optimizer step to the end of the next. All ranks have just averaged their gradients
+then, so one rank's delay and the others' wait for it fall into the same step.
+
+On a device the moments are events in the job's stream, which are read once they have passed. A wait of the host's
+thus counts only as far as it leaves the device idle.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch.autograd.graph import get_gradient_edge
+
+from nbddp._compat import internals
+from nbddp._devices import accelerator
+from nbddp._protocol import messages
+from nbddp._rank import context
+from nbddp._rank.distributed import ddp
+
+Cause = Literal["data", "ranks"]
+
+_WARM_UP = 3  # steps, in which DDP lays out its buckets anew and the allocator grows
+_ALL_UNTIL = 64
+_MOST_WAITING = 128  # steps that are not yet read, or not yet sent
+
+
+def is_sampled(step: int) -> bool:
+    """The same on all ranks. It is a sixteenth in the long run, spread so that no period of the loop hides from it."""
+    return step > _WARM_UP and (step <= _ALL_UNTIL or (step * step * 0x9E3779B97F4A7C15) % 2**64 < 2**60)
+
+
+class Sample:
+    """One step's moments."""
+
+    def __init__(self, step: int, rank: context.Context) -> None:
+        self.step = step
+        self.is_typical = True
+        self._rank, self._pauses = rank, rank.pauses
+        self._thread = threading.get_ident()
+        self._stream = accelerator.stream_of(rank.device)
+        self._on_device = accelerator.is_device(rank.device)
+        self._waits: list[tuple[Cause, Any, Any]] = []
+        self._depth = 0
+        self._wrappers: set[int] = set()
+        self._hooks: list[tuple[Any, Any]] = []
+        self._has_averaged = self._has_hidden_waits = False
+        self._start = self._since = self._end = self._now()
+
+    def _now(self) -> Any:
+        if not self._on_device:
+            return time.perf_counter()
+        event = accelerator.timed_mark(self._rank.device, self._stream)
+        self.is_typical &= event is not None
+        return event
+
+    def _enter(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._since = self._now()
+
+    def _leave(self, cause: Cause) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._waits.append((cause, self._since, self._now()))
+
+    def time(self, cause: Cause, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if self._depth or threading.get_ident() != self._thread or os.getpid() != self._rank.pid:
+            return call(*args, **kwargs)
+        if cause == "data":
+            # A pass begins by starting its workers, and an evaluation begins with a pass.
+            self.is_typical &= bool(internals.find(args[0], "_num_yielded")) and torch.is_grad_enabled()
+        elif self._on_device and accelerator.stream_of(self._rank.device) != self._stream:
+            self._has_hidden_waits = True  # as with FSDP: this stream does not tell how long the job's waits for it
+            return call(*args, **kwargs)
+        self._enter()
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._leave(cause)
+
+    def watch_backward(self, wrapper: Any) -> None:
+        """DDP waits for the averaged gradients in a callback that it queues for the end of the backward pass.
+
+        One that is queued earlier runs just before that, and one that this queues in turn runs just after. Hooks on
+        two parameters do, since one may be unused, or be in the inner pass of a reentrant checkpoint.
+        """
+        if id(wrapper) not in self._wrappers and self._rank.world_size > 1:
+            self._wrappers.add(id(wrapper))
+            for parameter in ddp.first_and_last_trained(wrapper):
+                node = get_gradient_edge(parameter).node
+                self._hooks.append((node, node.register_prehook(self._on_gradient)))
+
+    def _on_gradient(self, _: Any) -> None:
+        _at_the_end_of_backward(self._before_averaging)
+
+    def _before_averaging(self) -> None:
+        self._has_averaged = True
+        self._enter()
+        _at_the_end_of_backward(lambda: self._leave("ranks"))
+
+    def unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop()[1].remove()
+
+    def finish(self) -> None:
+        self._end = self._now()
+        self.unhook()
+        misses_waits = not self._has_averaged and (self._has_hidden_waits or bool(self._wrappers))
+        self.is_typical &= not misses_waits and not self._depth and self._pauses == self._rank.pauses
+
+    def has_passed(self) -> bool:
+        return not self._on_device or (not accelerator.is_capturing(self._rank.device) and self._end.query())
+
+    def read(self) -> messages.StepTime:
+        seconds = {"data": 0.0, "ranks": 0.0}
+        for cause, start, end in self._waits:
+            seconds[cause] += self._between(start, end)
+        return messages.StepTime(self.step, self._between(self._start, self._end), seconds["data"], seconds["ranks"])
+
+    def _between(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end) / 1000 if self._on_device else end - start)
+
+
+def _at_the_end_of_backward(callback: Callable[[], None]) -> None:
+    if (queue := internals.find(torch.autograd.Variable, "_execution_engine.queue_callback")) is not None:
+        queue(callback)
+
+
+class StepTimer:
+    def __init__(self) -> None:
+        self.sample: Sample | None = None  # of the step that is under way
+        self._unread: deque[Sample] = deque(maxlen=_MOST_WAITING)
+        self._unsent: deque[messages.StepTime] = deque(maxlen=_MOST_WAITING)
+        self._taking = threading.Lock()
+
+    def after_step(self, step: int) -> None:
+        if (sample := self.sample) is not None:
+            self.sample = None
+            sample.finish()
+            if sample.is_typical:
+                self._unread.append(sample)
+        if self._unread:
+            self.read()
+        if is_sampled(step + 1) and context.current is not None:
+            self.sample = Sample(step + 1, context.current)
+
+    def read(self) -> None:
+        """For the job's thread alone, since another's call to the driver would break a graph that is being captured."""
+        while self._unread and self._unread[0].has_passed():
+            self._unsent.append(self._unread.popleft().read())
+
+    def skip_this_step(self) -> None:
+        if self.sample is not None:
+            self.sample.is_typical = False
+
+    def take(self) -> list[messages.StepTime]:
+        """Any thread may call."""
+        with self._taking:
+            return [self._unsent.popleft() for _ in range(len(self._unsent))]
+
+    def end_job(self) -> None:
+        if self.sample is not None:
+            self.sample.unhook()
+        self.sample = None
+        self._unread.clear()
