@@ -7,7 +7,7 @@ import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Literal, ParamSpec
+from typing import Any, Literal, ParamSpec, TypeVar
 
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._kernel import arguments, options
@@ -15,16 +15,18 @@ from nbddp._kernel.launch import Wishes, launch
 from nbddp._notebook.views import display as displays
 from nbddp._run import tracebacks
 from nbddp._run.run import Run
+from nbddp._supervisor import trackers
 
 Display = Literal["auto", "widget", "html", "text", "none"]
 _P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
-def _with_clear_errors(function: Callable[_P, Run]) -> Callable[_P, Run]:
+def with_clear_errors(function: Callable[_P, _T]) -> Callable[_P, _T]:
     known = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
-    def checked(*args: _P.args, **given: _P.kwargs) -> Run:
+    def checked(*args: _P.args, **given: _P.kwargs) -> _T:
         try:
             arguments.check_keywords(function.__name__, given, known)
             return function(*args, **given)
@@ -35,14 +37,14 @@ def _with_clear_errors(function: Callable[_P, Run]) -> Callable[_P, Run]:
     return checked
 
 
-@_with_clear_errors
+@with_clear_errors
 def notebook_launch(
     fn: Callable[..., Any],
     args: Sequence[Any] = (),
     nprocs: int | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    devices: Literal["cpu"] | Sequence[int] | None = None,
+    devices: Literal["cpu", "free"] | Sequence[int] | None = None,
     backend: str | None = None,
     timeout: float | timedelta | None = None,
     seed: int | None = None,
@@ -57,6 +59,8 @@ def notebook_launch(
     overwrite: bool = False,
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
+    log_to: Any = None,
+    detach: bool = False,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, update the notebook's models from rank 0, and return a `Run`.
 
@@ -66,7 +70,8 @@ def notebook_launch(
     An interrupt stops the ranks between two iterations, updates them, and raises `nbddp.Interrupted`.
 
     nprocs: the number of ranks. Default: one per visible GPU, or 1 without a GPU.
-    devices: "cpu", or one GPU index per rank, such as [2, 3]. An index given twice is shared.
+    devices: "cpu", or one GPU index per rank, such as [2, 3]. An index given twice is shared. "free" takes GPUs on
+        which no other process computes, and waits for them.
     backend, timeout: of the process group. Default: NCCL on GPUs and gloo on the CPU; torch's timeout.
     seed: Python, NumPy and torch get `seed + rank`. Default: drawn from the notebook's torch generator.
     deterministic: use only deterministic algorithms, which can be slower.
@@ -74,24 +79,26 @@ def notebook_launch(
     in_place: False leaves the notebook's objects as they are; `run.weights` has the result.
     bring_back: True, or a list of names, also updates other variables and arguments, such as counters and histories.
     background: return at once and leave the kernel free. `run.wait()` or `run.stop()` then updates the notebook.
+    detach: a background run that outlives the kernel. `nbddp.load_run(run.run_dir)` opens it from any other.
     display: "auto", "widget", "html", "text" or "none". Default: $NBDDP_DISPLAY, or "auto".
     run_dir: a folder for the metrics, the logs and the checkpoints of `nbddp.save`.
     resume: True goes on with the run in `run_dir`; a path goes on from another run's checkpoint.
     overwrite: replace the run in `run_dir`.
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
     cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
+    log_to: "tensorboard", "wandb", a `SummaryWriter`, a wandb run, a callable `(values, step)`, or a list of them.
     """
     return _launch(False, **locals())
 
 
-@_with_clear_errors
+@with_clear_errors
 def spawn(
     fn: Callable[..., Any],
     args: Sequence[Any] = (),
     nprocs: int | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
-    devices: Literal["cpu"] | Sequence[int] | None = None,
+    devices: Literal["cpu", "free"] | Sequence[int] | None = None,
     backend: str | None = None,
     timeout: float | timedelta | None = None,
     seed: int | None = None,
@@ -106,6 +113,8 @@ def spawn(
     overwrite: bool = False,
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
+    log_to: Any = None,
+    detach: bool = False,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     return _launch(True, **locals())
@@ -118,8 +127,15 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         bring_back=options.check_bring_back(given.pop("bring_back"), given["in_place"]),
         in_place=options.check_flag("in_place", given.pop("in_place")),
         background=options.check_flag("background", given.pop("background")),
+        detach=options.check_flag("detach", given.pop("detach")),
         watch=displays.choose(options.check_display(given.pop("display"))),
         folder=options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
         max_restarts=options.check_restarts(given.pop("max_restarts")),
+        log_to=trackers.check(given.pop("log_to")),
     )
-    return launch(fn, args, {} if kwargs is None else kwargs, options.resolve(**given), wishes)
+    options.check_detachable(wishes.log_to if wishes.detach else ())
+    kwargs = {} if kwargs is None else kwargs
+    arguments.check_call(
+        fn, args, kwargs, launcher="spawn" if pass_rank else "notebook_launch"
+    )  # before any wait for GPUs
+    return launch(fn, args, kwargs, options.resolve(**given), wishes)

@@ -19,19 +19,18 @@ _LAST_LINES = 20
 
 
 def main() -> int:
+    if "doctor" in sys.argv and sys.argv[1] not in ("runs", "watch", "stop"):  # its options may stand before it
+        return report.main()
     parser = argparse.ArgumentParser(prog="python -m nbddp", description="Check this machine, or look after runs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    report.add_arguments(commands.add_parser("doctor", help="check this machine, with a real launch"))
-    listing = commands.add_parser("runs", help="list the runs under a folder; by default nbddp-runs/ and all detached ones")
+    commands.add_parser("doctor", help="check this machine, with a real launch")
+    listing = commands.add_parser(
+        "runs", help="list the runs under a folder; by default nbddp-runs/ and all detached ones"
+    )
     listing.add_argument("folder", nargs="?", metavar="FOLDER")
     for name, text in (("watch", "follow a run or a sweep to its end"), ("stop", "stop one between two iterations")):
         commands.add_parser(name, help=text).add_argument("folder", metavar="FOLDER")
-    words = sys.argv[1:]
-    if "doctor" in words and words[0].startswith("-"):  # its options may stand before it
-        words = ["doctor", *(word for word in words if word != "doctor")]
-    arguments = parser.parse_args(words)
-    if arguments.command == "doctor":
-        return report.run(arguments)
+    arguments = parser.parse_args()
     try:
         if arguments.command == "runs":
             print(list_runs(arguments.folder))

@@ -41,7 +41,8 @@ def check_call(fn: Any, args: Any, kwargs: Any, *, launcher: str) -> dict[str, A
     if not callable(fn) or isinstance(fn, nn.Module):
         raise TypeError(
             f"{launcher} needs a function, but got {'None' if fn is None else 'a ' + type(fn).__name__}. Pass the "
-            f"function itself, not its result: {launcher}(train, {_GIVEN.get(launcher, 'args=(5,)')}), not {launcher}(train(5))."
+            f"function itself, not its result: {launcher}(train, {_GIVEN.get(launcher, 'args=(5,)')}), "
+            f"not {launcher}(train(5))."
         )
     name = name_of(fn)
     if not isinstance(args, (tuple, list)):

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import operator
 import sys
+from collections.abc import Sequence
 
 from nbddp._kernel.background import Background
 from nbddp._kernel.folders import reading
@@ -14,7 +15,7 @@ from nbddp._protocol import messages
 from nbddp._run.errors import WorkerError
 from nbddp._run.result import Result
 from nbddp._run.run_table import short_path
-from nbddp._supervisor import detaching, peeking, trackers
+from nbddp._supervisor import detaching, trackers
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Outcome
 from nbddp._supervisor.plan import Plan
@@ -31,9 +32,9 @@ class Detached(Background):
         self._stops_sent = 0
 
     def hand_over(
-        self, plan: Plan, call: messages.Call, payload: int, log_to: list[trackers.Target], keys: Interrupts
-    ) -> Outcome | None:
-        """Returns once the ranks have the job. Gives the outcome if they never got it. `keys` are this cell's."""
+        self, plan: Plan, call: messages.Call, payload: int, log_to: Sequence[trackers.Target], keys: Interrupts
+    ) -> bool:
+        """Says whether the ranks have the job. If not, the run is over. `keys` are this cell's interrupts."""
         supervisor, job, folder = self._supervisor, self._supervisor.job, self._status.folder
         assert folder is not None
         supervisor.recorder.add_facts(detached=True)
@@ -53,10 +54,12 @@ class Detached(Background):
             channel = detaching.detach(work, plan, [payload, folder.lock], keys.check)
         except KeyboardInterrupt:
             supervisor.end("stopped", "Stopped before the run was detached.")
-            return Outcome()
+            self._ended = Outcome()
+            return False
         except Exception as error:
             supervisor.end("failed", f"{type(error).__name__}: {error}")
-            return Outcome(error=error)
+            self._ended = Outcome(error=error)
+            return False
         finally:
             folder.close()
         self._follower = self._cleanup.enter_context(contextlib.closing(Follower(self._status, channel)))
@@ -64,10 +67,12 @@ class Detached(Background):
             self._interrupts.insist(keys.count)
             self._pull(eagerly=True)
         if self._ended is not None and (keys.count or self._ended.error is not None):
-            return self._ended
+            return False
         where = short_path(folder.path)
-        supervisor.observers.note(f"This run is detached, in {where}. nbddp.load_run({where!r}) opens it from any kernel.")
-        return None
+        supervisor.observers.note(
+            f"This run is detached, in {where}. nbddp.load_run({where!r}) opens it from any kernel."
+        )
+        return True
 
     def follow(self) -> Outcome:
         while self._ended is None:
@@ -95,4 +100,4 @@ class Detached(Background):
         return Outcome(why_no_weights="its supervising process was lost", error=WorkerError(why))
 
     def peek(self) -> Result | None:
-        return peeking.result_if_any(None if self._follower is None else self._follower.peek())
+        return None if self._follower is None else self._follower.peek()

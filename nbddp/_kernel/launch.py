@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from nbddp._kernel import arguments
+from nbddp._kernel import arguments, packing
 from nbddp._kernel.background import Background
-from nbddp._kernel.capture import log_records, sending, surroundings
+from nbddp._kernel.capture import log_records, surroundings
 from nbddp._kernel.cells.manager import cells
-from nbddp._kernel.returns import writeback
-from nbddp._kernel.returns.results import Results, Sent
+from nbddp._kernel.detached import Detached
+from nbddp._kernel.returns.results import Results
 from nbddp._protocol import messages
 from nbddp._run import run as runs
 from nbddp._run.description import Description
@@ -20,13 +21,12 @@ from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.run import Run
 from nbddp._run.status import Status
+from nbddp._supervisor import trackers
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Launch, Outcome
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.supervisor import Supervisor
-from nbddp._transfer.table import delta
-from nbddp._transfer.table.object_table import ObjectTable
 
 
 class Wishes(NamedTuple):
@@ -38,42 +38,62 @@ class Wishes(NamedTuple):
     in_place: bool = True
     bring_back: bool | Sequence[str] = False
     background: bool = False
+    detach: bool = False
+    shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     max_restarts: int = 0
+    log_to: Sequence[trackers.Target] = ()
 
 
 def launch(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, wishes: Wishes
 ) -> Run:
-    roots = arguments.check_call(fn, args, kwargs, pass_rank=wishes.pass_rank)
-    title, background = arguments.name_of(fn), wishes.background
-    description = Description(title, options.where, options.size, options.gpus, in_background=background)
+    in_background = wishes.background or wishes.detach
+    description = Description(
+        arguments.name_of(fn), options.where, options.size, options.gpus, wishes.shown, in_background=in_background
+    )
     job = Job(description, Status(options.size, options.seed or 0))
-    table = ObjectTable(in_kernel=True, watch=background and wishes.in_place)
+
+    def settle_seed() -> int:
+        asked = dataclasses.replace(wishes.folder, is_needed=wishes.detach)
+        supervisor.open_folder(
+            asked, lambda resumed: surroundings.draw_seed(resumed if options.seed is None else options.seed)
+        )
+        return job.status.seed
+
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
-        cleanup.callback(table.clear)
-        outbox, display, notes = cleanup.enter_context(delta.Outbox(table)), wishes.watch(job), list[str]()
-        supervisor = Supervisor(job, interrupts, display, log_records.Handlers())
-        with sending.showing_progress(supervisor, outbox):
-            payload, span = sending.pack_call(outbox, table, fn, args, kwargs, roots, wishes.bring_back, notes)
-            writeback.refuse_spread(payload.models)
-            cells.refuse_older_values(entry.obj for entry in table.entries())
-            supervisor.open_folder(
-                wishes.folder, lambda resumed: surroundings.draw_seed(resumed if options.seed is None else options.seed)
-            )
-            plan = surroundings.plan(options, job.status.seed, outbox.imports, wishes.max_restarts)
+        cleanup.callback(options.claim.release)
+        roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if wishes.pass_rank else "notebook_launch")
+        supervisor = Supervisor(job, interrupts, wishes.watch(job), log_records.Handlers())
+        sent, span, plan, notes = packing.pack(
+            packing.Invocation(fn, args, kwargs, roots, wishes.bring_back),
+            options,
+            supervisor,
+            cleanup,
+            settle_seed,
+            watch=in_background and wishes.in_place,
+            max_restarts=wishes.max_restarts,
+        )
+        cleanup.callback(sent.segment.trim)
         run = runs.begin(job)
-        for note in (*notes, *surroundings.opening_notes(options), *cells.notes_for_a_launch()):
+        for note in notes:
             supervisor.observers.note(note)
-        if background:
+        if in_background:
             supervisor.interrupts = Interrupts(in_background=True, count=interrupts.count)
-        call = messages.Call(span, wishes.pass_rank, wishes.in_place)
-        launch = Launch(supervisor, plan, call, outbox.segment.fd, for_debugger="IPython" in sys.modules)
-        cleanup.callback(outbox.segment.trim)
+        call = messages.Call(span, wishes.pass_rank, wishes.in_place, stores=wishes.detach)
+        results = Results(job, sent, options, supervisor.observers.note, cells.idle_on)
+        if wishes.detach:
+            detached = Detached(supervisor, results, cleanup.pop_all())
+            has_started = detached.hand_over(plan, call, sent.segment.fd, wishes.log_to, interrupts)
+            detached.start(job, detached.follow)
+            if has_started:
+                return run
+            detached.wait(None)  # which raises why not
+            raise Interrupted(job.outcome, run)
+        supervisor.track(wishes.log_to)
+        launch = Launch(supervisor, plan, call, sent.segment.fd, for_debugger="IPython" in sys.modules)
         cleanup.callback(launch.close)
-        results = Results(job, Sent(payload, table, outbox.segment), options, supervisor.observers.note, cells.idle_on)
-        if background:
-            control = Background(supervisor.observers, results, supervisor.interrupts, cleanup.pop_all())
-            control.start(job, lambda: _to_the_end(launch))
+        if in_background:
+            Background(supervisor, results, cleanup.pop_all()).start(job, lambda: _to_the_end(launch))
             return run
         with contextlib.closing(supervisor.observers):
             launch.supervise()

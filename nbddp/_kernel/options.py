@@ -20,7 +20,7 @@ from nbddp._cluster.local import ThisMachine
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._compat import debug_log
 from nbddp._devices import accelerator, backends, visible
-from nbddp._kernel import free_gpus
+from nbddp._kernel.gpus import free_gpus
 from nbddp._supervisor import trackers
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._transfer.memory import free_memory

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbddp._kernel.capture import sending, surroundings
@@ -33,13 +34,14 @@ class Packed(NamedTuple):
     notes: list[str]
 
 
-class OnRanks(NamedTuple):
+@dataclass(frozen=True)
+class OnRanks:
     """Arrives as a function of the ranks' side, which the kernel's does not import."""
 
     name: str
 
     def __call__(self, *args: Any) -> Any:
-        return pkgutil.resolve_name(self.name)(*args)
+        raise TypeError(f"{self.name} runs on ranks only")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self.name,)

@@ -47,9 +47,9 @@ def _show_runs(runs: Any) -> dict[str, str]:
 def ddp(line: str, cell: str | None = None) -> Any:
     """Run a cell on several ranks, with the notebook's variables in and out.
 
-    %%ddp [N] [--devices cpu|0,1] [--ranks all|0,2] [--fresh] [--keep NAME[,NAME]] [--env NAME=VALUE]
+    %%ddp [N] [--devices cpu|free|0,1] [--ranks all|0,2] [--fresh] [--detach] [--keep NAME[,NAME]] [--env NAME=VALUE]
           [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
-          [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME]
+          [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME] [--log-to tensorboard|wandb|NAME]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
@@ -57,11 +57,13 @@ def ddp(line: str, cell: str | None = None) -> Any:
 
       --ranks    whose output is shown (default: rank 0's)
       --fresh    start new ranks first
+      --detach   run the cell on ranks of its own, which outlive the kernel; nbddp.last_run() is its handle
       --keep     leave these models and optimizers on the ranks, until %ddp pull
       --env      an environment variable for the ranks; give it once for each
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
       --cluster  the variable that holds an nbddp.RayCluster; N is then per node
+      --log-to   a tracker for this cell's metrics and images, or the variable that holds one
 
     The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,
     --deterministic, --env or --cluster restarts the ranks.

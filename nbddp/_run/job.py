@@ -8,8 +8,8 @@ from typing import Any
 
 from nbddp._run.description import Description
 from nbddp._run.result import Result
-from nbddp._run.summary import Summary, thinned
 from nbddp._run.status import Status
+from nbddp._run.summary import Summary, thinned
 
 
 class Control:
@@ -53,6 +53,9 @@ class Control:
 
     def stop(self) -> None:
         """Returns once the job is over."""
+
+    def peek(self) -> Result | None:
+        """The weights of a job that is running, as they are between two steps. None if it is over."""
 
     def press_stop(self) -> None:
         """Returns at once. As with an interrupt, the second kills."""

@@ -11,9 +11,11 @@ import torch
 
 from nbddp._devices import copies
 from nbddp._run import loading_into, places, tracebacks
+from nbddp._run.images import Images
 from nbddp._run.job import Job
 from nbddp._run.metrics import Metrics
 from nbddp._run.result import Lost, Result
+from nbddp._run.speed import Speed
 from nbddp._run.status import State, Status
 from nbddp._storage import checkpoint_files
 
@@ -99,11 +101,24 @@ class Run:
         return self._status().metrics
 
     @property
+    def images(self) -> Images:
+        """What `nbddp.log_image` recorded: `images["samples"]` is a sequence, each with its step."""
+        return self._status().images
+
+    @property
+    def speed(self) -> Speed:
+        """Where the time of a step goes: `.bottleneck`, `.slowest_rank` and `.shares`."""
+        self._status()
+        return Speed(self._job)
+
+    @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
-        return self._weights_of(self._job.control.states(self._job))
+        return _weights_in(self._states())
 
-    def _weights_of(self, result: Result) -> dict[str, dict[str, Any]]:
+    def _states(self) -> Result:
+        """Raises if it has no weights."""
+        result = self._job.control.states(self._job)
         if isinstance(weights := result.weights, Lost):
             if self.status == "running":
                 raise RuntimeError("The run is still going. Call run.wait() or run.stop() first.")
@@ -112,7 +127,7 @@ class Run:
             # A cell's run shares what did not change with the notebook's model, which may be on a GPU.
             on_device = (key for key, value in state.items() if torch.is_tensor(value) and not value.is_cpu)
             state.update({key: copies.to_cpu(state[key]) for key in on_device})
-        return weights
+        return result
 
     @property
     def weights(self) -> dict[str, Any]:
@@ -120,24 +135,24 @@ class Run:
 
         It is a snapshot: later changes to the notebook's model do not show in it.
         """
-        weights = self._weights_of(result := self._job.control.states(self._job))
-        names = result.trained or list(weights)
-        if not names:
-            raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
-        if len(names) > 1:
-            raise RuntimeError(
-                f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
-            )
-        return weights[names[0]]
+        return _trained_one(self._states())
+
+    def peek(self) -> dict[str, Any]:
+        """What `weights` would be now, taken between two optimizer steps of a run that goes on in the background.
+
+        The notebook's objects stay as they are. Of several trained models it gives a state dict by name.
+        """
+        result = self._job.control.peek() or self._states()
+        return _weights_in(result) if len(result.trained or _weights_in(result)) > 1 else _trained_one(result)
 
     def load_into(self, **objects: Any) -> None:
         """Load the run's states into these objects, all or none: `run.load_into(model=model, opt=opt)`.
 
         The names are those that the notebook had for them. A run's only model matches under any name.
         """
-        result = self._job.control.states(self._job)
         try:
-            loading_into.load(objects, self._weights_of(result), result.trained, result.others)
+            result = self._states()
+            loading_into.load(objects, _weights_in(result), result.trained, result.others)
         except BaseException as error:
             tracebacks.hide_own_frames(error)
             raise
@@ -191,6 +206,22 @@ class Run:
     def __repr__(self) -> str:
         description = self._job.description
         return f"<Run {description.title}: {self.status}, {description.where}, {self._job.status.elapsed:.1f} s>"
+
+
+def _weights_in(result: Result) -> dict[str, dict[str, Any]]:
+    assert not isinstance(result.weights, Lost)
+    return result.weights
+
+
+def _trained_one(result: Result) -> dict[str, Any]:
+    names = result.trained or list(_weights_in(result))
+    if not names:
+        raise RuntimeError("This run has no weights: no optimizer stepped a model, and none changed.")
+    if len(names) > 1:
+        raise RuntimeError(
+            f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
+        )
+    return _weights_in(result)[names[0]]
 
 
 _last: Run | None = None

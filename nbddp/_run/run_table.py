@@ -39,8 +39,13 @@ def values_text(params: Mapping[str, Any]) -> str:
 def labels(runs: Sequence[Run]) -> list[str]:
     """By the values in which they differ."""
     shown = [{name: brief(value) for name, value in run.params.items()} for run in runs]
-    differing = ({name: text for name, text in each.items() if any(other.get(name) != text for other in shown)} for each in shown)
-    return [values_text(each) or f"{at}: {run._job.description.title}" for at, (each, run) in enumerate(zip(differing, runs, strict=True))]
+    differing = (
+        {name: text for name, text in each.items() if any(other.get(name) != text for other in shown)} for each in shown
+    )
+    return [
+        values_text(each) or f"{at}: {run._job.description.title}"
+        for at, (each, run) in enumerate(zip(differing, runs, strict=True))
+    ]
 
 
 def progress(run: Run) -> str:

@@ -50,7 +50,9 @@ class Runs(Sequence[Run]):
         self._given = list(runs) if isinstance(runs, Iterable) else [None]
         self._sweep: Sweep | None = None
         if not all(isinstance(each, Run) for each in self._given):
-            raise TypeError("Runs takes a list of runs, as in nbddp.Runs([a, b]). nbddp.load_run opens a folder as one.")
+            raise TypeError(
+                "Runs takes a list of runs, as in nbddp.Runs([a, b]). nbddp.load_run opens a folder as one."
+            )
 
     @classmethod
     def _of(cls, sweep: Sweep) -> Runs:
@@ -108,7 +110,9 @@ class Runs(Sequence[Run]):
         pandas, rows = _optional("pandas", "to_pandas()"), []
         for run in self:
             row, value = run.params, run._job.control.value(run._job, 0)
-            returned = value if isinstance(value, dict) and all(map(run_table.is_scalar, value.values())) else {"value": value}
+            returned = (
+                value if isinstance(value, dict) and all(map(run_table.is_scalar, value.values())) else {"value": value}
+            )
             own = {"status": run.status, **returned, **_last_values(run)}
             own.update(seconds=run._job.status.elapsed, run_dir=run.run_dir and str(run.run_dir))
             rows.append({**row, **{f"{name}_" if name in row else name: each for name, each in own.items()}})
@@ -119,7 +123,11 @@ class Runs(Sequence[Run]):
         pyplot = _optional("matplotlib.pyplot", "plot()")
         everyone = list(self)
         labels = run_table.labels(everyone)
-        found = [(run, label) for run, label in zip(everyone, labels, strict=True) if metric in run_table.summary_of(run).last]
+        found = [
+            (run, label)
+            for run, label in zip(everyone, labels, strict=True)
+            if metric in run_table.summary_of(run).last
+        ]
         if not found:
             raise KeyError(f"{metric!r} was not logged. {self._what_was_logged()}")
         figure: Figure = pyplot.figure(figsize=(7.5, 4), layout="constrained")

@@ -22,6 +22,8 @@ def thinned(metrics: Metrics) -> dict[str, Points]:
     """Those of validation come first."""
     found = sorted(metrics._curves().items(), key=lambda each: not each[0].startswith(("val", "eval")))
     return {
-        name: [(key << curve.shift, each.total / each.count) for key, each in sorted(curve.stretches.items()) if each.count]
+        name: [
+            (key << curve.shift, each.total / each.count) for key, each in sorted(curve.stretches.items()) if each.count
+        ]
         for name, curve in found[:_MOST_CURVES]
     }

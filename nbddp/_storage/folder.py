@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from nbddp._storage import checkpoint_files, files
+from nbddp._storage import checkpoint_files, files, image_files
 from nbddp._storage.result_files import ResultFiles
 
 PARENT = "nbddp-runs"
@@ -71,7 +71,7 @@ class Folder:
         raise FileExistsError(f"No new folder can be made in {Path(parent, PARENT)}. Give a run_dir.")
 
     def info(self) -> dict[str, Any] | None:
-        """The content of run.json or sweep.json, or None for a folder that is empty or missing. Any other is refused."""
+        """The content of `info_file`, or None for a folder that is empty or missing. Any other is refused."""
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file. A {self.kind} needs a folder.")
         names = (
@@ -88,8 +88,8 @@ class Folder:
         if not isinstance(info, dict) or "nbddp_format" not in info:
             listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
             raise FileExistsError(
-                f"{self.path} holds other files ({listed}) and no {self.info_file.name} of nbddp's. Nothing was changed. "
-                f"A {self.kind} needs a new or empty folder, which may be inside this one."
+                f"{self.path} holds other files ({listed}) and no {self.info_file.name} of nbddp's. "
+                f"Nothing was changed. A {self.kind} needs a new or empty folder, which may be inside this one."
             )
         checkpoint_files.check_format(info["nbddp_format"], self.path)
         return info
@@ -212,6 +212,7 @@ class RunFolder(Folder):
         self.result.clear()
         for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
+        image_files.clear(self.path)
 
     def remove_own_traces(self) -> None:
         """After `clear`. The folder stays only if it has files of the user's."""

@@ -1,4 +1,4 @@
-"""What a run leaves in `result/`. Reading runs no code, except for `value` in a folder that only this user can write."""
+"""What a run leaves in `result/`. Reading runs no code, except for a value in a folder that is this user's alone."""
 
 from __future__ import annotations
 

@@ -169,7 +169,10 @@ class Launch:
             return None
         if not self.supervisor.has_ranks:
             return Stored({}, outcome.why_no_weights)
-        values, states = self.supervisor.group.replies(messages.StoredValue), self.supervisor.group.replies(messages.StoredStates)
+        values, states = (
+            self.supervisor.group.replies(messages.StoredValue),
+            self.supervisor.group.replies(messages.StoredStates),
+        )
         source = -1 if outcome.with_weights is None else outcome.with_weights.rank
         return Stored(
             {rank: values[rank] for rank in outcome.returned},

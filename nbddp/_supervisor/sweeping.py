@@ -170,7 +170,9 @@ class _Scheduler:
                 finally:
                     trial.end(supervisor.status.state)
                 # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
-                if is_released := bool(place.gpus is None and place.cluster._is_this_machine and launch.outcome.returned):
+                if is_released := bool(
+                    place.gpus is None and place.cluster._is_this_machine and launch.outcome.returned
+                ):
                     self._free.put(place)
                 launch.wind_down()
         except Exception as error:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from nbddp._transfer.joining import joined
-import itertools
-import sys
-from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +10,7 @@ import torch.distributed as dist
 from nbddp._devices import accelerator, backends, object_collectives
 from nbddp._training import ranks
 from nbddp._training.batches import map_tensors
+from nbddp._transfer.joining import joined
 
 _T = TypeVar("_T")
 

@@ -38,7 +38,9 @@ def _reader(items: Any, size: int | None) -> Callable[[int], Any]:
 
 
 class _Worker:
-    def __init__(self, rank: context.Context, fn: Callable[[Any], Any], read: Callable[[int], Any], size: int | None) -> None:
+    def __init__(
+        self, rank: context.Context, fn: Callable[[Any], Any], read: Callable[[int], Any], size: int | None
+    ) -> None:
         self._rank, self._fn, self._read, self._batch_size = rank, fn, read, size
         self._start = 0
         self._results: list[Any] = []
@@ -50,7 +52,7 @@ class _Worker:
             while (stretch := self._rank.ask(("next", report))) is not None:
                 self._start, self._results = stretch[0], []
                 began = time.monotonic()
-                self._apply(*stretch, began + _LONGEST)
+                self._apply(stretch[0], stretch[1], began + _LONGEST)
                 report = self._start, len(self._results), self._pack(), time.monotonic() - began
         except BaseException:
             self._send_the_rest()

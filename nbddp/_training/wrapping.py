@@ -219,10 +219,19 @@ def prepare(
     if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.team()[1] > 1:
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
+    is_alone = context.current is not None and context.current.is_alone
+    if (
+        is_alone
+        and (known := wrappers.local_of(wrappers.unwrap(module)).wrapper) is not None
+        and known.module is module
+    ):
+        return known  # a map calls this for each item
     device, asked = ranks.device(), {"sync_batchnorm": sync_batchnorm, **ddp_options}
     if context.current is not None and wrappers.local_of(wrappers.unwrap(module)).wrapper is None:
         context.current.reclaim()
     module.to(device)
+    if is_alone:
+        return _wrap(module, Alone, asked)
     if not ranks.join_group() or (device != accelerator.CPU and not accelerator.traits().has_collectives):
         spread = data_parallel and accelerator.count() > 1
         return _wrap(module, Parallel if spread else Alone, asked)

@@ -27,5 +27,3 @@ def joined(parts: list[Any]) -> Any:
     if isinstance(first, tuple):
         return tuple(joined(list(column)) for column in zip(*parts, strict=True))
     raise TypeError(f"cat=True joins tensors, arrays and lists, not a {type(first).__name__}. Leave cat out.")
-
-

@@ -80,7 +80,9 @@ class RayCluster:
     def _for_trials(self, nprocs: int, *, on_gpus: bool) -> tuple[RayCluster, int]:
         """A place for one trial, which is on one node, and how many fit on `nodes` of them."""
         kind = "GPU" if on_gpus else "CPU"
-        fits = sorted(int(each["Resources"].get(kind, 0)) // nprocs for each in _connect(self.address).nodes() if each["Alive"])
+        fits = sorted(
+            int(each["Resources"].get(kind, 0)) // nprocs for each in _connect(self.address).nodes() if each["Alive"]
+        )
         to_come = max(0, self.nodes - len(fits)) * max(fits, default=1) if self._autoscaling else 0
         return RayCluster(self.address, autoscaling=self._autoscaling), sum(fits[-self.nodes :]) + to_come
 

@@ -24,7 +24,12 @@ def function_for(cell: CellCode, needs: Needs) -> Callable[[], Any]:
     stores = sorted({*needs.stores, *(name for each in codes for name in code.uses(each).writes)})
     words = sorted({word for each in codes for word in code.uses(each).words if _is_a_name(word)})
     never = [*reads, *(f"_never.{word}" for word in words), *(f"{name} = None" for name in stores)]
-    never += (f"import {each.partition(':')[0]} as _never" for body in codes for each in code.uses(body).imports if each[:1].isalpha())
+    never += (
+        f"import {each.partition(':')[0]} as _never"
+        for body in codes
+        for each in code.uses(body).imports
+        if each[:1].isalpha()
+    )
     lines = [
         "def cell(_run, _codes, _never=False):",
         *(f" global {name}" for name in stores),
@@ -34,10 +39,14 @@ def function_for(cell: CellCode, needs: Needs) -> Callable[[], Any]:
     tree = ast.parse("\n".join(lines))
     for node in ast.walk(tree):  # a traceback then shows it at the magic's line
         if hasattr(node, "lineno"):
-            vars(node).update(lineno=1, end_lineno=1, col_offset=0, end_col_offset=len(cell.source[0].rstrip().encode()))
+            vars(node).update(
+                lineno=1, end_lineno=1, col_offset=0, end_col_offset=len(cell.source[0].rstrip().encode())
+            )
     compiled = compile(tree, cell.body.co_filename, "exec")
     (body,) = (each for each in compiled.co_consts if isinstance(each, types.CodeType))
-    return types.FunctionType(body, namespace, "%%ddp", (cell_codes.run, codes, False))
+    return types.FunctionType(
+        body.replace(co_name="%%ddp", co_qualname="%%ddp"), namespace, "%%ddp", (cell_codes.run, codes, False)
+    )
 
 
 def _is_a_name(word: str) -> bool:

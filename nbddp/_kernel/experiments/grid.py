@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import functools
 import inspect
 import itertools
 import math
@@ -67,7 +65,10 @@ def keys(trials: list[dict[str, Any]]) -> list[str]:
     known: dict[int, str] = {}
     found = []
     for trial in trials:
-        parts = (f"{name}={known.get(id(each)) or known.setdefault(id(each), _digest(each))}" for name, each in sorted(trial.items()))
+        parts = (
+            f"{name}={known.get(id(each)) or known.setdefault(id(each), _digest(each))}"
+            for name, each in sorted(trial.items())
+        )
         seen[key := xxhash.xxh3_64_hexdigest(",".join(parts).encode())] += 1
         found.append(f"{key}-{seen[key]}")
     return found
@@ -87,7 +88,7 @@ class _Content(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
             flat = obj.detach().cpu().contiguous().reshape(-1).view(torch.uint8)
-            return tuple, ((str(obj.dtype), tuple(obj.shape), xxhash.xxh3_64_hexdigest(flat.numpy())),)
+            return tuple, ((str(obj.dtype), tuple(obj.shape), xxhash.xxh3_64_hexdigest(flat.numpy().data)),)
         if inspect.isfunction(obj) and "<" in obj.__qualname__:  # a lambda or a closure has no name of its own
             cells = [each.cell_contents for each in obj.__closure__ or ()]
             return tuple, ((obj.__code__, obj.__defaults__, cells),)

@@ -13,7 +13,9 @@ from nbddp._run.status import Status
 _AIM = 0.03  # seconds for a stretch: long beside a question's round trip, and short beside an uneven end
 _BAR = -2  # its id, which no rank's bar has
 
-Report = tuple[int, int, bytes, float]  # the first index, the count, the pickled results, and the seconds that they took
+Report = tuple[
+    int, int, bytes, float
+]  # the first index, the count, the pickled results, and the seconds that they took
 
 
 class Dealer:

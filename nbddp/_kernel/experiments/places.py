@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbddp._cluster import machine
-from nbddp._kernel import free_gpus, options
+from nbddp._kernel import options
+from nbddp._kernel.gpus import free_gpus
 from nbddp._supervisor.plan import Options
 
 

@@ -41,7 +41,7 @@ def indexable(items: Any) -> Any:
         return items
     if not isinstance(items, Iterable):
         raise TypeError(
-            f"items must be a sequence, a tensor, an array, a DataFrame, a data set or an iterator, not {type(items).__name__}."
+            f"items must be a sequence, tensor, array, DataFrame, data set or iterator, not {type(items).__name__}."
         )
     return list(items)
 
@@ -80,7 +80,9 @@ def parallel_map(
             finished = job.result.values[0] = dealer.results()
             failure, launch.outcome.returned, launch.outcome.with_weights = launch.outcome.failure, {}, None
             launch.outcome.why_no_weights = "a map brings back only its results"
-            error = Results(job, packed.sent, options, supervisor.observers.note, cells.idle_on).conclude(launch.outcome)
+            error = Results(job, packed.sent, options, supervisor.observers.note, cells.idle_on).conclude(
+                launch.outcome
+            )
     if error is not None:
         if failure is not None and failure.raised is None and failure.rank in dealer.held:
             start, end = dealer.held[failure.rank]

@@ -78,7 +78,9 @@ def sweep(fn: Any, trials: Any, count: int, pool: Options, places: list[Options]
         if listed is None:
             more["directions"] = [each.name.lower() for each in trials.directions]
         facts = sweep_folder.lay_out(folder, earlier, keys, params, **more)
-        work = Sweep(str(folder.path), facts, plan, places, messages.Call(packed.span, False, False, True, False), wishes.log_to)
+        work = Sweep(
+            str(folder.path), facts, plan, places, messages.Call(packed.span, False, False, True, False), wishes.log_to
+        )
         watched = FolderSweep(folder, listed or ())
         view = watched.view = wishes.view(watched)
         for note in packed.notes:
@@ -122,7 +124,9 @@ def _detach(work: Sweep, payload: int, folder: SweepFolder, keyboard: Interrupts
             raise WorkerError("The sweep's process could not be started. Set NBDDP_LOG=nbddp.log to see why.")
 
 
-def _start_thread(work: Sweep, payload: int, folder: SweepFolder, watched: FolderSweep, cleanup: contextlib.ExitStack) -> None:
+def _start_thread(
+    work: Sweep, payload: int, folder: SweepFolder, watched: FolderSweep, cleanup: contextlib.ExitStack
+) -> None:
     interrupts, over = Interrupts(in_background=True), threading.Event()
     watched.interrupt, watched.over = interrupts.insist, over
 

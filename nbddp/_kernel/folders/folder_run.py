@@ -204,8 +204,21 @@ class FolderRun(Control):
         self.look(whole=False)
         if not self._over.is_set() and not self._has_answered:
             host = self.facts.get("host", platform.node())
-            why = "it is another user's, is suspended, or has another nbddp" if host == platform.node() else f"it is on {host}"
-            raise RuntimeError(f"This run's ranks cannot be seen from here: {why}. Its metrics and output still keep up.")
+            why = (
+                "it is another user's, is suspended, or has another nbddp"
+                if host == platform.node()
+                else f"it is on {host}"
+            )
+            raise RuntimeError(
+                f"This run's ranks cannot be seen from here: {why}. Its metrics and output still keep up."
+            )
+
+    def peek(self) -> Result | None:
+        self.check_reach()
+        if (follower := self._follower) is not None and (result := follower.peek()) is not None:
+            return result
+        self._over.wait()  # for what it stores
+        return None
 
     def await_end(self) -> None:
         self.look(whole=False)

@@ -81,6 +81,7 @@ class Tail:
             file.seek(self._metrics_read)
             status.metrics._read(records.read_on(file))
             self._metrics_read = file.tell()
+        status.images._read(folder.path)
         for rank in folder.logged_ranks():
             offset, decoder = self._logs.get(rank) or (0, codecs.getincrementaldecoder("utf-8")("replace"))
             with contextlib.suppress(FileNotFoundError), open(folder.log(rank), "rb") as file:
@@ -98,7 +99,7 @@ def states(folder: RunFolder, facts: Facts) -> Result:
     elif stored is not None and facts["status"] != "failed":
         return Result(weights=Lost(str(stored)))
     else:
-        content = copy.deepcopy(folder.checkpoints.fetch("last")) or {OWN_KEY: {"models": ()}}
+        content = copy.deepcopy(folder.checkpoints.fetch("last") or {OWN_KEY: {"models": ()}})
         if not content[OWN_KEY]["models"]:
             return Result(weights=Lost(str(stored or "it saved no checkpoint with a model in it")))
     own = content.pop(OWN_KEY)

@@ -47,8 +47,13 @@ def _of_own_type(cls: Any, text: str) -> BaseException | None:
     if isinstance(cls, type) and issubclass(cls, Exception):
         with contextlib.suppress(TypeError):
             is_plain = cls.__str__ is BaseException.__str__
-            own: Any = cls if is_plain else type(cls.__name__, (cls,), {"__str__": lambda _: text, "__module__": cls.__module__})
-            error: BaseException = next(each for each in cls.__mro__ if each.__module__ == "builtins").__new__(own)
+            own: Any = (
+                cls
+                if is_plain
+                else type(cls.__name__, (cls,), {"__str__": lambda _: text, "__module__": cls.__module__})
+            )
+            base: Any = next(each for each in cls.__mro__ if each.__module__ == "builtins")
+            error: BaseException = base.__new__(own)
             error.args = (text,)
             return error
     return None

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp._devices import accelerator, nccl
-from nbddp._kernel.returns import gpu_holders
+from nbddp._kernel.gpus import gpu_holders
 from nbddp._protocol import messages
 from nbddp._run import tracebacks
 from nbddp._run.errors import WorkerError

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import dataclasses
 import functools
 import re
 import shlex
@@ -13,8 +14,8 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._kernel import options
-from nbddp._kernel.cells import actions
+from nbddp._kernel import launch, options
+from nbddp._kernel.cells import actions, as_a_launch
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.returns import post_mortem
 from nbddp._notebook import shell
@@ -23,6 +24,7 @@ from nbddp._notebook.magics.assignments import MarkAssignments
 from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
 from nbddp._protocol import messages
+from nbddp._supervisor import trackers
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,12 +49,12 @@ def _count(text: str) -> int:
         raise argparse.ArgumentTypeError(f"must be the number of ranks, as in %%ddp 4, not {text!r}") from None
 
 
-def _numbers_or(word: str) -> Any:
+def _numbers_or(*words: str) -> Any:
     def parse(text: str) -> Any:
         parts = text.strip("[]").split(",")
-        if text != word and not all(part.strip().isdecimal() for part in parts):
-            raise argparse.ArgumentTypeError(f"must be {word}, or numbers such as 0,2, not {text!r}")
-        return text if text == word else [int(part) for part in parts]
+        if text not in words and not all(part.strip().isdecimal() for part in parts):
+            raise argparse.ArgumentTypeError(f"must be {' or '.join(words)}, or numbers such as 0,2, not {text!r}")
+        return text if text in words else [int(part) for part in parts]
 
     return parse
 
@@ -72,9 +74,10 @@ def _variable(text: str) -> tuple[str, str]:
 
 _CELL = _Parser(prog="%%ddp")
 _CELL.add_argument("nprocs", nargs="?", type=_count, metavar="N")
-_CELL.add_argument("--devices", type=_numbers_or("cpu"), metavar="cpu|0,1")
+_CELL.add_argument("--devices", type=_numbers_or("cpu", "free"), metavar="cpu|free|0,1")
 _CELL.add_argument("--ranks", type=_numbers_or("all"), default=[0], metavar="all|0,2")
 _CELL.add_argument("--fresh", action="store_true")
+_CELL.add_argument("--detach", action="store_true")
 _CELL.add_argument("--keep", type=_names, action="extend", default=[], metavar="NAME[,NAME]")
 _CELL.add_argument("--env", type=_variable, action="append", metavar="NAME=VALUE")
 _CELL.add_argument("--seed", type=int)
@@ -83,6 +86,7 @@ _CELL.add_argument("--backend")
 _CELL.add_argument("--timeout", type=float, metavar="SECONDS")
 _CELL.add_argument("--display", choices=options.DISPLAYS)
 _CELL.add_argument("--cluster", metavar="NAME")
+_CELL.add_argument("--log-to", action="append", default=[], metavar="tensorboard|wandb|NAME")
 _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
@@ -120,7 +124,10 @@ def run_cell(line: str, text: str) -> _Result | None:
             if arguments.cluster not in ipython.user_ns:
                 raise ValueError(f"--cluster takes the name of a variable, and there is no {arguments.cluster!r}.")
             given["cluster"] = ipython.user_ns[arguments.cluster]
-        given, wanted = cells.resolve({name: value for name, value in given.items() if value is not None})
+        given = {name: value for name, value in given.items() if value is not None}
+        if arguments.detach and (arguments.keep or arguments.fresh):
+            raise ValueError("--detach runs the cell on new ranks that end with it, so leave out --keep and --fresh.")
+        given, wanted = (given, options.resolve(**given)) if arguments.detach else cells.resolve(given)
         shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
         if max(shown) >= wanted.size:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
@@ -131,14 +138,30 @@ def run_cell(line: str, text: str) -> _Result | None:
                 )
         options.check_seed(arguments.seed)
         folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
+        log_to = trackers.check_names(arguments.log_to, ipython.user_ns)
+        options.check_detachable(log_to if arguments.detach else ())
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
+    if arguments.detach:
+        wishes = launch.Wishes(watch, folder, bring_back=True, detach=True, shown=shown, log_to=log_to)
+        launch.launch(
+            as_a_launch.function_for(cell, needs), (), {}, dataclasses.replace(wanted, seed=arguments.seed), wishes
+        )
+        return None
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
     session = cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
     view: Any = actions.run_cell(
-        session, cell, needs, seed=arguments.seed, shown=shown, keep=arguments.keep, folder=folder, watch=watch
+        session,
+        cell,
+        needs,
+        seed=arguments.seed,
+        shown=shown,
+        keep=arguments.keep,
+        folder=folder,
+        watch=watch,
+        log_to=log_to,
     )
     return view.result and _Result(view.result)
 

@@ -15,7 +15,12 @@ _LAST_LINES = 10
 def show_run(run: Run) -> dict[str, str]:
     job, control = run._job, run._job.control
     control.look(whole=True)
-    if not isinstance(control, FolderRun) or not shell.has_front_end() or job.display is not None or run.status != "running":
+    if (
+        not isinstance(control, FolderRun)
+        or not shell.has_front_end()
+        or job.display is not None
+        or run.status != "running"
+    ):
         return display.again(job)
     view = display.choose("auto")(job)
     view.refresh(at_once=True)

@@ -36,14 +36,20 @@ class Board(NamedTuple):
 def read(sweep: Any) -> Board:
     state, outcome = sweep.ending()
     runs = sweep.by_index()
-    states = {at: "pruned" if run.status != "running" and control_of(run).facts.get("pruned") else run.status for at, run in runs.items()}
+    states = {
+        at: "pruned" if run.status != "running" and control_of(run).facts.get("pruned") else run.status
+        for at, run in runs.items()
+    }
     summaries = {at: run_table.summary_of(run) for at, run in runs.items()}
     return Board(sweep.facts, run_table.short_path(sweep.path), state, outcome, runs, states, summaries)
 
 
 def _counts(board: Board) -> str:
     counts, left = Counter(board.states.values()), len(board.facts["trials"]) - len(board.runs)
-    parts = [f"{counts['finished']} done", *(f"{counts[each]} {each}" for each in ("pruned", "stopped") if counts[each])]
+    parts = [
+        f"{counts['finished']} done",
+        *(f"{counts[each]} {each}" for each in ("pruned", "stopped") if counts[each]),
+    ]
     parts.append(f"{counts['failed']} failed")
     if board.state == "running":
         parts += (f"{counts['running']} running", f"{left} waiting")
@@ -101,7 +107,11 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
     first, last, most = min(steps), max(steps), max(12, _MOST_POINTS // len(curves))
 
     def line(points: Points, colour: str, width: float, opacity: float) -> str:
-        kept = [*points[: -1 : math.ceil(len(points) / most)], points[-1], points[-1]]  # twice, so that a lone point shows
+        kept = [
+            *points[: -1 : math.ceil(len(points) / most)],
+            points[-1],
+            points[-1],
+        ]  # twice, so that a lone point shows
         places = (
             (
                 (step - first) / (last - first) if last > first else 0.5,
@@ -110,15 +120,16 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
             for step, value in kept
         )
         path = " ".join(
-            f"{_MARGIN + x * (_WIDTH - 2 * _MARGIN):.0f},{_HEIGHT - _MARGIN - y * (_HEIGHT - 2 * _MARGIN):.0f}" for x, y in places
+            f"{_MARGIN + x * (_WIDTH - 2 * _MARGIN):.0f},{_HEIGHT - _MARGIN - y * (_HEIGHT - 2 * _MARGIN):.0f}"
+            for x, y in places
         )
         width = width if len(points) > 1 else 4 + width
         return f'<polyline points="{path}" stroke="{colour}" stroke-width="{width}" opacity="{opacity:.2}"/>'
 
     faint = max(0.2, min(0.7, 4 / math.sqrt(len(curves)) / 2))
     lines = [line(points, "#888", 1, faint) for at, points in curves.items() if board.states[at] != "running"]
-    lines += [line(points, page.BLUE, 1.5, 1.0) for at, points in curves.items() if board.states[at] == "running"]
-    lines += [line(curves[best], page.GREEN, 2.5, 1.0)] if best in curves else []
+    lines += [line(points, page._BLUE, 1.5, 1.0) for at, points in curves.items() if board.states[at] == "running"]
+    lines += [line(curves[best], page._GREEN, 2.5, 1.0)] if best in curves else []
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" fill="none" stroke-linecap="round" '
         'stroke-linejoin="round" style="display: block; width: 100%">'
@@ -128,9 +139,9 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
         image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
         drawing += f'<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
     row = "display: flex; justify-content: space-between; gap: 8px"
-    extent = page.muted(f"{low:.3g} to {high:.3g}") + page.muted(f"steps {first:,} to {last:,}")
+    extent = page._muted(f"{low:.3g} to {high:.3g}") + page._muted(f"steps {first:,} to {last:,}")
     return (
-        f'<div style="max-width: {_WIDTH}px; margin-top: 6px; {page.CARD}">{escape(render.short(metric))}'
+        f'<div style="max-width: {_WIDTH}px; margin-top: 6px; {page._CARD}">{escape(render.short(metric))}'
         f'{start}{drawing}</svg><div style="{row}; font-size: 11px">{extent}</div></div>'
     )
 
@@ -157,23 +168,35 @@ def html(board: Board) -> str:
     counts = Counter(board.states.values())
     shares = "".join(
         f'<div style="width: {counts[state] / total:.2%}; background: {colour}"></div>'
-        for state, colour in (("finished", page.GREEN), ("pruned", "#888"), ("stopped", page.AMBER), ("failed", page.RED), ("running", page.BLUE))
+        for state, colour in (
+            ("finished", page._GREEN),
+            ("pruned", "#888"),
+            ("stopped", page._AMBER),
+            ("failed", page._RED),
+            ("running", page._BLUE),
+        )
     )
     track = "display: flex; height: 8px; border-radius: 4px; overflow: hidden; background: #8883"
-    cells = [cell for row in _rows(board) for cell in (page.muted(row[0]), escape(row[1]), *map(page.muted, row[2:]))]
+    cells = [cell for row in _rows(board) for cell in (page._muted(row[0]), escape(row[1]), *map(page._muted, row[2:]))]
     failure = _first_failure(board)
+    beside = f"overflow-x: auto; margin-top: 6px; padding: 3px 8px; border-left: 3px solid {page._RED}"
     parts = [
-        f"<div>{page.dot(board.state)}<b>{escape(board.facts['title'])}</b> {board.state} ",
-        page.muted(" \N{MIDDLE DOT} ".join(["", *filter(None, [f"{total} trials", board.facts["where"], _seconds(board)])])) + "</div>",
-        page.grid("minmax(80px, 300px) minmax(0, max-content)", [f'<div style="{track}">{shares}</div>', _counts(board)]),
-        page.grid("repeat(5, minmax(0, max-content))", cells, "font-size: 12px; white-space: nowrap"),
+        f"<div>{page._dot(board.state)}<b>{escape(board.facts['title'])}</b> {board.state} ",
+        page._muted(
+            " \N{MIDDLE DOT} ".join(["", *filter(None, [f"{total} trials", board.facts["where"], _seconds(board)])])
+        )
+        + "</div>",
+        page._grid(
+            "minmax(80px, 300px) minmax(0, max-content)", [f'<div style="{track}">{shares}</div>', _counts(board)]
+        ),
+        page._grid("repeat(5, minmax(0, max-content))", cells, "font-size: 12px; white-space: nowrap"),
         _plot(board, metric, best and best[0]) if metric else "",
-        f'<div style="margin-top: 4px">{page.dot("finished")}{escape(best[1])}</div>' if best else "",
-        f'<div style="{page.CODE}; overflow-x: auto; margin-top: 6px; padding: 3px 8px; border-left: 3px solid {page.RED}">{escape(failure)}</div>' if failure else "",
-        page.notice(board.outcome, page.RED),
-        f"<div>{page.muted(_how_to_go_on(board))}</div>",
+        f'<div style="margin-top: 4px">{page._dot("finished")}{escape(best[1])}</div>' if best else "",
+        f'<div style="{page._CODE}; {beside}">{escape(failure)}</div>' if failure else "",
+        page._notice(board.outcome, page._RED),
+        f"<div>{page._muted(_how_to_go_on(board))}</div>",
     ]
-    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{page.FONT}">{"".join(parts)}</div>'
+    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{page._FONT}">{"".join(parts)}</div>'
 
 
 def line(board: Board) -> str:
@@ -183,4 +206,6 @@ def line(board: Board) -> str:
 
 def text(board: Board) -> str:
     best = _best(board)
-    return "\n".join(filter(None, [line(board), best and best[1], _first_failure(board), board.outcome, _how_to_go_on(board)]))
+    return "\n".join(
+        filter(None, [line(board), best and best[1], _first_failure(board), board.outcome, _how_to_go_on(board)])
+    )

@@ -43,7 +43,9 @@ class SweepView:
 
     def start(self) -> None:
         self._draw()  # the output must exist before the cell ends
-        threading.Thread(target=contextvars.copy_context().run, args=(self._follow,), name="nbddp-view", daemon=True).start()
+        threading.Thread(
+            target=contextvars.copy_context().run, args=(self._follow,), name="nbddp-view", daemon=True
+        ).start()
 
     def _follow(self) -> None:
         pause = every = _TEXT_EVERY if self._mode in ("text", "none") else _EVERY

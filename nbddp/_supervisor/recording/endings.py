@@ -18,7 +18,6 @@ from nbddp._supervisor.rank_group import Reply
 from nbddp._transfer.memory.segment import Segment
 
 
-
 class Stored(NamedTuple):
     values: Mapping[int, Reply[messages.StoredValue]]
     states: Reply[messages.StoredStates] | str  # or why there are none
@@ -36,7 +35,10 @@ def write_result(files: ResultFiles, stored: Stored) -> dict[str, Any]:
     """Gives the entry for run.json: true for each part that is there, or else the reason."""
     write = functools.partial(_write, files)
     states = stored.states if isinstance(stored.states, str) else write(files.states, stored.states)
-    return {"states": states, "values": {str(rank): write(files.value(rank), each) for rank, each in stored.values.items()}}
+    return {
+        "states": states,
+        "values": {str(rank): write(files.value(rank), each) for rank, each in stored.values.items()},
+    }
 
 
 def _write(files: ResultFiles, path: Path, reply: Reply[messages.StoredValue | messages.StoredStates]) -> bool | str:

@@ -12,7 +12,9 @@ from typing import Any
 from nbddp._compat import cell_files
 from nbddp._compat.debug_log import log
 from nbddp._protocol.channel import Channel
+from nbddp._run.result import Result
 from nbddp._run.status import Status
+from nbddp._supervisor import peeking
 from nbddp._supervisor.watching import updates
 from nbddp._transfer.memory.segment import Segment
 
@@ -79,11 +81,14 @@ class Follower:
     def press_stop(self) -> None:
         self._say(updates.PRESS)
 
-    def peek(self) -> Segment | None:
+    def peek(self) -> Result | None:
         """None once the run is over."""
         self._peeks.append(answer := Future[Segment | None]())
         self._say(updates.PEEK)
-        return answer.result() if self.is_open else None
+        if not self.is_open or (segment := answer.result()) is None:
+            return None
+        with segment:
+            return peeking.result_of(segment)
 
     def hang_up(self) -> None:
         self._channel.close()

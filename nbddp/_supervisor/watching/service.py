@@ -107,7 +107,7 @@ class Service(Observer):
                 case (updates.PRESS,):
                     self._supervisor.interrupts.add()
                 case (updates.PEEK,):
-                    watcher.peeks.append(self._supervisor.peek())  # type: ignore[attr-defined]
+                    watcher.peeks.append(self._supervisor.peek())
         while watcher.peeks and watcher.peeks[0].done():
             _send_peeked(watcher.channel, watcher.peeks.pop(0))
 

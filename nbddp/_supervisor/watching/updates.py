@@ -5,10 +5,12 @@ A watcher asks for each update, and gets it in a segment. So the run never waits
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from nbddp._run import metrics
@@ -99,6 +101,8 @@ def apply(update: Update, status: Status) -> None:
         status.add_output(rank, text)
     if status.folder is None or str(status.folder.path) != update.folder:
         status.set_folder(RunFolder(update.folder))
+    with contextlib.suppress(OSError):
+        status.images._read(Path(update.folder))
 
 
 def dump(content: object) -> tuple[Segment, list[Segment]]:

@@ -8,7 +8,7 @@ import time
 from typing import NamedTuple
 
 from nbddp._devices import claims, nvidia, visible
-from nbddp._kernel.returns import gpu_holders
+from nbddp._kernel.gpus import gpu_holders
 
 _EVERY = 0.5  # seconds
 _SAY_EVERY = 30.0  # at most, and only after a change
@@ -36,7 +36,13 @@ def take(least: int, most: int | None, *, in_groups_of: int = 1) -> Taken:
             if found is not None and found != said and (not said or time.monotonic() > said_at + _SAY_EVERY):
                 said, said_at = found, time.monotonic()
                 wanted = f"{least} free GPU{'s' if least > 1 else ''}"
-                print(f"nbddp: Waiting for {wanted}. Interrupt to give up.", *found, sep="\n  ", file=sys.stderr, flush=True)
+                print(
+                    f"nbddp: Waiting for {wanted}. Interrupt to give up.",
+                    *found,
+                    sep="\n  ",
+                    file=sys.stderr,
+                    flush=True,
+                )
             time.sleep(0.01 if found is None else _EVERY)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Gave up waiting for free GPUs. Nothing was started.") from None
