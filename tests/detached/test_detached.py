@@ -105,12 +105,12 @@ def test_it_is_a_background_run_that_stores_its_result(trainer, registry):
             stored.load_into(model=nn.Linear(6, 1))
 
         kept = globals().pop("Report")
-        with pytest.raises(RuntimeError, match="could not be loaded.*Report.*Define"):
+        with pytest.raises(RuntimeError, match=r"could not be loaded.*Report.*Define"):
             _ = stored.value
         assert same(stored.weights, snapshot(model)) and stored.metrics["loss"]
         globals()["Report"] = kept
         run.run_dir.chmod(0o777)
-        with pytest.raises(RuntimeError, match="can be written by other users.*chmod go-w"):
+        with pytest.raises(RuntimeError, match=r"can be written by other users.*chmod go-w"):
             _ = stored.value
         run.run_dir.chmod(0o755)
         assert stored.value.rank == 0
@@ -238,7 +238,12 @@ def test_a_run_that_cannot_be_reached_is_followed_and_stopped_by_its_files(train
 
 
 def test_a_detached_cell(trainer):
-    trainer.run("import xml.dom.minidom, xml; stale, losses, steps = iter([1]), [], 4")
+    @trainer.run
+    def _():
+        global losses, stale, steps, xml
+        import xml.dom.minidom
+
+        stale, losses, steps = iter([1]), [], 4
 
     @trainer.run
     def _():

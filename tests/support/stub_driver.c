@@ -54,8 +54,34 @@ static int tell(const char *variable, const char *otherwise, char *text, unsigne
 
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { return tell("STUB_DRIVER_VERSION", "580.1", text, size); }
 
+static char handles[8];
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
-    *handle = &started;
+    *handle = handles + index;
+    return 0;
+}
+
+int nvmlDeviceGetUUID(char *handle, char *text, unsigned size) {
+    snprintf(text, size, "GPU-%s-%d", getenv("STUB_UUID") ? getenv("STUB_UUID") : "stub", (int)(handle - handles));
+    return 0;
+}
+
+struct process {
+    unsigned pid;
+    unsigned long long memory;
+    unsigned instance, compute_instance;
+};
+
+/* A GPU has one process of 2 GiB if the folder STUB_PROCESSES has a file named by its index, with that process's id. */
+int nvmlDeviceGetComputeRunningProcesses_v3(char *handle, unsigned *count, struct process *found) {
+    char path[4096];
+    unsigned pid;
+    snprintf(path, sizeof path, "%s/%d", getenv("STUB_PROCESSES") ? getenv("STUB_PROCESSES") : "", (int)(handle - handles));
+    FILE *file = fopen(path, "r");
+    *count = file && fscanf(file, "%u", &pid) == 1;
+    if (file) fclose(file);
+    if (*count && !found) return 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
+    if (*count) *found = (struct process){pid, 2ULL << 30, 0, 0};
     return 0;
 }
 

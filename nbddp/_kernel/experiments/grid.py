@@ -36,8 +36,8 @@ def spelled_out(fn: Any, trials: Any, most: int | None) -> list[dict[str, Any]]:
         columns = [list(values) for values in trials.values()]
         if min(most or math.inf, math.prod(map(len, columns))) > _MOST:
             raise ValueError(f"That is over {_MOST:,} trials. Give fewer values, n_trials, or an Optuna study.")
-        trials = (dict(zip(trials, row, strict=True)) for row in itertools.product(*columns)) if columns else ()
-        found = list(itertools.islice(trials, most))
+        rows = itertools.islice(itertools.product(*columns), most if columns else 0)
+        found = [dict(zip(trials, row, strict=True)) for row in rows]
     elif isinstance(trials, Iterable) and not isinstance(trials, (str, bytes)):
         found = list(itertools.islice(trials, most))
     else:

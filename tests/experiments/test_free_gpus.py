@@ -1,0 +1,55 @@
+"""`devices="free"`, with real ranks on the simulated device, and a stub in place of NVML."""
+
+import os
+import pathlib
+import subprocess
+import uuid
+
+import pytest
+from kernels import ROOT
+
+pytestmark = pytest.mark.gpu(count=2, simulated=True)
+
+
+@pytest.fixture
+def stub(tmp_path):
+    name, source = "libnvidia-ml.so.1", ROOT / "tests" / "support" / "stub_driver.c"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name, source], check=True, timeout=60
+    )
+    own = uuid.uuid4().hex
+    yield {"LD_LIBRARY_PATH": str(tmp_path), "STUB_PROCESSES": str(tmp_path), "STUB_UUID": own}
+    for lock in pathlib.Path("/tmp").glob(f"nbddp-GPU-{own}-*.lock"):
+        lock.unlink()
+
+
+def test_kernels_share_out_the_free_gpus(new_kernel, stub, tmp_path):
+    first, second = new_kernel(stub), new_kernel(stub)
+    (tmp_path / "0").write_text(str(os.getpid()))
+    (tmp_path / "1").write_text(str(first.process.pid))  # a kernel does not wait for itself
+    assert "1 rank on GPU 1" in first.value("repr(launch(nbddp.rank, nprocs=None, devices='free'))")
+    assert "1 rank on GPU 1" in first.value("repr(nbddp.sweep(lambda x: x, {'x': [1, 2]}, devices='free')[1])")
+    assert "only 2 are visible" in first.fail("launch(nbddp.rank, nprocs=3, devices='free')", "ValueError").traceback
+
+    cell = first.start("nbddp.parallel_map(abs, [-1], nprocs=2, devices='free')")
+    first.wait_for_output(cell, "2.0 GiB")
+    assert "Waiting for 2 free GPUs" in cell.stderr and f"GPU 0: process {os.getpid()} (" in cell.stderr
+    first.interrupt()
+    assert "Nothing was started" in first.finish(cell).error["evalue"]
+
+    cells = [each.start("%%ddp 1 --devices free\nmine = os.getpid()") for each in (first, second)]
+    for name in "01":
+        (tmp_path / name).unlink()
+    for kernel, cell in zip((first, second), cells, strict=True):
+        assert kernel.finish(cell).error is None
+        kernel.run("%%ddp\nassert mine == os.getpid()")
+    assert {each.run("%ddp status").stdout.split(",")[0] for each in (first, second)} == {
+        "1 rank on GPU 0",
+        "1 rank on GPU 1",
+    }
+
+    second.run("%ddp stop")
+    cell = second.start("launch(nbddp.rank, devices='free')")
+    second.wait_for_output(cell, "claimed by another")
+    first.process.kill()
+    assert "finished, 2 ranks on GPUs 0, 1" in second.finish(cell).result

@@ -1,0 +1,211 @@
+"""`sweep` and `Runs`."""
+
+import pytest
+from cell_code import cell_text
+
+
+@cell_text
+def TRIAL():
+    global trial
+
+    def trial(lr, steps=3):
+        for group in opt.param_groups:
+            group["lr"] = lr
+        began, draw = time.time(), torch.rand(()).item()
+        train(steps)
+        nbddp.log(val_loss=F.mse_loss(model(X), Y))
+        return {"draw": draw, "began": began, "ended": time.time(), "ranks": nbddp.world_size()}
+
+
+@pytest.mark.anywhere
+def test_each_trial_equals_a_launch_of_its_own(trainer):
+    trainer.run(TRIAL)
+    trainer.run("where = {'cluster': nodes_2} if 'nodes_2' in globals() else {}")
+
+    @trainer.run
+    def cell():
+        global runs, where
+        before = snapshot(model)
+        runs = nbddp.sweep(
+            trial, {"lr": [0.0, 0.03], "steps": range(2, 4)}, devices="cpu", nprocs=2, max_parallel=2, seed=5, **where
+        )
+        assert [tuple(run.params.values()) for run in runs] == [(0.0, 2), (0.0, 3), (0.03, 2), (0.03, 3)]
+        assert same(snapshot(model), before) and not opt.state
+        assert len({each["draw"] for each in runs.values}) == 1 and {each["ranks"] for each in runs.values} == {2}
+        assert all(
+            sum(other["began"] <= each["began"] < other["ended"] for other in runs.values) <= 2 for each in runs.values
+        )
+        alone, best = launch(trial, 0.03, 3, in_place=False, seed=5), runs.best("val_loss", mode="min")
+        assert best is runs[-1] and best.metrics == alone.metrics and best.run_dir.parent == runs.run_dir
+        best.load_into(model=model, opt=opt)
+        assert same(snapshot(model), alone.weights) and opt.param_groups[0]["lr"] == 0.03
+
+        table = runs.to_pandas()
+        assert list(table["lr"]) == [0, 0, 0.03, 0.03] and table["val_loss"][3] == alone.metrics["val_loss"][0]
+        assert set(table["status"]) == {"finished"} and runs.best("ended", mode="max") in runs[2:]
+        (axes,) = runs.plot("loss").axes
+        assert [line.get_label() for line in axes.lines][-1] == "lr=0.03, steps=3" and len(axes.lines) == 4
+        assert nbddp.Runs([runs[0], alone]).best("val_loss", mode="min") is alone
+        assert [run.params for run in nbddp.list_runs(runs.run_dir)] == [run.params for run in runs]
+        assert len(nbddp.list_runs()) == 4
+
+    assert "4 done, 0 failed" in cell.pages[-1] and "in trial 3 (lr=0.03, steps=3)" in cell.pages[-1]
+    assert cell.pages[-1].count("<polyline") == 5
+    shown = trainer.run("runs")
+    assert "<table" in shown.of("execute_result")[0]["data"]["text/html"]
+    assert shown.result.split()[:4] == ["lr", "steps", "status", "val_loss"]
+
+
+def test_a_failed_trial_costs_only_itself_and_a_resume_repeats_only_that(nb):
+    @nb.run
+    def cell():
+        global job, runs
+
+        def job(x, act):
+            open(f"ran-{x}-{act(1)}", "a").write("x")
+            if not os.path.exists("mended"):
+                os._exit(5) if x == 3 else 1 / (x - 1)
+            return float("nan") if x == 2 else act(x)
+
+        grid = {"x": range(4), "act": [lambda x: x, lambda x: -x]}
+        runs = nbddp.sweep(job, grid, devices="cpu", run_dir="s")
+        assert [run.status for run in runs] == ["finished", "finished", "failed", "failed"] * 2
+        assert runs.best(mode="max").value == 0 and runs.values[2] is None and runs.wait() is runs
+        with pytest.raises(ZeroDivisionError):
+            runs[2].wait()
+        with pytest.raises(nbddp.WorkerError, match="status 5"):
+            runs[7].wait()
+        with pytest.raises(FileExistsError, match="resume=True"):
+            nbddp.sweep(job, grid, devices="cpu", run_dir="s")
+
+        open("mended", "w").close()
+        again = nbddp.sweep(
+            job, {"act": [lambda x: -x], "x": [4, 3, 0]}, devices="cpu", run_dir="s", resume=True, display="none"
+        )
+        assert again.values == [-4, -3, 0] and again[0].seed == runs[0].seed
+        assert [os.path.getsize(f"ran-{x}--1") for x in (4, 3, 0)] == [1, 2, 1]
+        replaced = nbddp.sweep(job, [{"x": 0, "act": abs}], devices="cpu", run_dir="s", overwrite=True, display="none")
+        assert [each for each in os.listdir("s") if each.startswith("trial")] == [replaced[0].run_dir.name]
+
+    assert "4 done, 4 failed" in cell.pages[-1] and "1 / (x - 1)" in cell.pages[-1]
+    failed = nb.fail("nbddp.sweep(lambda x: [][x], {'x': range(50)}, devices='cpu', run_dir='alike')", "IndexError")
+    assert "The first 3 trials all failed" in failed.traceback and nb.value("len(nbddp.list_runs('alike'))") < 20
+
+
+def test_an_interrupt_keeps_what_was_done(trainer):
+    @trainer.run
+    def _():
+        global job
+
+        def job(steps):
+            train(3)
+            open(f"began-{steps}", "w").close()
+            train(steps)
+            return steps
+
+    @trainer.start
+    def cell():
+        global runs
+        with pytest.raises(nbddp.Interrupted, match="1 of 4 trials") as raised:
+            nbddp.sweep(job, {"steps": [1, 10**9, 10**9 + 1, 2]}, devices="cpu", max_parallel=2)
+        runs = raised.value.runs
+        assert [run.status for run in runs] == ["finished", "stopped", "stopped"] and runs[2].weights
+
+    trainer.read_until(lambda: cell.done or (cell.pages and cell.pages[-1].count(" steps<") == 2))
+    assert "1 done, 0 failed, 2 running, 1 waiting" in cell.pages[-1] and "steps=1000000000" in cell.pages[-1]
+    trainer.interrupt()
+    assert trainer.finish(cell).error is None, cell.traceback
+
+    @trainer.run
+    def _():
+        runs = nbddp.sweep(job, {"steps": [10**8, 5]}, devices="cpu", max_parallel=1, background=True)
+        while not os.path.exists(f"began-{10**8}"):
+            with pytest.raises(TimeoutError):
+                runs.wait(0.05)
+        assert [run.status for run in runs.stop()] == ["stopped"]
+
+
+def test_a_study_with_pruning_and_several_ranks(nb):
+    pytest.importorskip("optuna")
+
+    @nb.run
+    def _():
+        import optuna
+
+        class Even(optuna.pruners.BasePruner):
+            def prune(self, study, trial):
+                return trial.number % 2 == 0 and trial.last_step == 1
+
+        def objective(trial):
+            x, act = trial.suggest_float("x", 1, 2), trial.suggest_categorical("act", [nn.ReLU, nn.Tanh])
+            assert len(set(nbddp.gather(x))) == 1 and issubclass(act, nn.Module) and trial.params["x"] == x
+            trial.set_user_attr("rank", nbddp.rank())
+            for step in range(3):
+                trial.report(torch.tensor(step + 10.0 * nbddp.rank()), step)
+                if trial.should_prune():
+                    raise optuna.TrialPruned
+            return torch.tensor(x, dtype=torch.float64) if trial.number != 3 else "no number"
+
+        study = optuna.create_study(pruner=Even())
+        runs = nbddp.sweep(objective, study, n_trials=4, nprocs=2, devices="cpu", max_parallel=2)
+        assert [each.state.name for each in study.trials] == ["PRUNED", "COMPLETE", "PRUNED", "FAIL"]
+        assert [run.status for run in runs] == ["stopped", "finished", "stopped", "failed"]
+        assert [run.params for run in runs] == [each.params for each in study.trials]
+        assert runs.best(mode="min").value == study.best_value == study.best_params["x"]
+        assert study.best_trial.intermediate_values == {0: 0, 1: 1, 2: 2} and study.best_trial.user_attrs == {"rank": 0}
+
+        study = optuna.create_study(
+            directions=["minimize", "maximize"], sampler=optuna.samplers.GridSampler({"n": [1, 2]})
+        )
+        runs = nbddp.sweep(
+            lambda trial: (n := trial.suggest_int("n", 1, 2), -n), study, n_trials=5, devices="cpu", max_parallel=1
+        )
+        assert sorted(each.values for each in study.trials) == [[1, -1], [2, -2]]
+        for text, options in (("n_trials=40", {}), ("cannot be detached", {"n_trials": 2, "detach": True})):
+            with pytest.raises(ValueError, match=text):
+                nbddp.sweep(objective, study, **options)
+
+
+def test_bad_input_starts_nothing(nb):
+    @nb.run
+    def _():
+        import builtins
+        import threading
+
+        lock = threading.Lock()
+        for error, text, trials, options in [
+            (TypeError, r"put it in \[ \]", {"lr": 0.1}, {}),
+            (TypeError, "must be a list", {"lr": "ab"}, {}),
+            (ValueError, "nothing to try", {"lr": []}, {}),
+            (TypeError, "a dict of lists", [0.1, 0.2], {}),
+            (TypeError, "do not fit", {"rate": [1]}, {}),
+            (TypeError, "Cannot send", {"lr": [lock]}, {}),
+            (ValueError, "max_parallel must be", {"lr": [1]}, {"max_parallel": 0}),
+            (TypeError, "functools.partial", {"lr": [1]}, {"epochs": 3}),
+            (ValueError, "needs a run_dir", {"lr": [1]}, {"resume": True}),
+        ]:
+            with pytest.raises(error, match=text):
+                nbddp.sweep(lambda lr: lr, trials, devices="cpu", **options)
+        with pytest.raises(TypeError, match="list of runs"):
+            nbddp.Runs(["runs/a"])
+        assert not os.listdir() and not set(nbddp.__all__) & set(dir(builtins))
+
+
+@pytest.mark.gpu(count=2)
+def test_the_pool_of_devices(trainer):
+    @trainer.run
+    def _():
+        def job(fold):
+            open(f"at-{fold}", "w").close()
+            train()
+            while fold < 3 and not all(os.path.exists(f"at-{each}") for each in range(3)):  # so three run at once
+                time.sleep(0.01)
+            return str(model.head.weight.device)
+
+        runs = nbddp.sweep(job, {"fold": range(4)}, devices=[0, 0, 1])
+        assert [run.status for run in runs] == ["finished"] * 4 and all(each.startswith(KIND) for each in runs.values)
+        assert sorted(repr(run).split("on GPU ")[1][0] for run in runs[:3]) == ["0", "0", "1"]
+        assert same(runs[3].weights, launch(train, nprocs=1, devices=[0], in_place=False).weights)
+        assert "GPUs 0, 1" in repr(nbddp.sweep(job, {"fold": [9]}, nprocs=2)[0])
+        with pytest.raises(ValueError, match="has fewer"):
+            nbddp.sweep(job, {"fold": [9]}, nprocs=2, devices=[1])
