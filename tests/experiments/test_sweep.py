@@ -2,6 +2,7 @@
 
 import pytest
 from cell_code import cell_text
+from kernels import wait_until
 
 
 @cell_text
@@ -49,8 +50,8 @@ def test_each_trial_equals_a_launch_of_its_own(trainer):
         assert [run.params for run in nbddp.list_runs(runs.run_dir)] == [run.params for run in runs]
         assert len(nbddp.list_runs()) == 4
 
-    assert "4 done, 0 failed" in cell.pages[-1] and "in trial 3 (lr=0.03, steps=3)" in cell.pages[-1]
-    assert cell.pages[-1].count("<polyline") == 5
+    page = [each for each in cell.pages if "4 trials" in each][-1]
+    assert "4 done, 0 failed" in page and "in trial 3 (lr=0.03, steps=3)" in page and page.count("<polyline") == 5
     shown = trainer.run("runs")
     assert "<table" in shown.of("execute_result")[0]["data"]["text/html"]
     assert shown.result.split()[:4] == ["lr", "steps", "status", "val_loss"]
@@ -111,8 +112,8 @@ def test_an_interrupt_keeps_what_was_done(trainer):
         runs = raised.value.runs
         assert [run.status for run in runs] == ["finished", "stopped", "stopped"] and runs[2].weights
 
-    trainer.read_until(lambda: cell.done or (cell.pages and cell.pages[-1].count(" steps<") == 2))
-    assert "1 done, 0 failed, 2 running, 1 waiting" in cell.pages[-1] and "steps=1000000000" in cell.pages[-1]
+    wait_until(lambda: all((trainer.folder / f"began-{10**9 + each}").exists() for each in range(2)))
+    assert "steps=1000000001" in trainer.wait_for_page(cell, "1 done, 0 failed, 2 running, 1 waiting")
     trainer.interrupt()
     assert trainer.finish(cell).error is None, cell.traceback
 
