@@ -249,3 +249,43 @@ def test_the_stop_button_of_a_background_run(lab):
     expect(lab.output(1)).not_to_contain_text("run.wait()")  # which was running at the click, and has ended
     expect(lab.output(2)).not_to_contain_text("later")
     lab.screenshot(1, "stopped")
+
+
+@cell_text
+def DRAWING():
+    global run
+    import matplotlib.pyplot as plt
+
+    def draw():
+        net, across = nbddp.prepare(model), torch.linspace(0, 6, 32)
+        for step, (x, _) in enumerate(nbddp.loader(data, 16)):
+            opt.zero_grad(), net(x).sum().backward(), opt.step()
+            time.sleep(0.03 * nbddp.rank())
+            nbddp.log(loss=1 / (1 + step))
+            waves = (across[:, None] + across * torch.rand(9, 3, 1, 1) + step / 9).sin()
+            nbddp.log_image("samples", waves)
+            if step % 64 == 0:
+                plt.figure(figsize=(4, 2)).gca().plot(waves[0, 0, 0])
+                nbddp.log_image("<b>a figure</b>", plt.gcf(), step=step)
+
+    run = nbddp.notebook_launch(draw, nprocs=2, devices="cpu")
+
+
+def test_images_and_speed(lab):
+    from playwright.sync_api import expect
+
+    lab.open(DRAWING, "display(run.speed, run.images['samples'])")
+    lab.command("notebook:run-all-cells")
+    expect(lab.output(1)).to_contain_text(re.compile(r"samples step (?!127)\d"))
+    expect(lab.output(2)).to_contain_text("8 of 128")
+    lab.screenshot(2, "speed")
+    lab.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
+    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    saved = (lab.folder / "a.ipynb").read_text()
+    (lab.folder / "a.ipynb").write_text(saved.replace("across", "along"))  # so it is no longer trusted
+    lab.load()
+    for text in ("samples step 127", "<b>a figure</b> step 64", "wait for rank 1"):
+        expect(lab.output(1)).to_contain_text(text)
+    assert lab.output(1).locator(".nbddp-images img").evaluate_all("all => all.map(e => e.naturalWidth)") == [100, 384]
+    lab.screenshot(1, "images")
+    lab.screenshot(2, "speed-untrusted")

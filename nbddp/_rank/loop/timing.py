@@ -17,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+import xxhash
 from torch.autograd.graph import get_gradient_edge
 
 from nbddp._compat import internals
@@ -29,12 +30,13 @@ Cause = Literal["data", "ranks"]
 
 _WARM_UP = 3  # steps, in which DDP lays out its buckets anew and the allocator grows
 _ALL_UNTIL = 64
+_ONE_IN = 16
 _MOST_WAITING = 128  # steps that are not yet read, or not yet sent
 
 
 def is_sampled(step: int) -> bool:
-    """The same on all ranks. It is a sixteenth in the long run, spread so that no period of the loop hides from it."""
-    return step > _WARM_UP and (step <= _ALL_UNTIL or (step * step * 0x9E3779B97F4A7C15) % 2**64 < 2**60)
+    """The same on all ranks. By a hash, so that no period of the loop hides from the sample."""
+    return step > _WARM_UP and (step <= _ALL_UNTIL or not xxhash.xxh3_64_intdigest(b"", step) % _ONE_IN)
 
 
 class Sample:
