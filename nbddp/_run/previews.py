@@ -51,7 +51,7 @@ def card(path: Path, title: str, remark: str, side: int = LARGE) -> str:
 def row(cards: Sequence[str], remark: str) -> str:
     font = "font: 13px/1.6 var(--jp-ui-font-family, system-ui, sans-serif)"
     return (
-        f'<div class="nbddp-images tex2jax_ignore mathjax_ignore" style="{font}">'
+        f'<div class="nbddp-images tex2jax_ignore mathjax_ignore" style="{font}; margin-top: 4px">'
         f'<div style="display: flex; flex-wrap: wrap; align-items: flex-start; gap: 8px">{"".join(cards)}</div>'
         f'<span style="opacity: .65">{remark}</span></div>'
     )

@@ -46,13 +46,14 @@ class Speed:
         late = max(range(size), key=caused.__getitem__)
         is_one_rank = size > 1 and caused[late] > (1 + 1 / size) / 2 * sum(caused)  # halfway from its turn to always
         waited = sum(each["straggler"] for each in self.shares)
+        for_late = (waited - self.shares[late]["straggler"]) / max(1, size - 1)
         data = [each["data"] for each in self.shares]
         for_data = by_data / sum(caused) if any(caused) else 0.0
         # Where loaders stall in turns, to wait for another rank's loader is to wait for data too.
         costs: dict[Bottleneck, float] = {
             "data": min(data) if is_one_rank else (sum(data) + for_data * waited) / size,
             "communication": sum(each["communication"] for each in self.shares) / size,
-            "straggler": waited / (size - 1) if is_one_rank else (1 - for_data) * waited / size,
+            "straggler": for_late if is_one_rank else (1 - for_data) * waited / size,
         }
         worst = max(costs, key=costs.__getitem__)
         self.bottleneck = worst if costs[worst] >= _LARGE else "compute"
@@ -79,7 +80,7 @@ class Speed:
         advice = (
             "its loader is slower, so give it more workers, or even out the shards"
             if has_slow_loader
-            else "look for work that only it does, larger batches, or another program on its device"
+            else "check whether it has extra work, longer samples, or another program on its device"
         )
         return f"The other ranks wait for rank {self.slowest_rank} for {share}: {advice}."
 

@@ -35,7 +35,7 @@ def job_with(work, size=4, steps=60, transfer=1):
         (lambda step, rank: (200 if step % 4 == 0 else 0, 10), "data", None, "num_workers"),
         (lambda step, rank: (40 if step % 4 == rank else 0, 10), "data", None, "num_workers"),
         (lambda step, rank: (0, 1), "communication", None, "no_sync"),
-        (lambda step, rank: (0, 19 if rank == 2 else 9), "straggler", 2, "rank 2 for 50% of a step: look for work"),
+        (lambda step, rank: (0, 19 if rank == 2 else 9), "straggler", 2, "rank 2 for 50% of a step: check whether"),
         (lambda step, rank: (10 if rank == 3 else 0, 9), "straggler", 3, "its loader is slower"),
         (lambda step, rank: (0, 20 if step % 4 == rank else 9), "straggler", None, "which varies"),
         (lambda step, rank: (0, 500 if rank == 0 and step % 5 == 0 else 20), "compute", None, "Computing takes 95%"),

@@ -260,7 +260,7 @@ def DRAWING():
         net, across = nbddp.prepare(model), torch.linspace(0, 6, 32)
         for step, (x, _) in enumerate(nbddp.loader(data, 16)):
             opt.zero_grad(), net(x).sum().backward(), opt.step()
-            time.sleep(0.03 * nbddp.rank())
+            time.sleep(0.06 * nbddp.rank())
             nbddp.log(loss=1 / (1 + step))
             waves = (across[:, None] + across * torch.rand(9, 3, 1, 1) + step / 9).sin()
             nbddp.log_image("samples", waves)

@@ -31,7 +31,8 @@ Cause = Literal["data", "ranks"]
 _WARM_UP = 3  # steps, in which DDP lays out its buckets anew and the allocator grows
 _ALL_UNTIL = 64
 _ONE_IN = 16
-_MOST_WAITING = 128  # steps that are not yet read, or not yet sent
+_MOST_WAITS = 10_000  # in a step; after the job's last, its sample stays open
+_MOST_QUEUED = 128  # steps that are not yet read, or not yet sent
 
 
 def is_sampled(step: int) -> bool:
@@ -68,25 +69,24 @@ class Sample:
         if self._depth == 1:
             self._since = self._now()
 
-    def _leave(self, cause: Cause) -> None:
+    def end_wait(self, cause: Cause) -> None:
         self._depth -= 1
-        if not self._depth:
+        if not self._depth and self.is_typical:
             self._waits.append((cause, self._since, self._now()))
+            self.is_typical &= len(self._waits) < _MOST_WAITS
 
-    def time(self, cause: Cause, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if self._depth or threading.get_ident() != self._thread or os.getpid() != self._rank.pid:
-            return call(*args, **kwargs)
+    def begin_wait(self, cause: Cause, subject: Any) -> bool:
+        """Says whether it is timed, and `end_wait` is due. For data, `subject` is the loader's iterator."""
+        if not self.is_typical or self._depth or threading.get_ident() != self._thread or os.getpid() != self._rank.pid:
+            return False
         if cause == "data":
             # A pass begins by starting its workers, and an evaluation begins with a pass.
-            self.is_typical &= bool(internals.find(args[0], "_num_yielded")) and torch.is_grad_enabled()
+            self.is_typical = bool(internals.find(subject, "_num_yielded")) and torch.is_grad_enabled()
         elif self._on_device and accelerator.stream_of(self._rank.device) != self._stream:
             self._has_hidden_waits = True  # as with FSDP: this stream does not tell how long the job's waits for it
-            return call(*args, **kwargs)
+            return False
         self._enter()
-        try:
-            return call(*args, **kwargs)
-        finally:
-            self._leave(cause)
+        return True
 
     def watch_backward(self, wrapper: Any) -> None:
         """DDP waits for the averaged gradients in a callback that it queues for the end of the backward pass.
@@ -106,7 +106,7 @@ class Sample:
     def _before_averaging(self) -> None:
         self._has_averaged = True
         self._enter()
-        _at_the_end_of_backward(lambda: self._leave("ranks"))
+        _at_the_end_of_backward(lambda: self.end_wait("ranks"))
 
     def unhook(self) -> None:
         while self._hooks:
@@ -139,9 +139,13 @@ def _at_the_end_of_backward(callback: Callable[[], None]) -> None:
 class StepTimer:
     def __init__(self) -> None:
         self.sample: Sample | None = None  # of the step that is under way
-        self._unread: deque[Sample] = deque(maxlen=_MOST_WAITING)
-        self._unsent: deque[messages.StepTime] = deque(maxlen=_MOST_WAITING)
+        self._unread: deque[Sample] = deque(maxlen=_MOST_QUEUED)
+        self._unsent: deque[messages.StepTime] = deque(maxlen=_MOST_QUEUED)
         self._taking = threading.Lock()
+
+    def is_due(self, step: int) -> bool:
+        """Whether `after_step` has anything to do."""
+        return self.sample is not None or bool(self._unread) or is_sampled(step + 1)
 
     def after_step(self, step: int) -> None:
         if (sample := self.sample) is not None:
@@ -149,8 +153,7 @@ class StepTimer:
             sample.finish()
             if sample.is_typical:
                 self._unread.append(sample)
-        if self._unread:
-            self.read()
+        self.read()
         if is_sampled(step + 1) and context.current is not None:
             self.sample = Sample(step + 1, context.current)
 

@@ -20,7 +20,7 @@ from nbddp._rank import context, failure
 from nbddp._rank.distributed import recovery
 from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
-from nbddp._rank.loop import reclaiming
+from nbddp._rank.loop import reclaiming, timing
 from nbddp._rank.loop.diagnostics import Diagnostics
 from nbddp._rank.loop.interrupter import Interrupter
 from nbddp._rank.loop.models import Models
@@ -40,7 +40,7 @@ class Loop:
         self.models = Models()
         self.reclaimer = Reclaimer(self.models)
         self.stopper = Stopper()
-        self.interrupter = Interrupter(inspect.unwrap(Loop.job).__code__, [channel, reclaiming])
+        self.interrupter = Interrupter(inspect.unwrap(Loop.job).__code__, [channel, reclaiming, timing])
         self.diagnostics = Diagnostics(link)
         self.timer = StepTimer()
         self.gate = StepGate()
@@ -56,7 +56,9 @@ class Loop:
         self.iterations = self.draws = 0
         self.how = "failed"
         self._leader: Any = lambda: None
-        self._since_leader = self._timed = 0
+        self._since_leader = 0
+        self.wants_after_step = False
+        self._times_this_step = False
         self._last_step: Any = None  # an event on the device
 
     def expect(self, world: World, objects: Iterable[Any]) -> None:
@@ -110,9 +112,11 @@ class Loop:
             self.draws += 1
             self.diagnostics.drew(batches, batch)
 
-    def on_forward(self, wrapper: Any, inputs: Any) -> None:
-        """A DDP model is called, with gradients on."""
-        self.diagnostics.fed(wrapper, inputs)
+    def on_forward(self, wrapper: Any, _: Any, /, *inputs: Any, **named: Any) -> None:
+        """A DDP model is called."""
+        if not torch.is_grad_enabled():
+            return
+        self.diagnostics.fed(wrapper, (inputs, named))
         if (sample := self.timer.sample) is not None and wrapper.require_backward_grad_sync:
             sample.watch_backward(wrapper)
 
@@ -139,17 +143,20 @@ class Loop:
         known = self.models.before_step(optimizer)
         self.diagnostics.before_step(optimizer, known.steps, self.models)
         known.steps += 1
+        if leads:
+            self._times_this_step = self.timer.is_due(self.iterations)
+        self.wants_after_step = self._times_this_step or accelerator.current() is not accelerator.CPU
         if self.gate.hold is not None and not accelerator.is_capturing(accelerator.current()):
             self.timer.skip_this_step()
             self.gate.pass_through(leads=leads)
 
-    def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._link.is_open:
             return
         if (device := accelerator.current()) is not accelerator.CPU:
             self._last_step = accelerator.mark(device)
-        if self._timed != self.iterations and self._leader() is optimizer:
-            self._timed = self.iterations
+        if self._times_this_step and self._leader() is optimizer:
+            self._times_this_step = False
             self.timer.after_step(self.iterations)
 
     def check_last_step(self) -> None:

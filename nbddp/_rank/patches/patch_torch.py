@@ -123,16 +123,17 @@ def _patch_sends(world: World) -> None:
 def _patch_training(loop: Loop) -> None:
     """Stopping between iterations and noticing silent mistakes need to see the loop, and torch has one hook for it."""
 
-    def fed(wrapper: Any, _: Any, *inputs: Any, **named: Any) -> None:
-        if torch.is_grad_enabled():
-            loop.on_forward(wrapper, (inputs, named))
+    def stepped(optimizer: Any, *_: Any) -> None:
+        if loop.wants_after_step:  # leaving the compiler's reach costs more than all else here
+            after_step(optimizer)
 
+    after_step = torch.compiler.disable(loop.after_step)
     register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
-    register_optimizer_step_post_hook(torch.compiler.disable(loop.after_step))
+    register_optimizer_step_post_hook(stepped)
     after(internals.find(dataloader, "_BaseDataLoaderIter"), "__next__", loop.on_batch)
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.diagnostics.epoch_set(sampler))
-    after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(fed))
+    after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(loop.on_forward))
 
 
 def _patch_resizing() -> None:

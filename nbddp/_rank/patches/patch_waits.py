@@ -29,9 +29,13 @@ def install(timer: StepTimer, size: int) -> None:
             return
 
         @functools.wraps(method)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            sample = timer.sample
-            return method(*args, **kwargs) if sample is None else sample.time(cause, method, args, kwargs)
+        def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
+            if (sample := timer.sample) is None or not sample.begin_wait(cause, self):
+                return method(self, *args, **kwargs)
+            try:
+                return method(self, *args, **kwargs)
+            finally:
+                sample.end_wait(cause)
 
         setattr(cls, name, shield(timed))
 
