@@ -16,12 +16,12 @@ OLDEST := VENV=.venv-oldest PYTHON=python3.11 TORCH=2.6.0 PIP="--no-compile --co
 MIDDLE := VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1 PIP=--no-compile
 NEWEST := VENV=.venv-newest PYTHON=python3.14 TORCH=2.16.0 PIP=--no-compile
 
-.PHONY: setup demo lab lint stress bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
+.PHONY: setup demo lab lint docs stress stress-long bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
 .PHONY: test-browser test-cuda-build test-vision test-exec test-versions test-oldest test-middle test-newest
 
 # All that the targets need in this environment, so that several can run at once.
 setup: $(VENV)/has-dev-$(TORCH)
-	touch $(foreach extra,test frameworks test-ray browser,$(VENV)/has-$(extra)-$(TORCH))
+	touch $(foreach extra,test frameworks test-ray browser docs,$(VENV)/has-$(extra)-$(TORCH))
 
 demo: $(VENV)/has-demo-$(TORCH)
 	$(BIN)/python notebooks/run.py notebooks/quickstart.ipynb
@@ -79,11 +79,20 @@ lint: $(VENV)/has-lint-$(TORCH)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# A broken link or anchor fails it.
+docs: $(VENV)/has-docs-$(TORCH)
+	$(BIN)/mkdocs build --strict
+
 test-install:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/install.sh
 
 stress: $(VENV)/has-test-$(TORCH)
-	$(PYTEST) -m stress $(ARGS)
+	$(PYTEST) -m stress -rP $(ARGS)
+
+FAULTS ?= 1000
+SEED ?= 1
+stress-long: $(VENV)/has-test-$(TORCH)
+	TEST_FAULTS=$(FAULTS) TEST_FAULT_SEED=$(SEED) $(BIN)/pytest -m stress -s tests/soak/test_random_faults.py $(ARGS)
 
 # The peers get an environment of their own. It runs every benchmark, and fails if any missed a target.
 BENCHMARKS ?= launch cell throughput payload ray_train

@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import os
 import pathlib
 import subprocess
 
@@ -9,6 +10,9 @@ import pytest
 from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
 
 from nbddp._protocol.start_method import uses_exec
+
+# Tests share the cores. OpenMP's threads would spin while they wait for one that has no core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # What a test has put into its modules would go to the ranks of all later tests, and so would its
 # `simplefilter("ignore")`. The narrower filters are those of libraries, which stay imported.

@@ -10,6 +10,14 @@ from kernels import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def kernel(shared_kernel, tmp_path):
+    """With no variables and no GPU. The examples share it with each other alone."""
+    kernel = shared_kernel({"CUDA_VISIBLE_DEVICES": ""})
+    kernel.run(f"%ddp stop\n%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
+    return kernel
+
+
 def run_notebook(kernel, name):
     notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
     cells = []
@@ -19,8 +27,7 @@ def run_notebook(kernel, name):
     return cells
 
 
-def test_quickstart(new_kernel):
-    kernel = new_kernel(prelude="")
+def test_quickstart(kernel):
     *_, launched, evaluated, plotted = run_notebook(kernel, "quickstart.ipynb")
     assert any("application/vnd.jupyter.widget-view+json" in bundle for bundle in launched.displays)
     assert re.search(r"finished, 4 ranks.*\nepochs: 100% 12/12", launched.displays[-1]["text/plain"])
@@ -30,24 +37,21 @@ def test_quickstart(new_kernel):
     kernel.check_clean()
 
 
-def test_cell_magic(new_kernel):
-    kernel = new_kernel(prelude="")
+def test_cell_magic(kernel):
     cells = run_notebook(kernel, "cell_magic.ipynb")
     assert not any(cell.stderr for cell in cells) and "4 ranks" in cells[-2].stdout
     assert kernel.value("difference") < 1e-4 and kernel.value("accuracy()") > 0.85
     kernel.check_clean()
 
 
-def test_debugging(new_kernel):
-    kernel = new_kernel(prelude="")
+def test_debugging(kernel):
     _, stopped, failed, hung, stacks = run_notebook(kernel, "debugging.ipynb")
     assert "between two iterations" in stopped.stdout and "Raised on rank 1" in failed.traceback
     assert any("ranks 0, 2 wait in all_reduce" in page for page in hung.pages) and "time.sleep(9)" in stacks.stdout
     kernel.check_clean()
 
 
-def test_checkpoints(new_kernel):
-    kernel = new_kernel(prelude="")
+def test_checkpoints(kernel):
     _, stopped, resumed, _ = run_notebook(kernel, "checkpoints.ipynb")
     assert "stopped" in stopped.result and resumed.stdout.count("True") == 2 and kernel.value("accuracy") > 0.9
     kernel.check_clean()
@@ -101,5 +105,17 @@ PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
-def test_examples_in_the_docs(new_kernel, page):
-    run_page(new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude=""), page)
+def test_examples_in_the_docs(kernel, page):
+    run_page(kernel, page)
+
+
+@pytest.mark.gpu(count=2)
+def test_the_readme_and_the_tutorial_use_the_gpus_that_there_are(nb):
+    count = nb.value("gpu.device_count()")
+    run_page(nb, "README.md")
+    assert f"finished, {count} ranks on GPUs" in nb.value("repr(run)")
+    nb.run("%ddp stop\n%reset -f")
+    run_page(nb, "docs/tutorial.md")
+    assert f"finished, {count} ranks on GPUs" in nb.value("repr(run)")
+    assert nb.value("accuracy()") > 0.95 and nb.value("gradient_norm") > 0
+    assert nb.value("(predictions.cpu() == labels[2000:]).float().mean().item()") > 0.95

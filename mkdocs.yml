@@ -1,0 +1,59 @@
+site_name: nbddp
+strict: true
+use_directory_urls: false # so that site/index.html opens without a server
+exclude_docs: site_hooks/
+not_in_nav: readme.md
+hooks: [docs/site_hooks/generated_pages.py]
+
+nav:
+  - Overview: index.md
+  - Tutorial: tutorial.md
+  - Troubleshooting: troubleshooting.md
+  - Guides:
+      - launching.md
+      - magic.md
+      - helpers.md
+      - transfer.md
+      - debugging.md
+      - gpus.md
+      - checkpoints.md
+      - frameworks.md
+      - clusters.md
+  - API reference: reference.md
+  - Development:
+      - architecture.md
+      - performance.md
+      - testing.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+theme:
+  name: readthedocs
+  highlightjs: false
+extra_css: [site.css]
+
+markdown_extensions:
+  - toc: { permalink: true }
+  - pymdownx.highlight: { noclasses: true }
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            extensions: [docs/site_hooks/docstring_lists.py]
+            docstring_style: null
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: true
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
