@@ -11,12 +11,14 @@ export PATH=$outside/env/bin:$PATH
 
 pip wheel --quiet --no-deps "$checkout"
 pip install --quiet --no-compile "torch==$TORCH" nbddp-*.whl ipykernel matplotlib nbclient scikit-learn
-for way in wheel git; do
-  if [ $way = git ]; then
-    pip install --quiet --force-reinstall --no-deps "git+file://$checkout"
-  fi
+check() {
   test -f env/lib/*/site-packages/nbddp/py.typed
   test -f env/lib/*/site-packages/nbddp/_notebook/views/lab.js
   python run.py quickstart.ipynb
   python -m nbddp doctor
-done
+}
+check
+cp -r env/lib/*/site-packages/nbddp from-wheel
+pip install --quiet --force-reinstall --no-deps "git+file://$checkout"
+# The same files would only do the same again.
+diff -r -q -x __pycache__ from-wheel env/lib/*/site-packages/nbddp || check
