@@ -216,21 +216,16 @@ def test_alone_in_the_kernel(new_kernel):
 
 @pytest.mark.slow
 def test_under_torchrun(nb, tmp_path, loopback_only):
-    dies = "lambda step: step == int(sys.argv[1]) and os._exit(1)"
-    call = f"random.seed(0), np.random.seed(0), job(2, workers=0, hook={dies})"
-    (tmp_path / "train.py").write_text(f"{PRELUDE}{TRAINING}{textwrap.dedent(JOB)}\n{call}")
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=3",
-        "--master-addr=127.0.0.1",
-        "train.py",
-    ]
-    for folder, death in (("whole", "0"), ("broken", "9"), ("broken", "0")):
-        env = ["env", f"NBDDP_RUN_DIR={folder}", "CUDA_VISIBLE_DEVICES="]
-        done = subprocess.run([*loopback_only, *env, *torchrun, death], cwd=tmp_path, capture_output=True, timeout=120)
-        assert done.returncode == (death != "0"), done.stderr.decode()
+    runs = """
+    for os.environ["NBDDP_RUN_DIR"], death in (each.split(":") for each in sys.argv[1:]):
+        random.seed(0), np.random.seed(0), job(2, workers=0, hook=lambda step: step == int(death) and os._exit(1))
+    """
+    (tmp_path / "train.py").write_text(f"{PRELUDE}{TRAINING}{textwrap.dedent(JOB + runs)}")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--master-addr=127.0.0.1"]
+    for status, *folders in ((1, "whole:0", "broken:9"), (0, "broken:0")):
+        command = [*loopback_only, "env", "CUDA_VISIBLE_DEVICES=", *torchrun, "train.py", *folders]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
+        assert done.returncode == status and (tmp_path / "broken/checkpoints/last.pt").exists(), done.stderr.decode()
     nb.run(f"{TRAINING}{textwrap.dedent(JOB)}\nequal(nbddp.load_run('broken'), nbddp.load_run('whole'))")
 
 

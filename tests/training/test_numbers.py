@@ -101,10 +101,13 @@ def test_without_a_seed_the_notebooks_generator_decides(nb):
 
 
 @pytest.mark.anywhere
-@pytest.mark.slow
-def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
-    @new_kernel().run
+def test_deterministic_sets_the_flags_and_warns_once(nb):
+    @nb.run
     def cell():
+        from nbddp._supervisor import start
+
+        start._said.clear()  # of what this kernel told earlier tests
+
         def flags():
             cudnn = torch.backends.cudnn
             return torch.are_deterministic_algorithms_enabled(), cudnn.deterministic, cudnn.benchmark
@@ -113,6 +116,7 @@ def test_deterministic_sets_the_flags_and_warns_once(new_kernel):
         for _ in range(2):
             assert launch(flags, deterministic=True).value == (True, True, False)
         assert launch(flags).value == flags() == (False, False, True)
+        torch.backends.cudnn.benchmark = False
 
     assert len(cell.notes) == 1 and "slow" in cell.notes[0]
 

@@ -33,6 +33,7 @@ def test_max_restarts_from_every_kind_of_place(trainer, options):
     assert len(cell.notes) == 6 and "Restart 6 of 6, from the last checkpoint, since rank 3" in cell.notes[-1]
 
 
+@pytest.mark.timeout(400)  # three kernels, and two whole runs on four ranks with workers
 def test_killed_at_random_moments(new_kernel, tmp_path):
     def start_kernel():
         kernel = new_kernel(prelude=PRELUDE + TRAINING)
