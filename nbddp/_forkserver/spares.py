@@ -1,4 +1,4 @@
-"""Ranks that are forked ahead of time. A spare knows nothing of any job, and has touched no GPU."""
+"""Ranks that are forked ahead of time. A spare has run none of the notebook's code, and has touched no GPU."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Spares:
             os.close(theirs)
             return
         if pid == 0:
-            _stand_by(theirs)
+            _stand_by(theirs, self.wanted)
         os.close(theirs)
         self._waiting[pid] = channel
 
@@ -67,12 +67,14 @@ class Spares:
                 os.kill(pid, signal.SIGKILL)
 
 
-def _stand_by(fd: int) -> None:
+def _stand_by(fd: int, spares: int) -> None:
     try:
         channel = Channel.from_fd(fd)
         from nbddp._rank import rehearsal
+        from nbddp._transfer.bulk import offers
 
         rehearsal.rehearse()
+        offers.follow(_kernel(), fd, spares)
         if (received := channel.receive()) is not None:
             channel.close()
             _name(b"nbddp-rank")
@@ -81,6 +83,13 @@ def _stand_by(fd: int) -> None:
         traceback.print_exc()
     finally:
         os._exit(1)
+
+
+def _kernel() -> int:
+    """The fork server's parent, or 0."""
+    with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/stat") as status:
+        return int(status.read().rpartition(")")[2].split()[1])
+    return 0
 
 
 def _name(name: bytes) -> None:

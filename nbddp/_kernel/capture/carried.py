@@ -13,7 +13,7 @@ from nbddp._kernel.capture import history, library_patches, user_modules
 from nbddp._kernel.capture.placeholder import Placeholder
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.state.slots import Slot
-from nbddp._transfer.table import paths
+from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.entries import Entry, Survey
 from nbddp._transfer.table.object_table import ObjectTable
 
@@ -38,11 +38,16 @@ def values() -> dict[str, Any]:
     return found
 
 
-def _reached_by(entries: list[Entry]) -> dict[str, Any]:
+def _reached_by(table: ObjectTable, entries: list[Entry]) -> dict[str, Any]:
     """The slots that hold any of these objects, and the patches to their classes."""
     sent = {id(entry.obj) for entry in entries}
     classes = {entry.obj if issubclass(type(entry.obj), type) else type(entry.obj) for entry in entries}
-    found = {slot: slot.get() for slot in user_modules.holding(sent.__contains__)}
+    classes.update(cls for entry in entries if entry.kind is kinds.BULK for cls in entry.obj.classes)
+
+    def is_sent(address: int) -> bool:
+        return address in sent or ((block := table.block_at(address)) is not None and id(block.obj) in sent)
+
+    found = {slot: slot.get() for slot in user_modules.holding(is_sent)}
     return {slot.name: value for slot, value in {**found, **library_patches.in_classes(classes)}.items()}
 
 
@@ -71,7 +76,8 @@ def with_all_they_share(table: ObjectTable, survey: Survey, notes: list[str]) ->
     tried = set(found)
     while True:
         survey.merge(more)
-        new = {name: each for name, each in _reached_by(survey.entries).items() if name not in tried}
+        table.follow_splits(survey)
+        new = {name: each for name, each in _reached_by(table, survey.entries).items() if name not in tried}
         if not new:
             return found
         tried.update(new)

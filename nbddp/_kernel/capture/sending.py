@@ -15,9 +15,11 @@ from torch.utils import data
 
 from nbddp._kernel.capture import carried, rewrapping
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
+from nbddp._protocol import messages
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.run import begin
 from nbddp._supervisor.supervisor import Supervisor
+from nbddp._transfer.bulk import cache
 from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import reducers, wrappers
@@ -25,6 +27,7 @@ from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
 from nbddp._transfer.table.entries import Entry, Survey, held_by
+from nbddp._transfer.table.largest import Meter, Shown
 from nbddp._transfer.table.object_table import ObjectTable
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
@@ -45,6 +48,8 @@ def pack_call(
     bring_back: bool | Sequence[str],
     notes: list[str],
 ) -> tuple[Payload, Span]:
+    table.cache = cache.of_launches
+    table.cache.tidy()
     survey = table.survey(roots.values())
     refuse_unsendable(table, roots, survey.entries)
     strings = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
@@ -69,7 +74,9 @@ def pack_call(
     found = paths.paths_to(table, {**roots, **survey.names}, beside)
     companions = {paths.variable_in(path): entry.obj for entry, path in found.items()}
     payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, companions, hidden, preamble, brought)
+    outbox.expect({**roots, **survey.names}, survey.entries)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
+    table.cache.offer(outbox.tokens)
     for entry in survey.entries:
         entry.shared = True
     table.agree(survey.entries)
@@ -183,10 +190,10 @@ def add_names_looked_up(
 @contextlib.contextmanager
 def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
     """Around packing, with the notebook's lock. A job that is refused here is no run, and `last_run` stays."""
-    interrupts, outbox.progress = supervisor.interrupts, supervisor.sending
+    interrupts = supervisor.interrupts
     supervisor.sending(0, 0)
     try:
-        with interrupts.raising(), notebook_lock:
+        with _bar(supervisor, outbox), interrupts.raising(), notebook_lock:
             yield
         interrupts.check()  # one that landed in a finalizer was swallowed
     except BaseException:
@@ -197,4 +204,16 @@ def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
             raise Interrupted(outcome, begin(supervisor.job)) from None
         raise
     supervisor.packed()
-    outbox.progress = None
+
+
+@contextlib.contextmanager
+def _bar(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
+    def show(shown: Shown) -> None:
+        supervisor.status.add_progress(0, [messages.Bar(-1, "sending", *shown, leave=False)], ())
+        supervisor.observers.refresh()
+
+    outbox.show_on(Meter(show))
+    try:
+        yield
+    finally:
+        outbox.show_on(None)

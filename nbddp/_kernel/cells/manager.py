@@ -15,6 +15,7 @@ from nbddp._kernel.cells.sync_state import Needs, Shipment, SyncState
 from nbddp._kernel.returns import writeback
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.recording.folder_rules import check_folder
+from nbddp._transfer.bulk import cache
 from nbddp._transfer.state import code, slots
 
 
@@ -53,6 +54,7 @@ class Manager:
             if self._session is not None:
                 self._session.tidy(self._assigned)
             self._assigned.clear()
+        cache.of_launches.tidy()
 
     def notes_for_a_launch(self) -> list[str]:
         session = self._session  # not `current`, which would take the messages of a cell that runs in another thread
@@ -81,6 +83,7 @@ class Manager:
     def stop(self) -> str:
         """End the ranks, and say what went with them."""
         self._given, self.folder = {}, FolderOptions()
+        cache.of_launches.clear()
         said = "No ranks are up." if self.current() is None else f"The ranks have ended. {self.end(died=False)}"
         said, self.news = " ".join([*self.news, said]), []
         return said.strip()

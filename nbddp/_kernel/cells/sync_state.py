@@ -15,6 +15,7 @@ from nbddp._kernel.cells.kept import Kept
 from nbddp._kernel.options import Options
 from nbddp._kernel.returns import writeback
 from nbddp._protocol import messages
+from nbddp._transfer.bulk.block import MOST_NODES, Block
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Preamble
 from nbddp._transfer.state import code, settings, slots
@@ -66,7 +67,8 @@ class SyncState:
 
     def newer_on_ranks(self, objects: Iterable[Any]) -> list[str]:
         """The variables that stayed there with a newer value of any of these."""
-        entries = self.table.entries_of(objects) if self.behind else ()
+        each_alone = (one for obj in objects for one in (obj.contents() if type(obj) is Block else [obj]))
+        entries = self.table.entries_of(each_alone) if self.behind else ()
         return sorted({self.behind.get(entry.key, "") for entry in entries} & self.placeholders().keys())
 
     def tidy(self, assigned: Collection[str] = ()) -> messages.Forget | None:
@@ -81,6 +83,7 @@ class SyncState:
         rewrapping.forget_variables(names)
         self._replaced = {name: each for name, each in self._replaced.items() if name not in names}
         self.table.collect()
+        self._follow_splits()
         keys, self.table.dropped, self.table.added = self.table.dropped, set(), set()
         for key in keys:
             self.behind.pop(key, None)
@@ -101,7 +104,7 @@ class SyncState:
                 survey.merge(self._survey(Needs(hidden)))
         finally:
             table.resting = ()
-        closures = {name: self._closure(name, value) for name, value in survey.names.items()}
+        closures = self._closures(survey, needs.reads if push else ())
         rebind = set()
         for name, entries in closures.items():
             if push and name in needs.reads:
@@ -125,6 +128,27 @@ class SyncState:
         preamble = Preamble(carried.imports(), to_wrap, clears != self._cache_clears)
         overwritten = sorted(map(slots.shown, self.differing & bindings.keys()))
         return Shipment(survey, bindings, updates, preamble, notes, overwritten, {})
+
+    def _closures(self, survey: Survey, pushed: Collection[str]) -> dict[str, list[Entry]]:
+        """With no blocks in what may be sent again although it is unchanged, since a block cannot change in place."""
+        while True:
+            self.table.follow_splits(survey)
+            self._follow_splits()
+            closures = {name: self._closure(name, value) for name, value in survey.names.items()}
+            blocks = {
+                entry: None
+                for name, entries in closures.items()
+                if name in pushed or (self._is_uneven(name, entries) and any(each.dirty for each in entries))
+                for entry in entries
+                if entry.kind is kinds.BULK and entry.shared
+            }
+            if not blocks:
+                return closures
+            self.table.singly(blocks)
+
+    def _follow_splits(self) -> None:
+        for keys in (*self._lacking, *self._extra):
+            self.table.make_single(keys)
 
     def _can_replace(self, entry: Entry) -> bool:
         return entry.key not in self.behind and entry.kind is not kinds.WRAPPER and entry.error is None
@@ -191,6 +215,7 @@ class SyncState:
 
                 updates = list(filter(has, shipment.updates))
                 new = outbox.new_entries(shipment.bindings.values(), updates, has)
+                outbox.expect(shipment.survey.names, [*updates, *new])
                 span = sending.pack(outbox, value, bindings=shipment.bindings, updates=updates, new=new, has=has)
                 packed[lacking] = span, new
             span, shipment.sent[rank] = packed[lacking]
@@ -214,9 +239,12 @@ class SyncState:
     def note_keys(self, rank: int, changes: messages.Changes) -> None:
         for entry in filter(None, map(self.table.entry_for, changes.moved)):
             entry.obj.moved_on_ranks = True
-        self._extra[rank] |= changes.added
-        self._extra[rank] -= changes.dropped
+        for keys in (changes.added, changes.dropped):
+            self.table.make_single(keys)
         self._lacking[rank] |= {key for key in changes.dropped - changes.added if self.table.entry_for(key)}
+        self._follow_splits()
+        self._extra[rank] |= changes.added
+        self._extra[rank] -= changes.dropped | {key & ~MOST_NODES for key in changes.dropped}
 
     def compare(self, reports: list[messages.Changes]) -> list[str]:
         """Note which of the variables that a cell changed now differ between the ranks, and give those."""
@@ -242,11 +270,14 @@ class SyncState:
         delivery.enter()
         settings.write(delivery.value or {})
         for lacking, extra in zip(self._lacking, self._extra, strict=True):
-            lacking.update(key for key in delivery.new[0] if key not in extra)
+            # A rank that has a block has its nodes.
+            lacking.update(key for key in delivery.new[0] if key not in extra and key & ~MOST_NODES not in extra)
             extra.difference_update(delivery.new[0])
         for entry, _ in delivery.updates:
             self.behind.pop(entry.key, None)
         self.behind.update(changes.withheld)
+        for key in changes.withheld:
+            table.entry_for(key)  # which splits its block
         self._up_to_date.difference_update(name for name in changes.withheld.values() if changes.weights is not None)
         for name in delivery.bindings:
             self._variables.agree(name)
@@ -308,7 +339,8 @@ class SyncState:
     def leave_on_ranks(self, name: str, stays: messages.Stays) -> bool:
         """Put a placeholder under the name. False if it had one already."""
         namespace = code.namespace()
-        held = [entry for key in stays.keys if (entry := self.table.entry_for(key)) is not None]
+        self.table.make_single(keys := set(stays.keys))
+        held = self.table.singly(filter(None, map(self.table.entry_for, keys)))
         old = namespace.get(name, NOTHING)
         was_there = _is_placeholder(name, old) and name in self._variables
         older = old._nbddp_older if was_there else old

@@ -173,6 +173,7 @@ class Results:
         tops = list(dict.fromkeys(table.entries_of([*wrappers.not_submodules(stateful), *brought.values()])))
         held = {top: set(held_by([top])) for top in tops}  # as they were sent
         table.survey([top.obj for top in tops])
+        held = {top: set(table.after_splits(entries)) for top, entries in held.items()}
         changed = {top for top in tops if any(entry.dirty for entry in held[top])}
         of_models = {entry for top in changed if isinstance(top.obj, nn.Module) for entry in held[top]}
         weights = {entry for entry in of_models if entry.kind is kinds.BYTES}

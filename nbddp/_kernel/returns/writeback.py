@@ -27,6 +27,8 @@ def apply(delivery: Delivery, stateful: Sequence[Any], ranks: Options, peak: int
     """
     loader, ranks_on_gpus = delivery.loader, ranks.gpus is not None
     homes = _gpu_homes(delivery.table, stateful)
+    if homes:
+        loader.itemize()
     notes = gpu_placement.make_for_weights(delivery, homes)
     homes = _gpu_homes(delivery.table, stateful) if notes else homes
     models = [obj for obj in wrappers.not_submodules(stateful) if ranks_on_gpus and isinstance(obj, nn.Module)]
@@ -40,6 +42,7 @@ def apply(delivery: Delivery, stateful: Sequence[Any], ranks: Options, peak: int
         staying = {id(tensor) for tensor, device in state if device in crowded}
         for owner, home in homes:
             scratch = ObjectTable(in_kernel=True, watch=False)
+            scratch.uses_blocks = False
             scratch.survey([owner])
             for entry in held_by(scratch.entries_of([owner])):
                 arrival = loader.arrivals.get(id(entry.obj))

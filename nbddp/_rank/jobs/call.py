@@ -12,11 +12,12 @@ from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
 from nbddp._rank.distributed import recovery, unshard
 from nbddp._rank.distributed.group import World
-from nbddp._rank.jobs import storing, unsendable
+from nbddp._rank.jobs import return_bar, storing, unsendable
 from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
 from nbddp._rank.loop.training_loop import Loop
+from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import metric_states, wrappers
@@ -84,6 +85,7 @@ class CallJob:
         with segment:
             delivery = delta.unpack(self._table, segment, self._call.delta, gpu=self._rank.device)
             delivery.apply()
+        offers.loaded.clear()
         self._loop.expect(self._world, delivery.new[1])
         if self._rank.rank != 0:  # it sends back no changes
             delivery.enter_code()
@@ -128,7 +130,7 @@ class CallJob:
 
     def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         table, payload = self._table, loaded.payload
-        table.watch_new = False
+        table.watch_new, meter = False, return_bar.meter(self._link, table)
         namespace = code.namespace()
         made = {name: namespace[name] for name in payload.brought if name in namespace}
         named = {**payload.models, **payload.roots, **loaded.bindings}
@@ -145,8 +147,10 @@ class CallJob:
         states = self._states()
 
         with Outbox(table, as_sent=as_sent) as outbox:
+            outbox.show_on(meter)
+            outbox.expect({**named, **made}, filter(unsendable.is_pending, owned))
             result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
-            result.gpu_peak, outbox.progress = usage.gpu_peak(), self._link.still_working
+            result.gpu_peak = usage.gpu_peak()
             result.weights = models.pack_weights(outbox, states, delta.is_shared_code)
             if self._call.in_place:
                 result.notes += notes or ()
@@ -163,6 +167,7 @@ class CallJob:
             if self._found.forgotten:
                 result.notes.append(f"run.all_weights has only the last {models.MOST_KEPT} models that were trained.")
             result.refers_to = outbox.referred_to
+            outbox.show_on(None)
             self._link.send(result, outbox.segment)
 
     def _has_new_weights(self, model: nn.Module) -> bool:
@@ -237,10 +242,11 @@ def _left_behind(table: ObjectTable, survey: Survey, owned: set[Entry], loaded: 
     writes.difference_update(loaded.payload.brought)
     names = [name for name in sorted(writes) if name in namespace and _is_rebound(name, namespace[name], sent)]
     owned = owned.union(table.entries_of(holder for holder, *_ in loaded.payload.preamble.to_wrap))
+    arrived = set(table.after_splits(loaded.entries))
     changed = [
         entry
         for entry in survey.entries
-        if entry.dirty and entry in loaded.entries and entry not in owned and _is_worth_a_word(entry)
+        if entry.dirty and entry in arrived and entry not in owned and _is_worth_a_word(entry)
     ]
     names += [paths.variable_in(path) for path in paths.paths_to(table, roots, changed[:100]).values()]
     names = [name for name in dict.fromkeys(names) if "._" not in name]  # not private caches

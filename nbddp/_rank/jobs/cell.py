@@ -24,12 +24,13 @@ from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches.patch_prompts import Debugger
+from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.pickling import metric_states
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta, kinds
-from nbddp._transfer.table.entries import Entry, below, held_by
+from nbddp._transfer.table.entries import Entry, below, bytes_in, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 from nbddp._transfer.table.pruning import Pruner
 from nbddp._transfer.table.variables import Variables
@@ -82,7 +83,8 @@ class Cells:
         for name in names:
             code.namespace().pop(name, None)
             self._reporter.forget(name)
-        for key in keys:
+        self._table.make_single(single := set(keys))
+        for key in single:
             if (entry := self._table.entry_for(key)) is not None:
                 entry.shared = False
         self._free()
@@ -127,6 +129,7 @@ class Cells:
                 del code.namespace()[name]
                 self._reporter.forget(name)
         delivery = delta.unpack(self._table, segment, message.delta, gpu=self._rank.device)
+        offers.loaded.clear()
         with placement.keeping_models_whole(delivery):
             delivery.apply()
         if self._rank.rank:
@@ -198,7 +201,7 @@ class Cells:
         for name in self._variables:
             value = code.namespace().get(name)
             held = held_by(self._variables.held([name]))
-            size = sum(entry.obj.nbytes for entry in held if entry.kind is kinds.BYTES)
+            size = bytes_in(held)
             if not isinstance(value, type(os)) and not name.startswith(slots.PREFIX):
                 variables.append((name, type(value).__name__, size))
         return messages.Description(os.getpid(), str(self._rank.device), usage.memory(), variables)

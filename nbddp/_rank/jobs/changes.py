@@ -11,14 +11,14 @@ from torch import nn
 from nbddp._protocol import messages
 from nbddp._rank import context, usage
 from nbddp._rank.distributed import ddp
-from nbddp._rank.jobs import digests, unsendable
+from nbddp._rank.jobs import digests, return_bar, unsendable
 from nbddp._rank.jobs.unsendable import is_pending
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
 from nbddp._transfer.pickling import metric_states, per_process, wrappers
 from nbddp._transfer.state import code, settings, slots
 from nbddp._transfer.table import delta, kinds, paths
-from nbddp._transfer.table.entries import Entry, Survey, below, held_by
+from nbddp._transfer.table.entries import Entry, Survey, below, bytes_in, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 from nbddp._transfer.table.variables import Variables
 
@@ -67,7 +67,8 @@ class ChangeReporter:
         table, names = self._table, sorted({*reached, *rebound})
         kept = [namespace[name] for name in self.kept if name in namespace]
         if kept:
-            table.survey(kept, read=False)
+            found = table.survey(kept, read=False).entries
+            table.singly(entry for entry in found if entry.kind is kinds.BULK and entry.obj.nbytes)
         table.resting = self._kept_entries = set(held_by(table.entries_of(kept)))
         try:
             return table.survey(objects, names)
@@ -88,6 +89,7 @@ class ChangeReporter:
         notes: list[str],
     ) -> None:
         table, variables = self._table, self._variables
+        meter = return_bar.meter(self._link, table) if self._is_main else None
         survey = self.survey(objects, reached)
         if (lines := unsendable.leave_out_attributes(table, survey.entries, survey.names)) is not None:
             notes += [line for line in lines if line not in self._said]
@@ -115,7 +117,7 @@ class ChangeReporter:
         with delta.Outbox(table) if self._is_main else contextlib.nullcontext() as outbox:
             if outbox is not None:
                 to_send = {name: closures[name] for name in changed}
-                outbox.progress = self._link.still_working
+                outbox.show_on(meter)
                 if self._pack(outbox, changes, survey, to_send, MOST_DATA, gathered):
                     self._pack_weights(outbox, changes, found, gathered)
             else:
@@ -139,6 +141,7 @@ class ChangeReporter:
     def pull(self, name: str, steps: Sequence[tuple[bool, Any]]) -> None:
         table, changes = self._table, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
         with delta.Outbox(table) as outbox:
+            outbox.show_on(return_bar.meter(self._link, table))
             if name not in code.namespace():
                 changes.delta = "the rank has no such variable"
             elif steps:
@@ -179,6 +182,8 @@ class ChangeReporter:
         table = self._table
         changes.added, changes.dropped, table.added, table.dropped = table.added, table.dropped, set(), set()
         changes.moved, table.moved = table.moved, set()
+        if outbox is not None:
+            outbox.show_on(None)
         self._link.send(changes, None if outbox is None else outbox.segment)
 
     def _pack(
@@ -199,7 +204,7 @@ class ChangeReporter:
             value, pending = survey.names[name], [entry for entry in entries if is_pending(entry)]
             to_bind = name in self._staying or self._variables.must_be_sent(name)
             data = [entry for entry in pending if entry not in of_models]
-            size = sum(entry.obj.nbytes for entry in data if entry.kind is kinds.BYTES)
+            size = bytes_in(data)
             root = table.entry_of(value)
             if root in stuck and not root.shared:
                 changes.stays[name] = self._stays(name, value, entries, stuck[root], can_pull=False)
@@ -223,6 +228,7 @@ class ChangeReporter:
         updates = [entry for entry in survey.entries if entry.dirty and entry.shared and entry not in withheld]
         try:
             new = outbox.new_entries(bindings.values(), updates)
+            outbox.expect(survey.names, [*updates, *new])
             changes.delta = outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
         except Exception as error:  # such as nesting too deep; the kernel then asks name by name
             changes.delta = f"{type(error).__name__}: {error}"

@@ -3,33 +3,78 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import xxhash
 
+from nbddp._transfer.bulk import block, bundle
+from nbddp._transfer.bulk.block import Block
 from nbddp._transfer.pickling import sentinels, wrappers
 from nbddp._transfer.table import kinds
+from nbddp._transfer.table.classify import Classifier
 from nbddp._transfer.table.entries import Entry, below
 from nbddp._transfer.table.object_table import ObjectTable
 
 
 def digest(table: ObjectTable, value: Any) -> int:
+    """It is the same whichever parts of the value this rank's table has in blocks."""
     root = table.entry_of(value)
     if root is None:
         return xxhash.xxh3_64_intdigest(repr(_plain(value)).encode(errors="replace"))
     # DDP makes a model's buffers equal at its next forward pass, so they do not count as differing.
     replicated = [entry.obj for entry in below([root]) if _is_replicated(entry)]
-    ignored = set(table.entries_of(buffer for model in replicated for buffer in model.buffers()))
-    entries = below([root], lambda entry: entry not in ignored and entry.error is None)
-    place = {id(entry.obj): (index,) for index, entry in enumerate(entries)}
-    hasher = xxhash.xxh3_64()
-    for entry in entries:
-        assert entry.look is not None
-        parts = [place.get(id(part)) or (None if table.entry_of(part) else _plain(part)) for part in entry.look.parts]
-        hasher.update(repr((type(entry.obj).__name__, parts, entry.look.mark)).encode(errors="replace"))
+    ignored = {id(buffer) for model in replicated for buffer in model.buffers()}
+    classifier, hasher, order, places = Classifier(), xxhash.xxh3_64(), list[Any](), dict[int, Any]()
+
+    def describe(part: Any) -> Any:
+        if type(part) in kinds.ATOMS:
+            return _plain(part)
+        if id(part) not in places:
+            entry = table.entry_of(part)
+            if entry is None and classifier.kind_of(part) is None:
+                return _plain(part)
+            is_left_out = id(part) in ignored or (entry is not None and entry.error is not None)
+            places[id(part)] = None if is_left_out else (len(order),)
+            order.extend([] if is_left_out else [part])
+        return places[id(part)]
+
+    describe(value)
+    for obj in order:
+        entry = table.entry_of(obj)
+        look = entry.look if entry is not None and entry.look is not None else _look_at_node(obj, classifier)
+        described = []
+        for run in _runs(entry, obj, look.parts, classifier):
+            described += [bundle.digest(run)] if isinstance(run, Block) else []
+            described += map(describe, run.outside if isinstance(run, Block) else run)
+        hasher.update(repr((type(obj).__name__, described, look.mark)).encode(errors="replace"))
+    classifier.forget()
     return hasher.intdigest()
+
+
+def _look_at_node(obj: Any, classifier: Classifier) -> kinds.Look:
+    """What its entry would have."""
+    kind = classifier.kind_of(obj)
+    if kind is None or isinstance(kind, kinds.Opaque):  # which no block holds
+        return kinds.Look(())
+    return kinds.Look((), obj.digest()) if kind is kinds.BYTES else kind.look(obj)
+
+
+def _runs(entry: Entry | None, obj: Any, parts: Sequence[Any], classifier: Classifier) -> Iterator[Any]:
+    """The parts, in blocks wherever their values allow it."""
+    count = 0
+    if len(parts) >= block.LONG and type(obj) in (list, tuple, dict, set) and not (entry and entry.error):
+        count = len(parts) if type(obj) is dict else len(parts) - 1
+    layout = (entry.layout if entry is not None else None) or []
+    for number, start in enumerate(range(0, count, block.ITEMS)):
+        known = layout[number] if number < len(layout) else None
+        if known is not None and not known.nodes:
+            yield known
+        else:
+            items = parts[start : min(count, start + block.ITEMS)]
+            yield block.block_of(items, classifier.is_plain) or items
+    yield parts[count:]
 
 
 def of_weights(table: ObjectTable, variables: Mapping[str, Any]) -> dict[str, int]:

@@ -18,6 +18,8 @@ from nbddp._transfer.table.delta import Delivery
 @contextlib.contextmanager
 def keeping_models_whole(delivery: Delivery) -> Iterator[None]:
     """Around `delivery.apply`."""
+    if accelerator.current() != accelerator.CPU and any(type(entry.obj) is dict for entry, _ in delivery.updates):
+        delivery.loader.itemize()  # one of these may be a model's buffers
     if not delivery.loader.arrivals or accelerator.current() == accelerator.CPU:
         yield
         return

@@ -44,9 +44,9 @@ def _round_up(number: int, unit: int) -> int:
 
 
 class Segment:
-    def __init__(self, fd: int | None = None) -> None:
+    def __init__(self, fd: int | None = None, *, name: str = "nbddp") -> None:
         """A new, empty segment, or the one behind a descriptor, which this object then owns."""
-        if fd is None and (fd := pages.memory_file("nbddp")) is None:
+        if fd is None and (fd := pages.memory_file(name)) is None:
             with tempfile.TemporaryFile() as file:
                 fd = os.dup(file.fileno())
         self.fd = fd
@@ -76,6 +76,10 @@ class Segment:
         data = bytearray(span[1])
         self.read_into(span[0], memoryview(data))
         return data
+
+    def view(self, span: Span) -> memoryview:
+        """The same, with no copy of a long one."""
+        return self.map()[span[0] : span[0] + span[1]] if span[1] >= MAPPED_FROM else memoryview(self.read(span))
 
     def read_into(self, offset: int, target: memoryview) -> None:
         while target:

@@ -13,7 +13,7 @@ import torch
 from nbddp._compat import internals
 from nbddp._transfer.memory.buffers import CPU, Memory
 
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
 
 # Subclasses and a default device must not interfere.
@@ -69,7 +69,7 @@ def view_onto(memory: Memory | None, view: View, device: torch.device = CPU) -> 
 def hooks_of(tensor: torch.Tensor) -> dict[str, Any]:
     """The very dicts, from which a handle removes its hook."""
     with plain_torch():
-        return {name: hooks for name in _HOOKS if (hooks := internals.find(tensor, name)) and tensor.is_leaf}
+        return {name: hooks for name in HOOKS if (hooks := internals.find(tensor, name)) and tensor.is_leaf}
 
 
 def finish_tensor(tensor: torch.Tensor, state: tuple[Any, dict[str, Any], dict[str, Any]]) -> None:

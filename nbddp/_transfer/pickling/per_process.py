@@ -9,7 +9,7 @@ from typing import Any
 # accelerate's mark, with which it would never wrap the model in DDP again, and its autocast around `forward`.
 _ACCELERATES = ("_is_accelerate_prepared", "_original_forward")
 _LIGHTNINGS = ("trainer", "_trainer", "_fabric", "_fabric_optimizers")
-_MARKS = frozenset([*_ACCELERATES, *_LIGHTNINGS])
+MARKS = frozenset([*_ACCELERATES, *_LIGHTNINGS])
 _left_out: dict[int, tuple[Any, dict[str, Any]]] = {}  # by the object's id, for as long as they have these values
 
 
@@ -48,7 +48,7 @@ def _without_autocast(forward: Any) -> Any:
 
 def without(obj: Any, attributes: dict[str, Any]) -> dict[str, Any]:
     """Takes them out of a copy of its attributes."""
-    if not _MARKS.isdisjoint(attributes):
+    if not MARKS.isdisjoint(attributes):
         attributes.pop("_is_accelerate_prepared", None)
         if (original := attributes.pop("_original_forward", None)) is not None:
             attributes["forward"] = original = _without_autocast(original)

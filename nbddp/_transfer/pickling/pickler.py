@@ -178,6 +178,11 @@ def _call(loader: Unpickler, method: str, *arguments: Any) -> Any:
     return getattr(loader, method)(*arguments)
 
 
+def call_loader(method: str, *arguments: Any) -> tuple[Any, ...]:
+    """What reduces to the result of a method of the `Unpickler`."""
+    return _call, (_LOADER, method, *arguments)
+
+
 def _tensor(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     if type(tensor).__name__ == "DTensor":
         raise TypeError("it is sharded over the ranks; its `full_tensor()` is not")

@@ -126,11 +126,11 @@ def places_in(holder: Any) -> dict[str | int, Any]:
 
 def keep_wrapper(old: Any, new: Any) -> Any:
     """The notebook has the bare model where a rank has its wrapper, so getting that back is no change."""
-    return old if old is not new and _may_wrap(old) and unwrap(old) is new else new
+    return old if old is not new and may_wrap(type(old)) and unwrap(old) is new else new
 
 
-def _may_wrap(obj: Any) -> bool:
-    return issubclass(type(obj), (nn.Module, types.FunctionType)) or type(obj).__module__ in _ACCELERATES
+def may_wrap(cls: type) -> bool:
+    return issubclass(cls, (nn.Module, types.FunctionType)) or cls.__module__ in _ACCELERATES
 
 
 def bare_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -21,6 +21,7 @@ _Rule = Callable[[Any], Kind | None]
 
 _PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
 _UNPICKLE_HOOKS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
+_LOOKED_FOR = (torch.utils.data.DataLoader, torch.utils.data.Sampler)
 
 
 class _Plain:
@@ -34,6 +35,7 @@ class Classifier:
         self._by_class: dict[type, Kind | _Rule | None] = {**kinds.BY_TYPE, **dict.fromkeys(ATOMS)}
         self._by_class[tuple] = _tuple
         self._classes: dict[type, Kind | None] = {}
+        self._plain: dict[type, bool] = {}
 
     def kind_of(self, obj: Any) -> Kind | None:
         cls = type(obj)
@@ -51,6 +53,15 @@ class Classifier:
         if issubclass(cls, torch.nn.Parameter) or kinds.is_stateful(cls):
             return True
         return cls.__base__ is not None and cls.__base__.__name__ == "BitGenerator"
+
+    def is_plain(self, cls: type) -> bool:
+        """Whether its instances are mere records, which plain pickle copies and for which nothing looks in a table."""
+        if cls not in self._plain:
+            is_record = not issubclass(cls, (type, *_LOOKED_FOR)) and not hasattr(cls, "_nbddp_of_one_rank")
+            is_record = is_record and not kinds.is_stateful(cls) and reducers.reducer_for(cls) is None
+            rule = _rule_for(cls) if is_record and type(cls.__getattribute__) is types.WrapperDescriptorType else None
+            self._plain[cls] = rule is kinds.INSTANCE or (rule is kinds.FROZEN and _is_made_by_namedtuple(cls))
+        return self._plain[cls]
 
     def _class(self, cls: type) -> Kind | None:
         if cls not in self._classes:
@@ -92,6 +103,12 @@ def _kind_for(cls: type) -> Kind:
     if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) and reducers.is_made_plainly(cls):
         return opaque.REDUCED
     return kinds.BY_STATE_DICT if kinds.is_stateful(cls) else opaque.REDUCED
+
+
+def _is_made_by_namedtuple(cls: Any) -> bool:
+    """With no way of pickling of its own."""
+    made = getattr(getattr(cls, "__getnewargs__", None), "__module__", None) == "collections"
+    return made and reducers.is_made_plainly(cls) and "_fields" in vars(cls) and not hasattr(cls, "__setstate__")
 
 
 def _array(array: Any) -> Kind:

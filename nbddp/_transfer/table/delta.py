@@ -13,14 +13,19 @@ from typing import Any
 
 import torch
 
+from nbddp._transfer.bulk import block as blocks
+from nbddp._transfer.bulk import bundle
+from nbddp._transfer.bulk.block import Block
 from nbddp._transfer.memory import free_memory
 from nbddp._transfer.memory.buffers import CPU, Memory
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.pickling import wrappers
-from nbddp._transfer.pickling.pickler import Pickler, Unpickler
+from nbddp._transfer.pickling.pickler import Pickler, call_loader
 from nbddp._transfer.state import code
 from nbddp._transfer.table import kinds
+from nbddp._transfer.table.bundling import Bundle, Bundler, Filling, Loader
 from nbddp._transfer.table.entries import Entry, below, without_gc
+from nbddp._transfer.table.largest import Meter, largest
 from nbddp._transfer.table.object_table import ObjectTable
 from nbddp._transfer.table.paths import Unsendable
 
@@ -46,9 +51,13 @@ class Outbox:
         self._as_sent = as_sent or {}
         self.referred_to: list[Span] = []  # of those
         self._written: dict[Memory, Span] = {}
+        self._expected: set[Memory] = set()
         self._done = self._total = 0
         self.imports: dict[str, None] = {}  # as in `Pickler`
         self.progress: Callable[[int, int], None] | None = None  # told the bytes written and those to write
+        self.tokens: list[str] = []  # of the bundles in it that the table's cache has too
+        self._meter: Meter | None = None
+        self._bundles: dict[tuple[Block, ...], tuple[Span, str | None]] = {}
 
     def __enter__(self) -> Outbox:
         return self
@@ -56,6 +65,26 @@ class Outbox:
     def __exit__(self, *_: object) -> None:
         self.segment.close()
         self._written.clear()
+        self._expected.clear()
+        self._bundles.clear()
+        self.show_on(None)
+
+    def show_on(self, meter: Meter | None) -> None:
+        """The table's surveys, and what is written. The meter that it had is closed."""
+        old, self._meter, self.progress = self._meter, meter, meter.written if meter else None
+        if meter is not None or old is not None:
+            self._table.progress = meter.looking_at if meter else None
+        if old is not None:
+            old.close()
+
+    def expect(self, variables: Mapping[str, Any], entries: Iterable[Entry]) -> None:
+        """These will be written, for the sake of these variables."""
+        entries = [entry for entry in entries if entry.obj is not None]
+        buffers = (entry.obj for entry in entries if entry.kind is kinds.BYTES and entry.obj not in self._as_sent)
+        self._expected.update(buffers)
+        self._total = self._done + sum(memory.nbytes for memory in self._expected if memory not in self._written)
+        if self._meter is not None:
+            self._meter.name_with(lambda: largest(self._table, variables, entries))
 
     def new_entries(
         self, objects: Iterable[Any], updates: Sequence[Entry], has: Callable[[Entry], bool] = is_shared
@@ -85,17 +114,20 @@ class Outbox:
         buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
         size = sum(memory.nbytes for memory in buffers if memory not in self._written and memory not in self._as_sent)
         free_memory.check(size)
-        self._total += size
         with without_gc(), torch.inference_mode(False), _within_the_stack():
-            states = [
-                (entry.key, self._write(entry.obj) if entry.kind is kinds.BYTES else entry.kind.state(entry.obj))
-                for entry in updates
-            ]
+            bundler = Bundler(self._table, [*updates, *new], has)
+            states = [(entry.key, self._state(entry, bundler)) for entry in updates]
             content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
-            pickler = _DeltaPickler(file, self, bindings, has)
+            pickler = _DeltaPickler(file, self, bindings, has, bundler)
             pickler.dump(content)
         self.imports.update(pickler.imports)
         return self.segment.write(file.tell(), [file.getbuffer()])
+
+    def _state(self, entry: Entry, bundler: Bundler) -> Any:
+        if entry.kind is kinds.BYTES:
+            return self._write(entry.obj)
+        filling = bundler.of_entry(entry) if entry.layout is not None and type(entry.obj) is list else None
+        return filling or entry.kind.state(entry.obj)
 
     def pack_small(self, value: Any, most_objects: int, most_bytes: int) -> Span:
         """A copy of a value. Raises as soon as it proves larger."""
@@ -111,6 +143,25 @@ class Outbox:
             free_memory.check(memory.nbytes)
             self._written[memory] = self.segment.write(memory.nbytes, self._counted(memory.chunks()))
         return self._written[memory]
+
+    def _write_bundle(self, together: Bundle, outside: Sequence[Any]) -> tuple[Span, str | None]:
+        """Also gives its token, if the cache has it."""
+        if (key := tuple(together.blocks)) in self._bundles:
+            return self._bundles[key]
+        cache, entry = self._table.cache, together.container
+        kept = cache.use(entry.obj, together.blocks) if cache is not None and entry is not None else None
+        pieces: Iterable[bytes | memoryview]
+        if kept is None:
+            length, pieces = bundle.dump(together.blocks, outside)
+            free_memory.check(length)
+            if cache is not None and entry is not None and entry.look and entry.layout and cache.has_room_for(length):
+                kept = cache.add(entry.obj, entry.look.parts, entry.layout, together.blocks, length, pieces)
+        if kept is not None:
+            length, pieces = kept.length, [kept.segment.view((0, kept.length))]
+            self.tokens.append(kept.token)
+        self._total += length
+        span = self.segment.write(length, self._counted(map(memoryview, pieces)))
+        return self._bundles.setdefault(key, (span, kept.token if kept else None))
 
     def _counted(self, chunks: Iterable[memoryview]) -> Iterator[memoryview]:
         for chunk in chunks:
@@ -128,15 +179,45 @@ class Outbox:
 
 
 class _DeltaPickler(Pickler):
-    def __init__(self, file: Any, outbox: Outbox, bindings: Mapping[str, Any], has: Callable[[Entry], bool]):
+    def __init__(
+        self,
+        file: Any,
+        outbox: Outbox,
+        bindings: Mapping[str, Any],
+        has: Callable[[Entry], bool],
+        bundler: Bundler | None,
+    ) -> None:
         self._outbox = outbox
         self._entry = outbox._table._by_id.get
+        self._block_around = outbox._table._inside.get
+        self._bundler = bundler
         self._has = has
         super().__init__(file, to_ranks=outbox._table.in_kernel, bindings=bindings)
 
-    def persistent_id(self, obj: Any) -> int | None:
-        entry = self._entry(id(obj))
-        return entry.key if entry is not None and self._has(entry) else None
+    def persistent_id(self, obj: Any) -> Any:
+        if (cls := type(obj)) is str or cls is int:
+            return None
+        if (entry := self._entry(id(obj))) is not None:
+            if self._has(entry):
+                return entry.key
+        elif (block := self._block_around(id(obj))) is not None:
+            if self._has(block):
+                return block.key + 1 + block.obj.places[id(obj)]
+            if self._bundler is not None and block.obj in self._bundler.whole:
+                return block.obj, block.obj.places[id(obj)]
+        if (cls is list or cls is dict) and len(obj) >= blocks.LONG // 2 and self._bundler is not None:
+            return self._bundler.filling(obj)
+        return None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is Filling:
+            return obj.reduce()
+        if type(obj) is Block and self._bundler is not None:
+            return self._bundler.reduce_block(obj)
+        if type(obj) is Bundle:
+            outside = tuple(bundle.outside_of(obj.blocks))
+            return call_loader("bundle", *self._outbox._write_bundle(obj, outside), outside)
+        return super().reducer_override(obj)
 
     def locate(self, buffer: Memory) -> tuple[str, Any]:
         return self._outbox._locate(buffer)
@@ -144,10 +225,10 @@ class _DeltaPickler(Pickler):
 
 class _BoundedPickler(_DeltaPickler):
     def __init__(self, file: Any, outbox: Outbox, objects: int, size: int) -> None:
-        super().__init__(file, outbox, {}, is_shared_code)
+        super().__init__(file, outbox, {}, is_shared_code, None)
         self._objects_left, self._bytes_left = objects, size
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: Any) -> Any:
         self._objects_left -= 1
         self._bytes_left -= obj.nbytes if type(obj) is Memory else len(obj) if type(obj) in (str, bytes) else 0
         if min(self._objects_left, self._bytes_left) < 0:
@@ -160,7 +241,7 @@ class Delivery:
     """A delta that is loaded, but has changed no object yet."""
 
     table: ObjectTable
-    loader: Unpickler
+    loader: Loader
     bindings: dict[str, Any]
     updates: list[tuple[Entry, Any]]
     value: Any
@@ -192,13 +273,27 @@ class Delivery:
 
     def enter(self) -> None:
         """Put what arrived into the table."""
-        adopted = self.table.adopt(*self.new)
-        self.table.settle([*adopted, *(entry for entry, _ in self.updates)])
+        table, layouts = self.table, self.loader.layouts
+        entries = [*table.adopt(*self.new), *(entry for entry, _ in self.updates)]
+        layouts.update({id(entry.obj): layouts[id(state)] for entry, state in self.updates if id(state) in layouts})
+        table.ran_code = self.loader.has_itemized or any(map(_may_have_run_code, entries))
+        table.settle(entries, layouts)
+        for value in self.bindings.values():  # a variable holds an entry
+            if (block := table.block_around(value)) is not None:
+                table.split(block)
 
     def enter_code(self) -> None:
         """Only the classes and functions, with no snapshots. That is enough to send values back."""
         pairs = [pair for pair in zip(*self.new, strict=True) if issubclass(type(pair[1]), (type, types.FunctionType))]
         self.table.adopt([key for key, _ in pairs], [obj for _, obj in pairs])
+
+
+def _may_have_run_code(entry: Entry) -> bool:
+    """As it was loaded. A `__setstate__` may change the data that it is given."""
+    cls = type(entry.obj)
+    if entry.kind is kinds.INSTANCE:
+        return not getattr(getattr(cls, "__setstate__", torch.nn.Module), "__module__", "").startswith("torch.")
+    return isinstance(entry.kind, kinds.Opaque) and cls.__module__ not in ("builtins", "dataclasses", "types", "typing")
 
 
 def unpack(
@@ -211,7 +306,7 @@ def unpack(
     earlier: Segment | None = None,
 ) -> Delivery:
     file = io.BytesIO(segment.read(span))
-    loader = Unpickler(file, segment, gpu=gpu, copy=copy, known=table.object_for, earlier=earlier)
+    loader = Loader(file, segment, gpu=gpu, copy=copy, known=table.object_for, earlier=earlier)
     with without_gc(), torch.inference_mode(False), code.namespace_kept():
         bindings, states, value, keys, objects = loader.load()
     loader.memo.clear()

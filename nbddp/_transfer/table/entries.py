@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbddp._transfer.bulk.block import Block
 from nbddp._transfer.table import kinds, opaque
 from nbddp._transfer.table.kinds import Kind, Look
 
@@ -16,7 +19,7 @@ CODE = (kinds.CLASS, kinds.FUNCTION)
 
 class Entry:
     __slots__ = (
-        *("children", "dirty", "error", "holders", "key", "kind", "look", "obj"),
+        *("children", "dirty", "error", "holders", "key", "kind", "layout", "look", "obj"),
         *("replaced_at", "shared", "synced_at"),
     )
 
@@ -26,12 +29,18 @@ class Entry:
         self.kind = kind
         self.look: Look | None = None
         self.children: Sequence[Entry] = ()
+        self.layout: list[Block | None] | None = None  # of a long container: the block, if any, of each run of items
         self.holders = 0  # the entries and the variables that hold it
         self.shared = False  # the other side has an object under this key
         self.dirty = False  # it changed since both sides last agreed
         self.error: opaque.CannotPickle | None = None
         self.synced_at = 0
         self.replaced_at = -1  # when it last changed in a way that needs its holders sent again
+
+
+def bytes_in(entries: Iterable[Entry]) -> int:
+    """Of tensors and arrays."""
+    return sum(entry.obj.nbytes for entry in entries if entry.kind is kinds.BYTES or entry.kind is kinds.BULK)
 
 
 @dataclass
@@ -56,6 +65,22 @@ def without_gc() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Around a change of the table that takes a while, and of which a half would be of no use."""
+    handler, missed = signal.getsignal(signal.SIGINT), list[Any]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: missed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in missed[:1]:
+            handler(*arguments)
 
 
 def below(starts: Iterable[Entry], enter: Callable[[Entry], bool] = lambda _: True) -> list[Entry]:

@@ -12,7 +12,6 @@ import decimal
 import enum
 import itertools
 import logging
-import operator
 import pathlib
 import re
 import sys
@@ -22,6 +21,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.bulk.identity import same_objects
 from nbddp._transfer.memory import tensors
 from nbddp._transfer.memory.buffers import CPU, Memory
 from nbddp._transfer.pickling import per_process, reducers, wrappers
@@ -45,11 +46,10 @@ class Look(NamedTuple):
 
     parts: Sequence[Any]
     mark: Any = None
+    size: int = 0  # of the pickle of an opaque object
 
     def matches(self, other: Look) -> bool:
-        if len(self.parts) != len(other.parts) or self.mark != other.mark:
-            return False
-        return all(map(operator.is_, self.parts, other.parts))
+        return self.mark == other.mark and same_objects(self.parts, other.parts)
 
 
 def is_stateful(cls: type) -> bool:
@@ -103,7 +103,7 @@ class Sequential(Frozen):
         return list(obj)
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
-        if not isinstance(obj, set):
+        if not isinstance(obj, set) and any(map(wrappers.may_wrap, set(map(type, obj)))):
             state = [*map(wrappers.keep_wrapper, obj, state), *state[len(obj) :]]
         obj.clear()
         (obj.update if isinstance(obj, set) else obj.extend)(state)
@@ -230,6 +230,13 @@ class Bytes(Kind):
 
     def look(self, obj: Any) -> Look:
         return Look(())
+
+
+class Bulk(Kind):
+    """A `Block`. It never changes: if its nodes do, the table gives each an entry of its own."""
+
+    def look(self, obj: Any) -> Look:
+        return Look(obj.outside)
 
 
 class Array(Kind):
@@ -380,7 +387,7 @@ class ByStateDict(Opaque):
 
 FROZEN, SEQUENTIAL, KEYED, INSTANCE = Frozen(), Sequential(), Keyed(), Instance()
 DENSE, BYTES, ARRAY, FUNCTION, CELL, CLASS = Dense(), Bytes(), Array(), Function(), Cell(), Class()
-WRAPPER, SCRIPTED, OPAQUE, BY_STATE_DICT = Wrapper(), Scripted(), Opaque(), ByStateDict()
+WRAPPER, SCRIPTED, OPAQUE, BY_STATE_DICT, BULK = Wrapper(), Scripted(), Opaque(), ByStateDict(), Bulk()
 
 BY_TYPE: dict[type, Kind] = {
     **dict.fromkeys([tuple, frozenset], FROZEN),
@@ -389,4 +396,5 @@ BY_TYPE: dict[type, Kind] = {
     types.SimpleNamespace: INSTANCE,
     types.CellType: CELL,
     Memory: BYTES,
+    Block: BULK,
 }

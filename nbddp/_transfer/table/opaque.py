@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copyreg
+import marshal
 import types
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
+from nbddp._transfer.bulk import block
 from nbddp._transfer.memory.buffers import Memory
 from nbddp._transfer.pickling import reducers, wrappers
 from nbddp._transfer.pickling.pickler import Pickler, Unpickler
@@ -21,6 +23,8 @@ _PLAIN_CONSTRUCTORS = {getattr(copyreg, name) for name in ("__newobj__", "__newo
 
 
 _PLAIN_SETTERS = (None, reducers.set_attributes)
+_AT_ONCE = 4096
+_BY_VALUE = 2  # the last version of marshal whose bytes do not depend on reference counts
 
 
 class CannotPickle(Exception):
@@ -41,9 +45,11 @@ def failure(obj: Any, error: Exception) -> CannotPickle:
 class _Hash:
     def __init__(self) -> None:
         self.hasher = xxhash.xxh3_128()
+        self.size = 0
 
     def write(self, data: Any) -> None:
-        self.hasher.update(data.raw() if hasattr(data, "raw") else data)
+        self.hasher.update(data := data.raw() if hasattr(data, "raw") else data)
+        self.size += len(data)
 
 
 class Probe(Pickler):
@@ -57,10 +63,16 @@ class Probe(Pickler):
         self._hash_memory = hash_memory
 
     def persistent_id(self, obj: Any) -> int | None:
-        if type(obj) in ATOMS or not self._is_part(obj):
+        if type(obj) in ATOMS:
             return None
-        self.parts.append(obj)
-        return 0
+        if self._is_part(obj):
+            self.parts.append(obj)
+            return 0
+        if type(obj) is list and len(obj) >= block.LONG and block.MARSHALLED.issuperset(map(type, obj)):
+            for start in range(0, len(obj), _AT_ONCE):  # such as a column of text, without a call for each string
+                self._hash.write(marshal.dumps(obj[start : start + _AT_ONCE], _BY_VALUE))
+            return -len(obj)
+        return None
 
     def locate(self, buffer: Memory) -> tuple[str, Any]:
         return "", buffer.hash() if self._hash_memory else None
@@ -114,6 +126,7 @@ def look(obj: Any, is_tracked: Callable[[Any], bool], *, to_ranks: bool, hash_me
     return Look(
         [part for part in probe.parts if part is not obj],
         (*mark, settable and (*reduced, *[None] * 4)[5] in _PLAIN_SETTERS),
+        probe._hash.size,
     )
 
 

@@ -1,0 +1,1 @@
+"""Many small objects of plain data, looked at, written and loaded together."""
