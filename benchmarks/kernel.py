@@ -1,5 +1,7 @@
 """A real kernel whose cells are timed as a user sees them: from the request until it is idle again."""
 
+import contextlib
+import os
 import socket
 import statistics
 import subprocess
@@ -72,6 +74,16 @@ class Kernel:
         """The last thing that the cell prints."""
         self.run(code)
         return float(self.printed.split()[-1])
+
+    def memory(self) -> int:
+        """The kernel's own pages, and all of each segment that it has open or mapped, touched or not."""
+        folder, segments = Path(f"/proc/{self.process.pid}"), {}
+        for link in (*(folder / "fd").iterdir(), *(folder / "map_files").iterdir()):
+            with contextlib.suppress(OSError):  # it was closed meanwhile
+                if "memfd:nbddp" in os.readlink(link):
+                    segments[link.stat().st_ino] = link.stat().st_blocks * 512
+        own = next(line for line in (folder / "status").read_text().splitlines() if line.startswith("RssAnon"))
+        return (int(own.split()[1]) << 10) + sum(segments.values())
 
     def torchrun(self, body: str) -> str:
         """The cell that runs `body` as a script on two ranks."""

@@ -71,7 +71,7 @@ def data_set(rng):
 def inside(obj):
     if isinstance(obj, dict):
         return list(obj.values())
-    return list(vars(obj).values()) if isinstance(obj, (Sample, Other)) else list(obj) * isinstance(obj, (list, tuple))
+    return list(vars(obj).values() if isinstance(obj, (Sample, Other)) else obj)
 
 
 def pick(rng, variables):
@@ -118,7 +118,7 @@ def change(rng, variables):
     rng.choice(actions)()
 
 
-def describe(root):
+def describe(root, *, aliases=True):
     """The values, with each mutable object and each buffer numbered, so that aliases show."""
     seen, buffers = {}, {}
 
@@ -127,11 +127,13 @@ def describe(root):
             return repr(obj)
         if isinstance(obj, tuple):
             return type(obj).__name__, [walk(each) for each in obj]
-        if id(obj) in seen:
+        if id(obj) in seen and (aliases or not isinstance(obj, (torch.Tensor, np.ndarray))):
             return "same as", seen[id(obj)]
         seen[id(obj)] = len(seen)
         if isinstance(obj, torch.Tensor):
-            buffer = buffers.setdefault(obj.untyped_storage().data_ptr(), len(buffers)) if obj.numel() else None
+            buffer = (
+                buffers.setdefault(obj.untyped_storage().data_ptr(), len(buffers)) if aliases and obj.numel() else None
+            )
             values = obj.detach().flatten()[:12].tolist()
             return obj.dtype, obj.shape, obj.stride(), buffer, values, obj.requires_grad, vars(obj).copy()
         if isinstance(obj, np.ndarray):

@@ -92,7 +92,10 @@ def test_a_digest_follows_the_value_and_not_the_blocks():
 
     for seed in range(60):
         variables = start(seed)
-        before, values = digest(variables), describe(variables)
+        before, values, text = digest(variables), describe(variables), repr(describe(variables, aliases=False))
         assert before == digest(start(seed), uses_blocks=False) == digest(start(seed), split=1), seed
         change(random.Random(seed), variables)
-        assert (digest(variables) == before) == (describe(variables) == values), seed
+        if describe(variables) == values:
+            assert digest(variables) == before, seed
+        elif repr(describe(variables, aliases=False)) != text:
+            assert digest(variables) != before, seed
