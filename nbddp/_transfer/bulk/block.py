@@ -129,9 +129,10 @@ class Block:
                 if sort is Sort.OUTSIDE:
                     self.outside += {id(each): each for each in nodes}.values()
                     continue
-                before = len(seen)
-                seen.update(map(id, nodes))
-                require(len(seen) == before + len(nodes) and self.depth <= _DEEPEST)  # a tree, with no alias or cycle
+                self.addresses += (addresses := list(map(id, nodes)))
+                if depth is None:
+                    seen.update(addresses)
+                    require(len(seen) == len(self.addresses) and self.depth <= _DEEPEST)  # no alias, and no cycle
                 if sort in (Sort.TENSOR, Sort.ARRAY):
                     leaves.setdefault(sort, []).extend(nodes)
                     continue
@@ -146,12 +147,14 @@ class Block:
         self.nodes = _joined([*(each.nodes for each in self.containers), *(each.nodes for each in self.columns)])
         self.outside += (memory for each in self.columns for memory in each.memories)
         self.outside = list({id(each): each for each in self.outside}.values())
-        self.can_marshal &= not self.outside and not self.columns
+        self.can_marshal &= not self.outside and not self.nodes  # marshal is slow with what has other references
         self.nbytes = sum(sum(each.sizes) for each in self.columns)
         pointers = [pointer for each in self.columns for pointer in each.pointers if pointer]
         viewed = {memory.pointer for each in self.columns for memory in each.memories}
-        require(len(set(pointers)) == len(pointers) and viewed.isdisjoint(pointers) and 2 * len(seen) < MOST_NODES)
-        self.addresses = [*seen, *pointers]
+        require(
+            len(set(pointers)) == len(pointers) and viewed.isdisjoint(pointers) and 2 * len(self.nodes) < MOST_NODES
+        )
+        self.addresses += pointers
 
     def _sorted(self, level: Sequence[Any], is_plain: Callable[[type], bool]) -> dict[Sort, list[Any]]:
         """All but the values."""
@@ -215,6 +218,16 @@ class Block:
     def contents(self) -> list[Any]:
         memories: Iterator[Memory | None] = (memory for each in self.columns for memory in each.packed_memory())
         return [*self.nodes, *filter(None, memories)]
+
+
+Index = dict[int, Block]  # by the address of each of their nodes and packed buffers
+
+
+def index_of(found: Iterable[Block]) -> Index:
+    index: Index = {}
+    for block in found:
+        index.update(zip(block.addresses, itertools.repeat(block)))
+    return index
 
 
 def block_of(items: Sequence[Any], is_plain: Callable[[type], bool]) -> Block | None:

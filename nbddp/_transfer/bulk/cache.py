@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbddp._transfer.bulk import offers
-from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.bulk.block import Block, Index
 from nbddp._transfer.memory import free_memory
 from nbddp._transfer.memory.segment import Segment
 
@@ -28,9 +28,14 @@ class Kept:
     parts: Sequence[Any]  # as they were when it was split
     layout: list[Block | None]
     blocks: list[Block]  # those in the bundle
+    index: Index
     token: str
     segment: Segment
     length: int
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.blocks) == len(self.layout) - self.layout.count(None)
 
 
 class Cache:
@@ -64,6 +69,7 @@ class Cache:
         parts: Sequence[Any],
         layout: list[Block | None],
         blocks: list[Block],
+        index: Index,
         length: int,
         pieces: Iterable[bytes],
     ) -> Kept:
@@ -73,7 +79,7 @@ class Cache:
             token = secrets.token_hex(12)
             segment = Segment(name=offers.name_of(token))
             segment.write(length, pieces)
-            kept = self._kept[id(container)] = Kept(container, parts, layout, blocks, token, segment, length)
+            kept = self._kept[id(container)] = Kept(container, parts, layout, blocks, index, token, segment, length)
             return kept
 
     def offer(self, tokens: Iterable[str]) -> None:
@@ -102,7 +108,7 @@ def _references(kept: Any) -> int:
 
 
 def _is_in_use(kept: Kept) -> bool:
-    alone = Kept([], (), [], [], "", kept.segment, 0)
+    alone = Kept([], (), [], [], {}, "", kept.segment, 0)
     items = len(kept.container) * (2 if isinstance(kept.container, dict) else 1)
     return _references(kept) > _references(alone) and items >= len(kept.parts) - 1
 

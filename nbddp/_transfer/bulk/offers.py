@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from nbddp._transfer.bulk import bundle
-from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.bulk.block import Block, Index, index_of
 from nbddp._transfer.memory import free_memory
 from nbddp._transfer.memory.segment import Segment
 
@@ -24,7 +24,7 @@ MOST_BYTES = 128 << 20  # of the bundles that a spare loads
 _GROWTH = 10  # about the most that loading makes of a bundle
 _INDEX = "nbddp-offer"
 
-loaded: dict[str, list[Block]] = {}  # in a spare, by token
+loaded: dict[str, tuple[list[Block], Index]] = {}  # in a spare, by token
 
 
 def name_of(token: str) -> str:
@@ -120,7 +120,8 @@ def _load(kernel: int, bundles: dict[str, tuple[int, int]], room: float, has_job
                 room -= length
                 if token not in loaded:
                     with contextlib.suppress(Exception), _open(kernel, fd, name_of(token)) as segment:
-                        loaded[token] = bundle.load(segment.map()[:length], ())
+                        blocks = bundle.load(segment.view((0, length)), ())
+                        loaded[token] = blocks, index_of(blocks)
     finally:
         gc.freeze()
         gc.enable()

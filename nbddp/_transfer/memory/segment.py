@@ -6,12 +6,13 @@ It has no name, so nothing is left behind, no other user can open it, and the si
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 from nbddp._transfer.memory import pages
 
@@ -81,6 +82,9 @@ class Segment:
         """The same, with no copy of a long one."""
         return self.map()[span[0] : span[0] + span[1]] if span[1] >= MAPPED_FROM else memoryview(self.read(span))
 
+    def open(self, span: Span) -> BinaryIO:
+        return io.BytesIO(self.read(span)) if span[1] < 1 << 20 else io.BufferedReader(_Reader(self, span), 1 << 17)
+
     def read_into(self, offset: int, target: memoryview) -> None:
         while target:
             count = os.preadv(self.fd, [target[:_MOST_AT_ONCE]], offset)
@@ -129,6 +133,20 @@ class Segment:
 
     def close(self) -> None:
         self._closer()
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, segment: Segment, span: Span) -> None:
+        self._segment, self._at, self._end = segment, span[0], span[0] + span[1]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer)[: self._end - self._at]
+        self._segment.read_into(self._at, target)
+        self._at += len(target)
+        return len(target)
 
 
 def _unmap(address: int, size: int) -> None:

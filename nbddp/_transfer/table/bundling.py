@@ -10,7 +10,7 @@ from typing import Any
 
 from nbddp._transfer.bulk import block as blocks
 from nbddp._transfer.bulk import bundle, offers
-from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.bulk.block import Block, Index
 from nbddp._transfer.bulk.columns import Tensors
 from nbddp._transfer.memory import tensors
 from nbddp._transfer.memory.segment import Span
@@ -110,6 +110,7 @@ class Loader(Unpickler):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.layouts: dict[int, list[Block | None]] = {}  # by the container's id
+        self.indexes: list[Index] = []  # of the bundles that this rank had loaded as a spare
         self.has_itemized = False
         self._bundles: dict[Span, list[Block]] = {}
         self._filled: list[Any] = []  # so that no other object gets one of those ids
@@ -122,7 +123,8 @@ class Loader(Unpickler):
     def bundle(self, span: Span, token: str | None, outside: Sequence[Any]) -> list[Block]:
         if span not in self._bundles:
             ready = offers.loaded.pop(token or "", None)
-            self._bundles[span] = ready or bundle.load(self.segment.view(span), outside)
+            self._bundles[span] = ready[0] if ready else bundle.load(self.segment.view(span), outside)
+            self.indexes += ready[1:] if ready else ()
         return self._bundles[span]
 
     def filler(self) -> Callable[[Any, Sequence[Any]], None]:

@@ -110,7 +110,7 @@ class Outbox:
     ) -> Span:
         """Write a delta. What the receiver `has` goes as a key; it will know the `new` entries by theirs."""
         bindings = bindings or {}
-        file = io.BytesIO()
+        file = _Pieces()
         buffers = (entry.obj for entry in (*updates, *new) if entry.kind is kinds.BYTES)
         size = sum(memory.nbytes for memory in buffers if memory not in self._written and memory not in self._as_sent)
         free_memory.check(size)
@@ -121,7 +121,8 @@ class Outbox:
             pickler = _DeltaPickler(file, self, bindings, has, bundler)
             pickler.dump(content)
         self.imports.update(pickler.imports)
-        return self.segment.write(file.tell(), [file.getbuffer()])
+        self._total += (length := sum(map(len, file)))
+        return self.segment.write(length, self._counted(file))
 
     def _state(self, entry: Entry, bundler: Bundler) -> Any:
         if entry.kind is kinds.BYTES:
@@ -155,7 +156,8 @@ class Outbox:
             length, pieces = bundle.dump(together.blocks, outside)
             free_memory.check(length)
             if cache is not None and entry is not None and entry.look and entry.layout and cache.has_room_for(length):
-                kept = cache.add(entry.obj, entry.look.parts, entry.layout, together.blocks, length, pieces)
+                index = self._table.index_of(together.blocks)
+                kept = cache.add(entry.obj, entry.look.parts, entry.layout, together.blocks, index, length, pieces)
         if kept is not None:
             length, pieces = kept.length, [kept.segment.view((0, kept.length))]
             self.tokens.append(kept.token)
@@ -178,6 +180,13 @@ class Outbox:
         return "memory_here", self._write(memory)
 
 
+class _Pieces(list[memoryview]):
+    """A file that copies nothing. Pickle hands it large buffers, such as Arrow's, as they are."""
+
+    def write(self, data: Any) -> None:
+        self.append(data.raw() if type(data) is pickle.PickleBuffer else memoryview(data))
+
+
 class _DeltaPickler(Pickler):
     def __init__(
         self,
@@ -189,7 +198,7 @@ class _DeltaPickler(Pickler):
     ) -> None:
         self._outbox = outbox
         self._entry = outbox._table._by_id.get
-        self._block_around = outbox._table._inside.get
+        self._inside, self._block_at = outbox._table._inside, outbox._table.block_at
         self._bundler = bundler
         self._has = has
         super().__init__(file, to_ranks=outbox._table.in_kernel, bindings=bindings)
@@ -200,7 +209,7 @@ class _DeltaPickler(Pickler):
         if (entry := self._entry(id(obj))) is not None:
             if self._has(entry):
                 return entry.key
-        elif (block := self._block_around(id(obj))) is not None:
+        elif id(obj) in self._inside and (block := self._block_at(id(obj))) is not None:
             if self._has(block):
                 return block.key + 1 + block.obj.places[id(obj)]
             if self._bundler is not None and block.obj in self._bundler.whole:
@@ -274,6 +283,8 @@ class Delivery:
     def enter(self) -> None:
         """Put what arrived into the table."""
         table, layouts = self.table, self.loader.layouts
+        for index in self.loader.indexes:
+            table.borrow(index)
         entries = [*table.adopt(*self.new), *(entry for entry, _ in self.updates)]
         layouts.update({id(entry.obj): layouts[id(state)] for entry, state in self.updates if id(state) in layouts})
         table.ran_code = self.loader.has_itemized or any(map(_may_have_run_code, entries))
@@ -305,7 +316,7 @@ def unpack(
     copy: bool = False,
     earlier: Segment | None = None,
 ) -> Delivery:
-    file = io.BytesIO(segment.read(span))
+    file = segment.open(span)
     loader = Loader(file, segment, gpu=gpu, copy=copy, known=table.object_for, earlier=earlier)
     with without_gc(), torch.inference_mode(False), code.namespace_kept():
         bindings, states, value, keys, objects = loader.load()

@@ -90,7 +90,7 @@ class Kind:
 
 class Frozen(Kind):
     def look(self, obj: Any) -> Look:
-        return Look((*obj, type(obj)))
+        return Look([*obj, type(obj)])
 
     def path(self, obj: Any, part: Any) -> str:
         return next((f"[{index}]" for index, item in enumerate(obj) if item is part), "")

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
-from nbddp._transfer.bulk.block import MOST_NODES, Block, Sort
+from nbddp._transfer.bulk.block import MOST_NODES, Block, Index, Sort, index_of
 from nbddp._transfer.bulk.cache import Cache
 from nbddp._transfer.bulk.columns import Tensors
 from nbddp._transfer.memory.buffers import Memory
@@ -44,7 +44,7 @@ class Rows:
         self.ran_code = True  # whether loading the last delta may have changed what it brought
         self.progress: Callable[[Any], None] | None = None  # told now and then what a survey is looking at
         self.cache: Cache | None = None  # has the blocks of earlier launches
-        self._inside: dict[int, Entry] = {}  # the block of each node and each packed buffer, by address
+        self._inside: Index = {}  # it may have blocks that have no entry: see `borrow`
         self._claims: dict[Entry, dict[Entry, Collection[Any]]] = {}  # each block's holders, and the nodes they hold
         self._split: dict[int, int] = {}  # the keys of the blocks that were split here, and how many keys follow each
         self._clock = 0
@@ -76,10 +76,19 @@ class Rows:
         return entry if entry in self._claims else None
 
     def block_around(self, obj: Any) -> Entry | None:
-        return self._inside.get(obj.pointer if type(obj) is Memory else id(obj))
+        return self.block_at(obj.pointer if type(obj) is Memory else id(obj))
 
     def block_at(self, address: int) -> Entry | None:
-        return self._inside.get(address)
+        return None if (block := self._inside.get(address)) is None else self._by_id.get(id(block))
+
+    def borrow(self, index: Index) -> None:
+        """Of blocks that are about to get entries. Copying a whole index is far quicker than making it."""
+        self._inside.update(index)
+
+    def index_of(self, found: list[Block]) -> Index:
+        """Of blocks that have entries."""
+        is_all = len(self._inside) == sum(len(block.addresses) for block in found)
+        return self._inside.copy() if is_all else index_of(found)
 
     def follow_splits(self, survey: Survey) -> None:
         """A later survey may have split blocks that this one reached."""
@@ -149,7 +158,8 @@ class Rows:
         self._by_id[id(entry.obj)] = self._by_key[entry.key] = entry
         if entry.kind is kinds.BULK:
             self._claims[entry] = {}
-            self._inside.update(zip(entry.obj.addresses, itertools.repeat(entry)))
+            if entry.obj.addresses and self._inside.get(entry.obj.addresses[0]) is not entry.obj:
+                self._inside.update(zip(entry.obj.addresses, itertools.repeat(entry.obj)))
         return entry
 
     def _remove(self, entry: Entry) -> None:
@@ -159,7 +169,7 @@ class Rows:
             entry.layout = None
         if self._claims.pop(entry, None) is not None:
             for address in entry.obj.addresses:
-                if self._inside.get(address) is entry:
+                if self._inside.get(address) is entry.obj:
                     del self._inside[address]
 
     def _drop_claims(self, holder: Entry) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from nbddp._compat import internals
 from nbddp._transfer.bulk import block as blocks
-from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.bulk.block import Block, Index
 from nbddp._transfer.bulk.identity import is_at
 from nbddp._transfer.memory import free_memory
 from nbddp._transfer.memory.buffers import CPU, Memory
@@ -99,7 +99,8 @@ class Walk:
         table = self._table
         claims = dict(table._claims[block])
         table.split(block)
-        self._pointers = None if block.obj.nbytes else self._pointers
+        if self._pointers is not None:
+            self._pointers.update(pointer for each in block.obj.columns for pointer in each.pointers)
         reached = [node for holder, nodes in claims.items() if holder in self._seen for node in nodes]
         entries = table.entries_of(block.obj.contents() if block in self._roots else reached)
         self._visit_all(entry for entry in entries if not self._only_new or entry.look is None)
@@ -212,7 +213,7 @@ class Walk:
             for index in run:
                 if type(part := parts[index]) not in ATOMS:
                     child = table._by_id.get(id(part))
-                    if child is None and layout is not None and (block := table._inside.get(id(part))) is not None:
+                    if child is None and layout is not None and (block := table.block_at(id(part))) is not None:
                         claims[block] = held = held if type(held := claims.get(block, ())) is list else list(held)
                         held.append(part)
                     elif child := child or self._meet(part, entry.key, previous if type(previous) is str else index):
@@ -248,14 +249,18 @@ class Walk:
         kept = table.cache.find(entry.obj) if table.cache is not None else None
         earlier = self._arrived.get(id(entry.obj)) or entry.layout or (kept.layout if kept else [])
         layout, runs = list[Block | None](), [range(count, len(parts))]
+        # As long as each run has its old block, no other has taken the nodes of those to come.
+        all_free = kept is not None and earlier is kept.layout and kept.is_whole and self._are_free(kept.index)
+        if kept is not None and all_free:
+            table.borrow(kept.index)
         for number, start in enumerate(range(0, count, blocks.ITEMS)):
             length = min(blocks.ITEMS, count - start)
             block = earlier[number] if number < len(earlier) else None
             if block is not None and not is_at(block.items, parts, start, length):
                 block = None
             own = table.entry_of(block)
-            if own is None and not (block and self._is_free(block) and self._is_unchanged(block)):
-                block = self._new_block(parts[start : start + length])
+            if own is None and not (block and (all_free or self._is_free(block)) and self._is_unchanged(block)):
+                block, all_free = self._new_block(parts[start : start + length]), False
             layout.append(block)
             if block is None:
                 runs.append(range(start, start + length))
@@ -270,10 +275,7 @@ class Walk:
         return layout, runs
 
     def _new_block(self, items: Sequence[Any]) -> Block | None:
-        table = self._table
-        if not (
-            table._inside.keys().isdisjoint(map(id, items[:4])) and table._by_id.keys().isdisjoint(map(id, items[:4]))
-        ):
+        if any(self._table.entry_of(each) or self._table.block_at(id(each)) for each in items[:2]):
             return None  # without reading them all
         block = blocks.block_of(items, self._classifier.is_plain)
         return block if block is not None and self._is_free(block) else None
@@ -281,12 +283,20 @@ class Walk:
     def _is_free(self, block: Block) -> bool:
         """Whether the table knows none of its nodes in another way."""
         table, addresses = self._table, block.addresses
-        if block.nbytes:
-            if self._pointers is None:
-                self._pointers = {each.obj.pointer for each in table._by_id.values() if each.kind is kinds.BYTES}
-            if not self._pointers.isdisjoint(addresses):
-                return False
-        return table._by_id.keys().isdisjoint(addresses) and table._inside.keys().isdisjoint(addresses)
+        if block.nbytes and not self._known_pointers().isdisjoint(addresses):
+            return False
+        if not table._by_id.keys().isdisjoint(addresses):
+            return False
+        return table._inside.keys().isdisjoint(addresses) or not any(map(table.block_at, addresses))
+
+    def _are_free(self, index: Index) -> bool:
+        known = self._table._by_id.keys(), self._table._inside.keys(), self._known_pointers()
+        return all(map(index.keys().isdisjoint, known))
+
+    def _known_pointers(self) -> set[int]:
+        if self._pointers is None:
+            self._pointers = {each.obj.pointer for each in self._table._by_id.values() if each.kind is kinds.BYTES}
+        return self._pointers
 
 
 def items_among(entry: Entry, parts: Sequence[Any]) -> int:
