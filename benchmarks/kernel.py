@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -80,7 +81,7 @@ class Kernel:
         folder, segments = Path(f"/proc/{self.process.pid}"), {}
         for link in (*(folder / "fd").iterdir(), *(folder / "map_files").iterdir()):
             with contextlib.suppress(OSError):  # it was closed meanwhile
-                if "memfd:nbddp" in os.readlink(link):
+                if re.match("/memfd:.*nbddp", os.readlink(link)):
                     segments[link.stat().st_ino] = link.stat().st_blocks * 512
         own = next(line for line in (folder / "status").read_text().splitlines() if line.startswith("RssAnon"))
         return (int(own.split()[1]) << 10) + sum(segments.values())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import inspect
 import logging
+import mmap
 import os
 import warnings
 
@@ -12,19 +13,42 @@ import torch
 import torch.distributed as dist
 
 from nbddp._compat import library_files
-from nbddp._devices import accelerator
+from nbddp._devices import driver_start, nvidia
 from nbddp._rank import usage
 from nbddp._rank.distributed import ddp, transports
 from nbddp._transfer.state import settings
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable
 
+_UNKNOWN, _SAFE, _UNSAFE = range(3)
+_verdict = mmap.mmap(-1, 1)  # shared by the fork server's children, so that only the first spares must find it out
+
 
 def rehearse() -> None:
+    """The accelerator's driver must wait until the job has chosen its devices, and a backward pass would start it."""
     _rehearse_set_up()
-    # A backward pass starts the accelerator's driver, which must wait until the job has chosen its devices.
-    if accelerator.kind() is not None or not dist.is_gloo_available():
+    if not dist.is_gloo_available():
         return
+    if driver_start.is_impossible():
+        _step(backward=True)
+    elif driver_start.can_be_seen() and _leaves_the_driver_alone():
+        _step(backward=False)
+
+
+def _leaves_the_driver_alone() -> bool:
+    """Another version of torch may start it anywhere, so a child that is thrown away goes first."""
+    if _verdict[0] == _UNKNOWN:
+        if not (child := os.fork()):
+            try:
+                _step(backward=False)
+                os._exit(nvidia.driver_started())
+            finally:
+                os._exit(1)
+        _verdict[0] = _UNSAFE if os.waitpid(child, 0)[1] else _SAFE
+    return _verdict[0] == _SAFE
+
+
+def _step(*, backward: bool) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # the job replaces the whole environment
     model = delta.loads(delta.dumps(torch.nn.Linear(2, 2)))
     table = ObjectTable(in_kernel=False)
@@ -32,10 +56,16 @@ def rehearse() -> None:
     table.clear()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     net = torch.nn.parallel.DistributedDataParallel(model)
-    net(torch.ones(2, 2)).sum().backward()
+    loss = net(torch.ones(2, 2)).sum()
+    if backward:
+        loss.backward()
+    else:
+        for parameter in net.parameters():
+            parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad)
     torch.optim.SGD(net.parameters()).step()
     ddp.release(net)
-    del net
+    del net, loss
     dist.destroy_process_group()
     gc.collect()
     gc.freeze()

@@ -21,6 +21,24 @@ class Cls:
 a, b, c, d, e, f = [1], {"k": 2}, torch.zeros(3), np.zeros(3), Cls(), 5
 """
 
+# Long enough to be tracked in blocks.
+LONG = [
+    *("[{{'k': [i]}} for i in range(128 + {n})]", "[(torch.full((3,), 1.0 * i), i) for i in range(128 + {n})]"),
+    *("[np.full(3, i) for i in range(128 + {n})]", "[Cls() for i in range(128 + {n})]", "[*range(128 + {n})]"),
+    *("{{'k': [{n}]}} | {{i: [i] for i in range(70)}}", "list(torch.zeros(128 + {n}, 3).clone())"),
+]
+WITH_LONG = [
+    *(f"{{x}} = {value}" for value in LONG),
+    *(
+        "{x}[{n}]['k'].append({n})",
+        "{x}[{n}][0].data.add_(1)",
+        "{x}[{n}][0] = {n}",
+        "{x}[{n}].v = {y}",
+        "{x}.reverse()",
+    ),
+    *("{x} = {y}[{n}]", "{x} = {y}[::-1]", "{x}[{n}] = {y}[{n}]", "{x} = {y}[{n}]['k']", "{x} = {y}[{n}][0][1:]"),
+]
+
 VALUES = [
     *("{n}", "[{n}]", "{{'k': {n}}}", "{{{n}}}", "Cls()", "fn()", "fn", "(lambda: K + {n})"),
     *("torch.full((3,), {n}.0)", "torch.full((5000,), {n}.0)", "np.full(3, {n}.0)", "torch.nn.Linear(1, 1)"),
@@ -76,12 +94,12 @@ def replay(cells):
     return namespace
 
 
-def random_cell(rng, history):
+def random_cell(rng, history, statements):
     """Statements that run without error after the history. Linear layers get fixed weights."""
     lines = []
     while len(lines) < rng.randint(1, 3):
         x, y, z = (rng.choice(NAMES) for _ in range(3))
-        line = rng.choice(STATEMENTS).format(x=x, y=y, z=z, n=rng.randrange(2, 99))
+        line = rng.choice(statements).format(x=x, y=y, z=z, n=rng.randrange(2, 99))
         line += f"; {x}.weight.data.fill_(1); {x}.bias.data.fill_(1)" * ("Linear" in line)
         with contextlib.suppress(Exception):
             namespace = replay([*history, *lines, line])
@@ -92,11 +110,11 @@ def random_cell(rng, history):
     return "\n".join(lines)
 
 
-def check(shell, seed, cells):
+def check(shell, seed, cells, *, long=False):
     rng, history, shown = random.Random(seed), [START], []
     shell.run_cell(START)
     for _ in range(cells):
-        history.append(random_cell(rng, history))
+        history.append(random_cell(rng, history, [*STATEMENTS, *WITH_LONG * 8] if long else STATEMENTS))
         shown.append("%%ddp 2 --devices cpu --display none\n" * (rng.random() < 0.55) + history[-1] + "\npass")
         with contextlib.redirect_stderr(io.StringIO()) as notes:
             result = shell.run_cell(shown[-1])

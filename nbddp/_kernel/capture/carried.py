@@ -18,6 +18,7 @@ from nbddp._transfer.table.entries import Entry, Survey
 from nbddp._transfer.table.object_table import ObjectTable
 
 _said: set[str] = set()
+_torchs_ops: set[str] = set()
 
 
 def values() -> dict[str, Any]:
@@ -25,17 +26,35 @@ def values() -> dict[str, Any]:
     namespace, found = code.namespace(), {}
     for slot, value in (*user_modules.changed().items(), *library_patches.find().items()):
         found[slot.name] = value
-    for name, operator_ in list(internals.find(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}).items()):
-        if code.is_notebooks_function(internals.find(operator_, "_init_fn")):  # code may reach it as torch.ops.a.b
-            found[slots.KEPT + name] = operator_
-    for name, function in namespace.copy().items():
-        if name.startswith(slots.SETUP):
+    found.update(_custom_ops())
+    for name in _hidden_names():
+        if name.startswith(slots.SETUP) and (function := namespace.get(name)) is not None:
             is_a_variable = code.is_notebooks_function(function) and function.__qualname__.isidentifier()
             if is_a_variable and namespace.get(function.__qualname__) is not function:
                 del namespace[name]  # it was deleted, or defined anew without the decorator
             else:
                 found[name] = function
     return found
+
+
+def _custom_ops() -> dict[str, Any]:
+    """The notebook's, which code may reach as torch.ops.a.b. Torch has a hundred of its own."""
+    known = internals.find(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    for name in set(known).difference(_torchs_ops):
+        made_in = getattr(internals.find(known.get(name), "_init_fn"), "__globals__", {}).get("__name__", "")
+        _torchs_ops.update([name] if made_in.partition(".")[0] == "torch" else [])
+    others = {name: known.get(name) for name in sorted(set(known).difference(_torchs_ops))}
+    return {
+        slots.KEPT + name: each
+        for name, each in others.items()
+        if code.is_notebooks_function(internals.find(each, "_init_fn"))
+    }
+
+
+def _hidden_names() -> list[str]:
+    """IPython adds a variable with each cell, so this looks at them one by one only if there is any to find."""
+    names = list(code.namespace())
+    return [name for name in names if name.startswith(slots.PREFIX)] if slots.PREFIX in "".join(names) else []
 
 
 def _reached_by(table: ObjectTable, entries: list[Entry]) -> dict[str, Any]:
@@ -114,7 +133,7 @@ class HiddenVariables:
         for name, value in wanted.items():
             if name not in namespace or name not in self._given or not _is_same(name, self._given[name], value):
                 namespace[name] = self._given[name] = value
-        return [name for name in namespace.copy() if name.startswith(slots.PREFIX)]
+        return _hidden_names()
 
     def take(self, names: Iterable[str], differing: Iterable[str]) -> None:
         """Put what a cell assigned into the notebook's modules. A private value that each rank has its own of stays."""

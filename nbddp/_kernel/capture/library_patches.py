@@ -6,7 +6,6 @@ the cells name, in the registries of the functions that they call, and in the cl
 
 from __future__ import annotations
 
-import operator
 import re
 import sys
 import types
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 from nbddp._kernel.capture import history, user_modules
 from nbddp._kernel.capture.history import Chain, History
+from nbddp._transfer.bulk.identity import same_objects
 from nbddp._transfer.state import code
 from nbddp._transfer.state.glance import attributes
 from nbddp._transfer.state.slots import ITEM, MEMBER, Absent, Slot
@@ -145,7 +145,7 @@ def _users_in(holder: _Holder) -> dict[Slot, Any]:
     obj, is_own = holder.obj, user_modules.is_users_own
     items = dict.values(obj) if issubclass(type(obj), dict) else obj if type(obj) in (list, set) else ()
     content, known = (*attributes(obj).values(), *items), _scans.get(id(obj))
-    if known is None or len(known[1]) != len(content) or not all(map(operator.is_, known[1], content)):
+    if known is None or not same_objects(content, known[1]):
         found = {name: each for name, each in list(attributes(obj).items()) if type(name) is str and is_own(each)}
         for step, each in _entries(obj).items() if any(map(is_own, items)) or issubclass(type(obj), dict) else ():
             found.update({step: each} if any(map(is_own, each if step.startswith(ITEM) else [each])) else {})

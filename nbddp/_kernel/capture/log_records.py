@@ -8,13 +8,16 @@ import sys
 from nbddp._protocol import messages
 from nbddp._supervisor.observers import Observer
 
+_sorted_out: tuple[list[logging.Logger | logging.PlaceHolder], list[logging.Logger]] = [], []
+
 
 def _loggers() -> list[logging.Logger]:
     """Without torch's and nbddp's own, which follow from the environment, in the ranks as here."""
-    named = list(logging.root.manager.loggerDict.items())
-    return [
-        each for name, each in named if isinstance(each, logging.Logger) and not name.startswith(("torch", "nbddp"))
-    ]
+    global _sorted_out
+    if (everyone := list(logging.root.manager.loggerDict.values())) != _sorted_out[0]:  # there are hundreds
+        real = (each for each in everyone if isinstance(each, logging.Logger))
+        _sorted_out = everyone, [each for each in real if not each.name.startswith(("torch", "nbddp"))]
+    return _sorted_out[1]
 
 
 def _handlers(logger: logging.Logger) -> list[logging.Handler]:

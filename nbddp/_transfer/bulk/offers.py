@@ -22,13 +22,13 @@ from nbddp._transfer.memory.segment import Segment
 
 MOST_BYTES = 128 << 20  # of the bundles that a spare loads
 _GROWTH = 10  # about the most that loading makes of a bundle
-_INDEX = "nbddp-offer"
+_INDEX = "offered-by-nbddp"
 
 loaded: dict[str, tuple[list[Block], Index]] = {}  # in a spare, by token
 
 
 def name_of(token: str) -> str:
-    return f"nbddp-kept-{token}"
+    return f"kept-by-nbddp-{token}"
 
 
 class Offer:

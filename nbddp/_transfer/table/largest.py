@@ -11,7 +11,7 @@ from nbddp._transfer.table import kinds
 from nbddp._transfer.table.entries import Entry, bytes_in, held_by
 from nbddp._transfer.table.rows import Rows
 
-PATIENCE = 0.6  # seconds, so that the bar is drawn within one
+PATIENCE = 0.3  # seconds, after which a job is first drawn
 _EVERY = 0.1
 _MOST_NAMED = 3
 _ITEM = 200  # bytes of a tensor that take as long as an item of a container
