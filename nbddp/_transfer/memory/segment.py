@@ -6,12 +6,13 @@ It has no name, so nothing is left behind, no other user can open it, and the si
 from __future__ import annotations
 
 import ctypes
+import io
 import mmap
 import os
 import tempfile
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, BinaryIO
 
 from nbddp._transfer.memory import pages
 
@@ -44,9 +45,9 @@ def _round_up(number: int, unit: int) -> int:
 
 
 class Segment:
-    def __init__(self, fd: int | None = None) -> None:
+    def __init__(self, fd: int | None = None, *, name: str = "nbddp") -> None:
         """A new, empty segment, or the one behind a descriptor, which this object then owns."""
-        if fd is None and (fd := pages.memory_file("nbddp")) is None:
+        if fd is None and (fd := pages.memory_file(name)) is None:
             with tempfile.TemporaryFile() as file:
                 fd = os.dup(file.fileno())
         self.fd = fd
@@ -76,6 +77,13 @@ class Segment:
         data = bytearray(span[1])
         self.read_into(span[0], memoryview(data))
         return data
+
+    def view(self, span: Span) -> memoryview:
+        """The same, with no copy of a long one."""
+        return self.map()[span[0] : span[0] + span[1]] if span[1] >= MAPPED_FROM else memoryview(self.read(span))
+
+    def open(self, span: Span) -> BinaryIO:
+        return io.BytesIO(self.read(span)) if span[1] < 1 << 20 else io.BufferedReader(_Reader(self, span), 1 << 17)
 
     def read_into(self, offset: int, target: memoryview) -> None:
         while target:
@@ -125,6 +133,20 @@ class Segment:
 
     def close(self) -> None:
         self._closer()
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, segment: Segment, span: Span) -> None:
+        self._segment, self._at, self._end = segment, span[0], span[0] + span[1]
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer)[: self._end - self._at]
+        self._segment.read_into(self._at, target)
+        self._at += len(target)
+        return len(target)
 
 
 def _unmap(address: int, size: int) -> None:
