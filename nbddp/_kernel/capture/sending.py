@@ -15,9 +15,9 @@ from torch.utils import data
 
 from nbddp._kernel.capture import carried, rewrapping
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
-from nbddp._protocol import messages
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.run import begin
+from nbddp._supervisor import sending_bar
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.bulk import cache
 from nbddp._transfer.memory.segment import Span
@@ -27,7 +27,7 @@ from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
 from nbddp._transfer.table.entries import Entry, Survey, held_by
-from nbddp._transfer.table.largest import Meter, Shown
+from nbddp._transfer.table.largest import Meter
 from nbddp._transfer.table.object_table import ObjectTable
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
@@ -208,11 +208,7 @@ def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _bar(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
-    def show(shown: Shown) -> None:
-        supervisor.status.add_progress(0, [messages.Bar(-1, "sending", *shown, leave=False)], ())
-        supervisor.observers.refresh()
-
-    outbox.show_on(Meter(show))
+    outbox.show_on(Meter(lambda shown: sending_bar.show(supervisor, *shown)))
     try:
         yield
     finally:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from torch import nn
+
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.entries import Entry, bytes_in, held_by
@@ -29,10 +31,10 @@ def size(count: int) -> str:
 
 
 def largest(table: Rows, variables: Mapping[str, Any], sent: Iterable[Entry]) -> str:
-    """Such as `opt (949 MiB), records (100,000 items)`. What two hold counts for the smaller."""
+    """As `opt (9 MiB), rows (100,000 items)`. What two hold counts for a model, or else the smaller."""
     left, found = set(sent), []
     held = {name: held_by(table.entries_of([value])) for name, value in variables.items()}
-    for name in sorted(held, key=lambda name: (len(held[name]), name not in code.namespace())):
+    for name in sorted(held, key=lambda name: (not issubclass(type(variables[name]), nn.Module), len(held[name]))):
         own = left.intersection(held[name])
         left -= own
         nbytes = bytes_in(own)

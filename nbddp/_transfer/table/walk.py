@@ -203,7 +203,7 @@ class Walk:
 
     def _link(self, entry: Entry, parts: Sequence[Any]) -> None:
         table, children = self._table, []
-        layout, claims, runs = None, dict[Entry, Any](), [range(len(parts))]
+        layout, claims, runs = None, dict[Entry, list[Any]](), [range(len(parts))]
         if len(parts) >= blocks.LONG and table.uses_blocks and (count := items_among(entry, parts)):
             layout, runs = self._lay_out(entry, parts, count, claims)
         elif len(parts) >= 32 and ATOMS.issuperset(map(type, parts)):
@@ -214,8 +214,7 @@ class Walk:
                 if type(part := parts[index]) not in ATOMS:
                     child = table._by_id.get(id(part))
                     if child is None and layout is not None and (block := table.block_at(id(part))) is not None:
-                        claims[block] = held = held if type(held := claims.get(block, ())) is list else list(held)
-                        held.append(part)
+                        claims.setdefault(block, []).append(part)
                     elif child := child or self._meet(part, entry.key, previous if type(previous) is str else index):
                         children.append(child)
                 previous = part
@@ -242,7 +241,7 @@ class Walk:
         entry.children = children
 
     def _lay_out(
-        self, entry: Entry, parts: Sequence[Any], count: int, claims: dict[Entry, Any]
+        self, entry: Entry, parts: Sequence[Any], count: int, claims: dict[Entry, list[Any]]
     ) -> tuple[list[Block | None], list[range]]:
         """Find a block for each run of a long container's items. Also gives the places that are in none."""
         table = self._table
@@ -269,13 +268,13 @@ class Walk:
                     with uninterrupted():
                         self._fresh.add(own := table._enter(block, kinds.BULK, entry.key, number))
                         table._loose.append(own)
-                claims[own] = block.items
+                claims[own] = list(block.items)
             if table.progress is not None and not number % 16:
                 table.progress(entry.obj)
         return layout, runs
 
     def _new_block(self, items: Sequence[Any]) -> Block | None:
-        if any(self._table.entry_of(each) or self._table.block_at(id(each)) for each in items[:2]):
+        if any(map(self._table.entry_of, items[:2])) or any(map(self._table.block_at, map(id, items[:2]))):
             return None  # without reading them all
         block = blocks.block_of(items, self._classifier.is_plain)
         return block if block is not None and self._is_free(block) else None
