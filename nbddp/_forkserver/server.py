@@ -140,6 +140,7 @@ class _Server:
                 with contextlib.suppress(OSError):  # the kernel sees the channel close
                     daemon.start(message.entry, fds[0], lambda fd: _Server(Channel.from_fd(fd), self._imports).serve())
                 os.close(fds[0])
+                group.channel.send(messages.Detached())
                 continue
             # A rank that kept a later rank's channel open would hide that rank's death.
             try:

@@ -15,6 +15,7 @@ from nbddp._protocol import messages
 from nbddp._run.errors import WorkerError
 from nbddp._run.result import Result
 from nbddp._run.run_table import short_path
+from nbddp._storage import files
 from nbddp._supervisor import detaching, trackers
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Outcome
@@ -89,14 +90,19 @@ class Detached(Background):
             for method, arguments in update.events:
                 self._observers.tell(operator.methodcaller(method, *arguments))
             if update.state != "running":
-                self._ended, status.state = update.outcome or self._lost(update.facts), update.state
+                self._ended, status.state = update.outcome or self._lost(), update.state
         if self._ended is None and not follower.is_open:
-            self._ended = self._lost({"status": "running", "detached": True})
+            self._ended = self._lost()
             status.end("failed", str(self._ended.error))
         self._observers.refresh()
 
-    def _lost(self, facts: reading.Facts) -> Outcome:
-        why = reading.ending(facts)[1] or "nbddp's supervisor failed. The folder's errors.log says why."
+    def _lost(self) -> Outcome:
+        """The run's process has gone without a last word."""
+        folder = self._status.folder
+        assert folder is not None
+        state, why = reading.ending({"status": "running", **files.read_json(folder.info_file), "detached": True})
+        if state != "failed" or not why:
+            why = f"This kernel lost touch with the run. nbddp.load_run({str(folder.path)!r}) has what it stored."
         return Outcome(why_no_weights="its supervising process was lost", error=WorkerError(why))
 
     def peek(self) -> Result | None:

@@ -32,8 +32,9 @@ class Control:
         self.load_values()
         return job.result.values.get(rank)
 
-    def look(self, *, whole: bool) -> None:
-        """Bring the status up to date. Its metrics and output are needed only if `whole`."""
+    def status(self, job: Job, *, whole: bool) -> Status:
+        """Up to date. Its metrics and output are needed only if `whole`."""
+        return job.status
 
     def rest(self) -> None:
         """Let go of what can be read again from the folder."""
@@ -41,8 +42,8 @@ class Control:
     def check_reach(self) -> None:
         """Raise if the job is running where its ranks cannot be seen."""
 
-    def summary(self, job: Job) -> Summary:
-        """It runs none of the user's code."""
+    def summary(self, job: Job, *, cheaply: bool = False) -> Summary:
+        """It runs none of the user's code. `cheaply` leaves out metrics that would take long to read."""
         status = job.status
         last = {name: curve.last for name, curve in status.metrics._curves().items()}
         steps = getattr(status.ranks[0].heartbeat, "iterations", 0) if status.ranks else 0

@@ -59,8 +59,7 @@ class Run:
         self._job = job
 
     def _status(self, *, whole: bool = True) -> Status:
-        self._job.control.look(whole=whole)
-        return self._job.status
+        return self._job.control.status(self._job, whole=whole)
 
     @property
     def status(self) -> State:

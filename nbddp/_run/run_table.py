@@ -15,9 +15,9 @@ _MOST_ROWS, _MOST_METRICS = 60, 4
 _COLOURS = {"running": "#2f81f7", "finished": "#2da44e", "stopped": "#d29922", "failed": "#e5534b"}
 
 
-def summary_of(run: Run) -> Summary:
-    run._job.control.look(whole=False)
-    return run._job.control.summary(run._job)
+def summary_of(run: Run, *, cheaply: bool = False) -> Summary:
+    run._status(whole=False)
+    return run._job.control.summary(run._job, cheaply=cheaply)
 
 
 def is_scalar(value: Any) -> bool:
@@ -49,7 +49,7 @@ def labels(runs: Sequence[Run]) -> list[str]:
 
 
 def progress(run: Run) -> str:
-    status, steps = run._status(whole=False), summary_of(run).steps
+    status, steps = run._status(whole=False), summary_of(run, cheaply=True).steps
     bar = next((each for each in status.bars.values() if each.total and not each.closed), None)
     parts = [f"{bar.done / bar.total:.0%}"] if bar is not None and bar.total and status.state == "running" else []
     return ", ".join([*parts, f"{steps:,} steps"] if steps else parts)
@@ -73,7 +73,7 @@ def _rows(runs: Sequence[Run]) -> list[list[str]]:
     """With the heading, and without empty columns."""
     half = _MOST_ROWS // 2
     chosen = {at: run for at, run in enumerate(runs) if len(runs) <= _MOST_ROWS or not half <= at < len(runs) - half}
-    summaries = {at: summary_of(run) for at, run in chosen.items()}
+    summaries = {at: summary_of(run, cheaply=True) for at, run in chosen.items()}
     metrics = list(dict.fromkeys(name for each in summaries.values() for name in each.curves))[:_MOST_METRICS]
     are_trials = all(run.params for run in runs) and len({run.run_dir and run.run_dir.parent for run in runs}) == 1
     params = list(dict.fromkeys(name for run in chosen.values() for name in run.params))

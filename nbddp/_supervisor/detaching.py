@@ -66,6 +66,7 @@ def detach(work: Work, plan: Plan, fds: Sequence[int], waiting: Callable[[], Non
             channel.send("claims", claims[start : start + _FDS_AT_ONCE])
         channel.send("work", [segment.fd, *fds])
         options.claim.release()
+        group.receive()
     return channel
 
 

@@ -50,6 +50,10 @@ class _Worker:
         try:
             report: tuple[int, int, bytes, float] | None = None
             while (stretch := self._rank.ask(("next", report))) is not None:
+                if stretch[0] == stretch[1]:
+                    report = None
+                    time.sleep(0.005)
+                    continue
                 self._start, self._results = stretch[0], []
                 began = time.monotonic()
                 self._apply(stretch[0], stretch[1], began + _LONGEST)

@@ -28,6 +28,7 @@ class Dealer:
         self._began: float | None = None
 
     def answer(self, rank: int, question: tuple[str, Report | None]) -> tuple[int, int] | None:
+        """An empty stretch asks the rank to come again, since another may yet hand some of its own back."""
         kind, report = question
         size = 1
         if report is not None:
@@ -41,7 +42,7 @@ class Dealer:
         self.held.pop(rank, None)
         self._show()
         if not self._open:
-            return None
+            return (0, 0) if any(end > start + 1 for start, end in self.held.values()) else None
         start, end = self._open.pop()
         left = end - start + sum(last - first for first, last in self._open)
         until = min(end, start + max(1, min(size, left // (2 * self._ranks))))

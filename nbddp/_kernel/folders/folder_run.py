@@ -18,6 +18,7 @@ from nbddp._protocol.channel import Channel
 from nbddp._run.job import Control, Job, waiting_for_a_run
 from nbddp._run.result import Lost, Result
 from nbddp._run.run import Run
+from nbddp._run.status import Status
 from nbddp._run.summary import Summary
 from nbddp._storage import files
 from nbddp._storage.folder import RunFolder
@@ -65,7 +66,12 @@ class FolderRun(Control):
     def let_go(self) -> None:
         self._is_dropped = True
 
-    def look(self, *, whole: bool) -> None:
+    def status(self, job: Job, *, whole: bool) -> Status:
+        with self._lock:  # or `rest` could replace it in between
+            self._look(whole=whole)
+            return job.status
+
+    def _look(self, *, whole: bool) -> None:
         with self._lock:
             if self._is_loaded or (self._over.is_set() and not whole):
                 return
@@ -162,15 +168,17 @@ class FolderRun(Control):
     def _is_still_there(self) -> bool:
         return files.read_json(self._folder.info_file).get("id") == self.facts.get("id")
 
-    def summary(self, job: Job) -> Summary:
+    def summary(self, job: Job, *, cheaply: bool = False) -> Summary:
         if self._summary is not None:
             return self._summary
         is_over = self._over.is_set()
         if is_over and "result" in self.facts:
             stored = files.read_json(self._folder.result.summary) if self.facts["result"].get("summary") else {}
             last, curves = stored.get("last", {}), stored.get("curves", {})
+        elif is_over and cheaply and not self._is_loaded and reading.is_long(self._folder):
+            return Summary({}, self.facts.get("steps", 0), None, {})
         else:
-            self.look(whole=True)
+            self._look(whole=True)
             last, _, _, curves = super().summary(job)
         steps = self.facts.get("steps") or super().summary(job).steps
         summary = Summary(last, steps, self.facts.get("value"), curves)
@@ -181,13 +189,13 @@ class FolderRun(Control):
 
     def states(self, job: Job) -> Result:
         """Read anew each time, from a mapping of the file, so that the kernel keeps none."""
-        self.look(whole=False)
+        self._look(whole=False)
         if not self._is_still_there() and self._over.is_set():
             return Result(weights=Lost(f"its folder is gone, or {_REPLACED}"))
         return reading.states(self._folder, self.facts)
 
     def value(self, job: Job, rank: int) -> Any:
-        self.look(whole=False)
+        self._look(whole=False)
         if rank in job.result.values or "result" not in self.facts:
             return job.result.values.get(rank)
         if not self._is_still_there():
@@ -201,7 +209,7 @@ class FolderRun(Control):
         return stored_errors.error_of(self._folder, self.facts)
 
     def check_reach(self) -> None:
-        self.look(whole=False)
+        self._look(whole=False)
         if not self._over.is_set() and not self._has_answered:
             host = self.facts.get("host", platform.node())
             why = (
@@ -221,11 +229,11 @@ class FolderRun(Control):
         return None
 
     def await_end(self) -> None:
-        self.look(whole=False)
+        self._look(whole=False)
         self._over.wait()
 
     def wait(self, timeout: float | None) -> None:
-        self.look(whole=False)
+        self._look(whole=False)
         waiting_for_a_run(self._over.wait, timeout)
         for note in self.new_notes():
             print(f"nbddp: {note}", file=sys.stderr)
@@ -233,7 +241,7 @@ class FolderRun(Control):
             raise self.error()
 
     def _ask_to_stop(self, count: int) -> None:
-        self.look(whole=False)
+        self._look(whole=False)
         self._stops = max(self._stops, count)
         if (follower := self._follower) is not None:
             follower.stop(count)

@@ -20,6 +20,7 @@ from nbddp._supervisor.watching import registry
 
 Facts = dict[str, Any]  # of run.json or sweep.json
 
+_MOST_RANKS = 100_000
 _STATES: dict[object, State] = {"finished": "finished", "stopped": "stopped"}
 
 
@@ -28,7 +29,11 @@ def facts_of(folder: Folder) -> tuple[Facts, bool]:
     is_locked = folder.is_in_use()  # first, since a run writes its end and then lets go
     if (facts := folder.info()) is None:
         raise FileNotFoundError(f"There is no {folder.kind} in {folder.path}. Give the run_dir of a launch.")
-    if not isinstance(facts.get("title"), str) or type(facts.get("ranks", 0)) is not int or "status" not in facts:
+    if (
+        not isinstance(facts.get("title"), str)
+        or facts.get("ranks", 0) not in range(_MOST_RANKS)
+        or "status" not in facts
+    ):
         raise ValueError(f"{folder.info_file} is damaged.")
     if is_locked or facts["status"] != "running":
         return facts, is_locked
@@ -64,6 +69,11 @@ def ending(facts: Facts) -> tuple[State, str]:
 def end(status: Status, facts: Facts) -> None:
     status.end(*ending(facts))
     status.ended = status.started + facts.get("seconds", 0.0)
+
+
+def is_long(folder: RunFolder) -> bool:
+    """Whether its metrics take over a tenth of a second to read."""
+    return folder.metrics.exists() and folder.metrics.stat().st_size > 2 << 20
 
 
 class Tail:

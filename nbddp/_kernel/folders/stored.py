@@ -28,7 +28,7 @@ def load_run(run_dir: str | os.PathLike[str]) -> Run:
     if SweepFolder(folder.path).info_file.exists():
         raise IsADirectoryError(f"{folder.path} holds a sweep. nbddp.list_runs({os.fspath(run_dir)!r}) opens it.")
     run = open_run(folder)
-    run._job.control.look(whole=True)
+    run._status()
     return run
 
 
@@ -47,7 +47,9 @@ def list_runs(folder: str | os.PathLike[str] | None = None) -> Runs:
         paths.update(dict.fromkeys(Path(each["folder"]) for each in registry.detached_runs()))
     runs = []
     for path in paths:
-        with contextlib.suppress(OSError, ValueError):  # not ours, damaged, or of a later format: `load_run` says which
+        with contextlib.suppress(
+            OSError, ValueError, TypeError
+        ):  # not ours, damaged, or of a later format: `load_run` says which
             runs.append(open_run(RunFolder(path)))
     return Runs(sorted(runs, key=lambda run: -run._job.status.started))
 

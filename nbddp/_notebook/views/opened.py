@@ -14,7 +14,7 @@ _LAST_LINES = 10
 
 def show_run(run: Run) -> dict[str, str]:
     job, control = run._job, run._job.control
-    control.look(whole=True)
+    run._status()
     if (
         not isinstance(control, FolderRun)
         or not shell.has_front_end()

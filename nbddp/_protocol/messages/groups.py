@@ -64,6 +64,11 @@ class ServerStale:
 
 
 @dataclass
+class Detached:
+    """The attached channel of `Detach` has arrived."""
+
+
+@dataclass
 class RankStarted:
     rank: int
     pid: int
