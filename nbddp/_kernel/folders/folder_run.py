@@ -208,6 +208,10 @@ class FolderRun(Control):
     def error(self) -> BaseException:
         return stored_errors.error_of(self._folder, self.facts)
 
+    def error_text(self) -> str:
+        """With its traceback, in the notebook's words."""
+        return str(files.read_json(self._folder.result.error).get("text") or self.error())
+
     def check_reach(self) -> None:
         self._look(whole=False)
         if not self._over.is_set() and not self._has_answered:

@@ -6,7 +6,6 @@ import base64
 import math
 import re
 import time
-import traceback
 from collections import Counter
 from html import escape
 from typing import Any, NamedTuple
@@ -91,7 +90,7 @@ def _first_failure(board: Board) -> str:
     if at is None or "blamed" in board.facts:  # which is raised
         return ""
     run = board.runs[at]
-    text = "".join(traceback.format_exception(control_of(run).error())).rstrip()
+    text = control_of(run).error_text()
     return f"Trial {at} ({run_table.values_text(run.params)}) was the first to fail:\n{text[-3000:]}"
 
 
