@@ -163,6 +163,34 @@ def test_a_straggler_is_found_wherever_the_others_wait_for_it(nb):
         assert verdict(launch(planted, (0.02,), nprocs=1)) == ("data", None)
 
 
+@pytest.mark.slow
+def test_with_workers_accumulation_ddps_options_and_the_compiler(nb):
+    nb.run(PLANTED)
+
+    @nb.run
+    def cell():
+        import contextlib
+
+        def job(wrap=lambda each: each, micro=1, **options):
+            net = DDP(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 1)), **options)
+            opt, forward = torch.optim.SGD(net.parameters(), 0.01), wrap(net)
+            step = wrap(opt.step)
+            for at, x in enumerate(DataLoader(Slow((0, 0), 24 * micro), None, num_workers=1), 1):
+                with net.no_sync() if at % micro else contextlib.nullcontext():
+                    forward(x).sum().backward()
+                if not at % micro:
+                    step(), opt.zero_grad(), time.sleep(0.04 * nbddp.rank())
+
+        for options in (
+            dict(micro=2, find_unused_parameters=True),
+            dict(static_graph=True, gradient_as_bucket_view=True),
+            dict(wrap=lambda each: torch.compile(each, backend="eager")),
+        ):
+            assert verdict(launch(job, kwargs=options, display="none")) == ("straggler", 1), options
+
+    assert "recompile" not in cell.stderr and "nbddp/" not in cell.stderr, cell.stderr
+
+
 @pytest.mark.gpu(count=2)
 def test_on_a_device(nb):
     nb.run(PLANTED)

@@ -86,6 +86,7 @@ class Means:
     def _close(self, step: int) -> Point:
         entry = self._open.pop(step)
         self._given.update(dict.fromkeys(entry.logged, step))
+        self._given_earlier.update(dict.fromkeys(entry.stale, step))
         # Summed in the order of the ranks, as `run.metrics` does.
         ordered = {name: sorted(logged, key=itemgetter(0)) for name, logged in entry.logged.items()}
         means = {name: sum(value for _, value in logged) / len(logged) for name, logged in ordered.items()}
