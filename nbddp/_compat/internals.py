@@ -12,6 +12,7 @@ _FEATURES = {
     "nn.parallel.DistributedDataParallel._pre_forward": "the warning about unsharded data",
     "distributed.ProcessGroup._get_sequence_number_for_group": "telling uneven data from a slow rank",
     "distributed.distributed_c10d._get_default_store": "waits of any length in save, restore and main_first",
+    "autograd.Variable._execution_engine.queue_callback": "run.speed",
     "_C._storage_Use_Count": "leaving frozen weights out of what comes back",
 }
 

@@ -27,6 +27,7 @@ from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.trackers import Target
+from nbddp._supervisor.watching.service import Service
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
@@ -75,6 +76,7 @@ def run_cell(
             supervisor.recorder.begin_attempt(session.options)
         run = runs.begin(job)
         supervisor.track(log_to)
+        supervisor.observers.add(Service(supervisor))
         session.sync.kept.names.update(keep)
         with contextlib.closing(supervisor.observers):
             for note in (*cells.news, *notes, *(surroundings.opening_notes(session.options) if is_new else ())):

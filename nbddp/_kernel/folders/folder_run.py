@@ -77,7 +77,7 @@ class FolderRun(Control):
                 return
             self._is_loaded = True
             if self._over.is_set():
-                return reading.Tail(self._job.status).read() if self._is_still_there() else None
+                return reading.read_ended(self._job.status, self.facts) if self._is_still_there() else None
             self._connect()
             deadline = time.monotonic() + _FIRST_ANSWER
             while self._follower is not None and not self._has_answered and time.monotonic() < deadline:
@@ -173,7 +173,7 @@ class FolderRun(Control):
             return self._summary
         is_over = self._over.is_set()
         if is_over and "result" in self.facts:
-            stored = files.read_json(self._folder.result.summary) if self.facts["result"].get("summary") else {}
+            stored = reading.summary(self._folder, self.facts)
             last, curves = stored.get("last", {}), stored.get("curves", {})
         elif is_over and cheaply and not self._is_loaded and reading.is_long(self._folder):
             return Summary({}, self.facts.get("steps", 0), None, {})

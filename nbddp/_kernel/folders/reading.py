@@ -10,10 +10,11 @@ import time
 from typing import Any
 
 from nbddp._cluster import machine
+from nbddp._protocol.messages import StepTime
 from nbddp._run.description import Description
 from nbddp._run.result import Lost, Result
 from nbddp._run.status import State, Status
-from nbddp._storage import checkpoint_files, records
+from nbddp._storage import checkpoint_files, files, records
 from nbddp._storage.checkpoint_files import OWN_KEY
 from nbddp._storage.folder import Folder, RunFolder
 from nbddp._supervisor.watching import registry
@@ -99,6 +100,17 @@ class Tail:
                 if text := decoder.decode(file.read()):
                     status.add_output(rank, text)
                 self._logs[rank] = file.tell(), decoder
+
+
+def summary(folder: RunFolder, facts: Facts) -> dict[str, Any]:
+    return files.read_json(folder.result.summary) if facts.get("result", {}).get("summary") else {}
+
+
+def read_ended(status: Status, facts: Facts) -> None:
+    assert status.folder is not None
+    Tail(status).read()
+    for view, times in zip(status.ranks, summary(status.folder, facts).get("step_times", ()), strict=False):
+        view.step_times = tuple(StepTime(*each) for each in times)
 
 
 def states(folder: RunFolder, facts: Facts) -> Result:

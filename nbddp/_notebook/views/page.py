@@ -10,47 +10,40 @@ from collections.abc import Sequence
 from html import escape
 
 from nbddp._notebook.views import render
+from nbddp._notebook.views.style import (
+    AMBER,
+    BLUE,
+    CARD,
+    CODE,
+    COLOURS,
+    FONT,
+    GREEN,
+    RED,
+    WRAPPED,
+    dot,
+    grid,
+    muted,
+    notice,
+)
 from nbddp._protocol.messages import Bar
 from nbddp._run.curve import Curve
 from nbddp._run.job import Job
 from nbddp._run.speed import Speed
 
-_BLUE, _GREEN, _AMBER, _RED = "#2f81f7", "#2da44e", "#d29922", "#e5534b"
-_COLOURS = {"finished": _GREEN, "stopped": _AMBER, "interrupted": _AMBER, "failed": _RED, "died": _RED}
-_FONT = "font: 13px/1.6 var(--jp-ui-font-family, system-ui, sans-serif); font-variant-numeric: tabular-nums"
-_CODE = "font: 12px/1.5 var(--jp-code-font-family, monospace); white-space: pre; overflow: hidden"
-_STROKE = f'stroke="{_BLUE}" stroke-linejoin="round"'
-_CELL = "overflow: hidden; text-overflow: ellipsis"
-_WRAPPED = "white-space: normal; overflow-wrap: anywhere"
-_CARD = "padding: 3px 8px; border: 1px solid #8884; border-radius: 6px; box-sizing: content-box"
+_STROKE = f'stroke="{BLUE}" stroke-linejoin="round"'
 _WIDTH, _HEIGHT, _MARGIN = 240, 56, 3
 
 
-def _muted(text: str, style: str = "") -> str:
-    return f'<span style="opacity: .65; {style}">{escape(text)}</span>'
-
-
-def _dot(state: str) -> str:
-    colour = _COLOURS.get(state, _BLUE if state in ("running", "starting", "sending") else _AMBER)
-    return f'<span style="color: {"#888" if state == "ended" else colour}">&#9679;</span> '
-
-
 def remark(text: str) -> str:
-    return f'<div style="{_FONT}">{_muted(text)}</div>'
-
-
-def _grid(columns: str, cells: Sequence[str], style: str = "") -> str:
-    inner = "".join(f'<div style="{_CELL}">{cell}</div>' for cell in cells)
-    style = f"display: grid; grid-template-columns: {columns}; column-gap: 14px; align-items: center; {style}"
-    return f'<div style="{style}; margin-top: 4px; justify-content: start">{inner}</div>' if cells else ""
+    return f'<div style="{FONT}">{muted(text)}</div>'
 
 
 def _bar(bar: Bar, status: str) -> list[str]:
-    colour = _GREEN if render.fraction(bar) == 1 else _COLOURS.get(status, _BLUE)
+    colour = GREEN if render.fraction(bar) == 1 else COLOURS.get(status, BLUE)
     shape = "height: 8px; border-radius: 4px"
     filled = f'<div style="{shape}; width: {render.fraction(bar):.1%}; background: {colour}"></div>'
     track = f'<div style="{shape}; background: #8883">{filled}</div>'
-    return [escape(bar.label[:60]), track, _muted(bar.stats[:200])]
+    return [escape(bar.label[:60]), track, muted(bar.stats[:200])]
 
 
 def _drawing(curve: Curve) -> str:
@@ -74,10 +67,10 @@ def _drawing(curve: Curve) -> str:
         ::-1
     ]
     marks = "".join(f"M{x(key)} 0v{_HEIGHT}" for key, each in stretches if each.broken)
-    end = '<circle cx="{}" cy="{}" r="2" fill="{}"/>'.format(*means[-1].split(","), _BLUE) if means else ""
+    end = '<circle cx="{}" cy="{}" r="2" fill="{}"/>'.format(*means[-1].split(","), BLUE) if means else ""
     return (
-        (f'<path d="{marks}" stroke="{_RED}" stroke-opacity=".6" stroke-width="2"/>' if marks else "")
-        + f'<polygon points="{" ".join(band)}" fill="{_BLUE}" {_STROKE} opacity=".3"/>'
+        (f'<path d="{marks}" stroke="{RED}" stroke-opacity=".6" stroke-width="2"/>' if marks else "")
+        + f'<polygon points="{" ".join(band)}" fill="{BLUE}" {_STROKE} opacity=".3"/>'
         + f'<polyline points="{" ".join(means)}" fill="none" {_STROKE} stroke-width="1.5"/>'
         + end
     )
@@ -91,30 +84,25 @@ def _curve(name: str, curve: Curve, *, final: bool) -> str:
         drawing += f'<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
     finite = [each for each in curve.stretches.values() if each.count]
     extent = f"{min(each.low for each in finite):.3g} to {max(each.high for each in finite):.3g}" if finite else ""
-    warning = f'<span style="color: {_RED}">{render.broken(curve)}</span>' if render.broken(curve) else ""
-    step = _muted(f"step {curve.last_step:,}")
+    warning = f'<span style="color: {RED}">{render.broken(curve)}</span>' if render.broken(curve) else ""
+    step = muted(f"step {curve.last_step:,}")
     row = "display: flex; justify-content: space-between; gap: 8px; white-space: nowrap"
     return (
-        f'<div style="width: {_WIDTH}px; {_CARD}">'
-        f'<div style="{row}"><span style="{_WRAPPED}">{escape(render.short(name))}</span>'
+        f'<div style="width: {_WIDTH}px; {CARD}">'
+        f'<div style="{row}"><span style="{WRAPPED}">{escape(render.short(name))}</span>'
         f"<b>{curve.last:.4g}</b></div>{start}{drawing}</svg>"
-        f'<div style="{row}; font-size: 11px">{warning or _muted(extent)}{step}</div></div>'
+        f'<div style="{row}; font-size: 11px">{warning or muted(extent)}{step}</div></div>'
     )
 
 
 def _row(row: render.Row) -> list[str]:
-    who, state = _muted(f"{row.rank} \N{MIDDLE DOT} {row.device}"), _dot(row.state) + escape(row.state)
+    who, state = muted(f"{row.rank} \N{MIDDLE DOT} {row.device}"), dot(row.state) + escape(row.state)
     return [
         who,
         state,
-        *map(_muted, (row.speed, row.memory, row.gpu)),
-        _muted(row.line, f"{_CODE}; display: block; text-overflow: ellipsis"),
+        *map(muted, (row.speed, row.memory, row.gpu)),
+        muted(row.line, f"{CODE}; display: block; text-overflow: ellipsis"),
     ]
-
-
-def _notice(text: str, colour: str) -> str:
-    style = f"margin-top: 6px; padding: 3px 8px; border-left: 3px solid {colour}; background: {colour}22; {_WRAPPED}"
-    return f'<div style="{style}">{escape(text)}</div>' if text else ""
 
 
 def html(job: Job, latest: Sequence[str] = ()) -> str:
@@ -122,27 +110,27 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
     status = render.status(job)
     curves, not_finite = render.curves(job), render.not_finite(job)
     cards = "".join(_curve(name, curve, final=job.status.state != "running") for name, curve in curves)
-    dot = _dot("stopped" if not_finite and status == "finished" else status)
+    light = dot("stopped" if not_finite and status == "finished" else status)
     parts = [
-        f"<div>{dot}<b>{escape(job.description.title)}</b> {status} ",
-        _muted(f"\N{MIDDLE DOT} {job.description.where} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}")
+        f"<div>{light}<b>{escape(job.description.title)}</b> {status} ",
+        muted(f"\N{MIDDLE DOT} {job.description.where} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}")
         + "</div>",
-        _grid(
+        grid(
             "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
             [cell for bar in render.bars(job) for cell in _bar(bar, status)],
         ),
         (f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' if cards else ""),
-        _muted(render.more_curves(job)),
-        _grid(
+        muted(render.more_curves(job)),
+        grid(
             "repeat(5, minmax(0, max-content)) minmax(0, 1fr)",
             [cell for row in render.rows(job) for cell in _row(row)],
             "font-size: 12px; white-space: nowrap",
         ),
-        _notice(not_finite, _AMBER),
-        _notice(Speed(job)._warning(), _BLUE),
-        _notice(job.status.hang or "", _AMBER),
-        _notice(render.outcome(job), _COLOURS.get(status, _BLUE)),
-        (f'<div style="{_CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),
+        notice(not_finite, AMBER),
+        notice(Speed(job)._warning(), BLUE),
+        notice(job.status.hang or "", AMBER),
+        notice(render.outcome(job), COLOURS.get(status, BLUE)),
+        (f'<div style="{CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),
     ]
     # The classes keep MathJax away from a $ in a label.
-    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{_FONT}">{"".join(parts)}</div>'
+    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{FONT}">{"".join(parts)}</div>'

@@ -11,7 +11,7 @@ from html import escape
 from typing import Any, NamedTuple
 
 from nbddp._kernel.folders.folder_sweep import control_of
-from nbddp._notebook.views import page, render
+from nbddp._notebook.views import render, style
 from nbddp._run import run_table
 from nbddp._run.run import Run
 from nbddp._run.summary import Points, Summary
@@ -127,8 +127,8 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
 
     faint = max(0.2, min(0.7, 4 / math.sqrt(len(curves)) / 2))
     lines = [line(points, "#888", 1, faint) for at, points in curves.items() if board.states[at] != "running"]
-    lines += [line(points, page._BLUE, 1.5, 1.0) for at, points in curves.items() if board.states[at] == "running"]
-    lines += [line(curves[best], page._GREEN, 2.5, 1.0)] if best in curves else []
+    lines += [line(points, style.BLUE, 1.5, 1.0) for at, points in curves.items() if board.states[at] == "running"]
+    lines += [line(curves[best], style.GREEN, 2.5, 1.0)] if best in curves else []
     start = (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {_HEIGHT}" fill="none" stroke-linecap="round" '
         'stroke-linejoin="round" style="display: block; width: 100%">'
@@ -138,9 +138,9 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
         image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
         drawing += f'<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
     row = "display: flex; justify-content: space-between; gap: 8px"
-    extent = page._muted(f"{low:.3g} to {high:.3g}") + page._muted(f"steps {first:,} to {last:,}")
+    extent = style.muted(f"{low:.3g} to {high:.3g}") + style.muted(f"steps {first:,} to {last:,}")
     return (
-        f'<div style="max-width: {_WIDTH}px; margin-top: 6px; {page._CARD}">{escape(render.short(metric))}'
+        f'<div style="max-width: {_WIDTH}px; margin-top: 6px; {style.CARD}">{escape(render.short(metric))}'
         f'{start}{drawing}</svg><div style="{row}; font-size: 11px">{extent}</div></div>'
     )
 
@@ -168,34 +168,34 @@ def html(board: Board) -> str:
     shares = "".join(
         f'<div style="width: {counts[state] / total:.2%}; background: {colour}"></div>'
         for state, colour in (
-            ("finished", page._GREEN),
+            ("finished", style.GREEN),
             ("pruned", "#888"),
-            ("stopped", page._AMBER),
-            ("failed", page._RED),
-            ("running", page._BLUE),
+            ("stopped", style.AMBER),
+            ("failed", style.RED),
+            ("running", style.BLUE),
         )
     )
     track = "display: flex; height: 8px; border-radius: 4px; overflow: hidden; background: #8883"
-    cells = [cell for row in _rows(board) for cell in (page._muted(row[0]), escape(row[1]), *map(page._muted, row[2:]))]
+    cells = [cell for row in _rows(board) for cell in (style.muted(row[0]), escape(row[1]), *map(style.muted, row[2:]))]
     failure = _first_failure(board)
-    beside = f"overflow-x: auto; margin-top: 6px; padding: 3px 8px; border-left: 3px solid {page._RED}"
+    beside = f"overflow-x: auto; margin-top: 6px; padding: 3px 8px; border-left: 3px solid {style.RED}"
     parts = [
-        f"<div>{page._dot(board.state)}<b>{escape(board.facts['title'])}</b> {board.state} ",
-        page._muted(
+        f"<div>{style.dot(board.state)}<b>{escape(board.facts['title'])}</b> {board.state} ",
+        style.muted(
             " \N{MIDDLE DOT} ".join(["", *filter(None, [f"{total} trials", board.facts["where"], _seconds(board)])])
         )
         + "</div>",
-        page._grid(
+        style.grid(
             "minmax(80px, 300px) minmax(0, max-content)", [f'<div style="{track}">{shares}</div>', _counts(board)]
         ),
-        page._grid("repeat(5, minmax(0, max-content))", cells, "font-size: 12px; white-space: nowrap"),
+        style.grid("repeat(5, minmax(0, max-content))", cells, "font-size: 12px; white-space: nowrap"),
         _plot(board, metric, best and best[0]) if metric else "",
-        f'<div style="margin-top: 4px">{page._dot("finished")}{escape(best[1])}</div>' if best else "",
-        f'<div style="{page._CODE}; {beside}">{escape(failure)}</div>' if failure else "",
-        page._notice(board.outcome, page._RED),
-        f"<div>{page._muted(_how_to_go_on(board))}</div>",
+        f'<div style="margin-top: 4px">{style.dot("finished")}{escape(best[1])}</div>' if best else "",
+        f'<div style="{style.CODE}; {beside}">{escape(failure)}</div>' if failure else "",
+        style.notice(board.outcome, style.RED),
+        f"<div>{style.muted(_how_to_go_on(board))}</div>",
     ]
-    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{page._FONT}">{"".join(parts)}</div>'
+    return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{style.FONT}">{"".join(parts)}</div>'
 
 
 def line(board: Board) -> str:

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from nbddp._compat import cell_files
 from nbddp._protocol import messages
-from nbddp._run.metrics import Metrics
+from nbddp._run.status import Status
 from nbddp._run.summary import thinned
 from nbddp._storage.result_files import ResultFiles
 from nbddp._supervisor.decisions.failures import Failure
@@ -52,8 +52,10 @@ def _write(files: ResultFiles, path: Path, reply: Reply[messages.StoredValue | m
     return True
 
 
-def write_summary(files: ResultFiles, metrics: Metrics) -> None:
-    files.write_json(files.summary, {"last": {name: metrics[name][-1] for name in metrics}, "curves": thinned(metrics)})
+def write_summary(files: ResultFiles, status: Status) -> None:
+    last = {name: status.metrics[name][-1] for name in status.metrics}
+    times = [view.step_times for view in status.ranks]
+    files.write_json(files.summary, {"last": last, "curves": thinned(status.metrics), "step_times": times})
 
 
 def write_error(files: ResultFiles, failure: Failure | None, error: Exception | None) -> None:

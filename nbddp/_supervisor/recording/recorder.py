@@ -248,8 +248,8 @@ class Recorder(Observer):
             if failure is not None or error is not None:
                 endings.write_error(files, failure, error)
                 self._info["error"] = True
-            if result is not None and self._status.metrics:
-                endings.write_summary(files, self._status.metrics)
+            if result is not None and (self._status.metrics or self._status.ranks[0].step_times):
+                endings.write_summary(files, self._status)
                 self._info["result"]["summary"] = True
 
     def close(self) -> None:
