@@ -158,6 +158,7 @@ def test_watchers_keep_up_and_can_stop_it_wherever_its_folder_is(trainer, regist
     @trainer.run
     def _():
         assert watcher.stop().status == "stopped" == run.wait().status and watcher.value is None
+        assert nbddp.load_run("moved").speed.shares == run.speed.shares != []
         assert (
             same(watcher.weights, snapshot(model)) and watcher.metrics == run.metrics == nbddp.load_run("moved").metrics
         )
