@@ -184,7 +184,7 @@ def test_the_fork_server_killed_during_a_run(trainer):
     trainer.run("launch(train)")
 
 
-@pytest.mark.parametrize("moment", ["warming", "running"])
+@pytest.mark.parametrize("moment", ["warming", pytest.param("running", marks=pytest.mark.slow)])
 def test_nothing_outlives_a_killed_kernel(new_kernel, moment):
     in_shm = set(os.listdir("/dev/shm"))
     kernel = new_kernel(prelude="import nbddp") if moment == "warming" else new_kernel()
@@ -200,6 +200,7 @@ def test_nothing_outlives_a_killed_kernel(new_kernel, moment):
     assert not kernel.scratch_files() and set(os.listdir("/dev/shm")) <= in_shm
 
 
+@pytest.mark.slow
 def test_launches_leave_descriptors_and_threads_flat(trainer):
     @trainer.run
     def _():
@@ -223,7 +224,13 @@ def test_launches_leave_descriptors_and_threads_flat(trainer):
     wait_until(lambda: server.num_fds() <= in_server, 5)
 
 
-@pytest.mark.parametrize("fails", ["raise KeyError", "os._exit(1)", "sys.exit(1)", "os.kill(os.getpid(), 9)"])
+@pytest.mark.parametrize(
+    "fails",
+    [
+        "os.kill(os.getpid(), 9)",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("raise KeyError", "os._exit(1)", "sys.exit(1)")),
+    ],
+)
 @pytest.mark.anywhere
 def test_the_first_to_fail_is_blamed_every_time(trainer, fails):
     trainer.run(f"""

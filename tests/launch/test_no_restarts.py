@@ -31,6 +31,7 @@ def test_after_redefining_a_class_old_and_new_instances_keep_their_own(nb):
     assert nb.value("launch(lambda: (Thing().says(), old.says())).value") == ("new", "old")
 
 
+@pytest.mark.slow
 def test_after_the_fork_server_was_killed(trainer):
     trainer.run("launch(train)")
     for _ in range(2):
@@ -156,6 +157,7 @@ def test_spares_see_the_notebook_as_it_is_at_the_launch_and_may_die(nb):
     assert nb.value("launch(nbddp.rank, nprocs=3).rank_values") == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_the_import_loads_no_heavy_part_of_torch(new_kernel):
     kernel = new_kernel(prelude="import sys, torch, nbddp")
     assert kernel.value("'nbddp._api' in sys.modules, 'torch._dynamo' in sys.modules") == (True, False)

@@ -3,6 +3,8 @@
 import collections
 import re
 
+import pytest
+
 
 def stories(path):
     found = collections.defaultdict(str)
@@ -15,6 +17,7 @@ def in_order(story, *parts):
     return re.search(".*".join(map(re.escape, parts)), story, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_kernel_the_fork_server_and_each_rank_write_to_one_file(nb):
     log = nb.folder / "story.log"
     nb.run("%env NBDDP_LOG=story.log\ndef job(): return os.getpid()")

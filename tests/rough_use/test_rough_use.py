@@ -21,7 +21,10 @@ def WAITS():
         nbddp.save({"model": model})
 
 
-@scenarios.each_in(pathlib.Path(__file__).with_name("scenarios"), copytree_drops_lock=pytest.mark.slow)
+SLOW = ("copytree_drops_lock", "suspended_rank_blocks_kernel", "thread_launch_takes_cell_messages")
+
+
+@scenarios.each_in(pathlib.Path(__file__).with_name("scenarios"), **dict.fromkeys(SLOW, pytest.mark.slow))
 def test_scenario(nb, path):
     scenarios.run(nb, path)
 

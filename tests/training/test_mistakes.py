@@ -156,6 +156,7 @@ def test_a_mistake_gets_one_warning(trainer, words):
     assert len(notes) == 1 and words in notes[0]
 
 
+@pytest.mark.slow
 def test_correct_code_gets_none(trainer):
     trainer.run(SETUP)
     assert {body: notes for body in CORRECT if (notes := notes_of(trainer, body))} == {}
