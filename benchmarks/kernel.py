@@ -76,15 +76,17 @@ class Kernel:
         self.run(code)
         return float(self.printed.split()[-1])
 
-    def memory(self) -> int:
-        """The kernel's own pages, and all of each segment that it has open or mapped, touched or not."""
+    def memory(self) -> tuple[int, int]:
+        """What is resident in the kernel, and that with all of each segment that it has open or mapped."""
         folder, segments = Path(f"/proc/{self.process.pid}"), {}
         for link in (*(folder / "fd").iterdir(), *(folder / "map_files").iterdir()):
             with contextlib.suppress(OSError):  # it was closed meanwhile
                 if re.match("/memfd:.*nbddp", os.readlink(link)):
                     segments[link.stat().st_ino] = link.stat().st_blocks * 512
-        own = next(line for line in (folder / "status").read_text().splitlines() if line.startswith("RssAnon"))
-        return (int(own.split()[1]) << 10) + sum(segments.values())
+        own, shared = (
+            int(each) << 10 for each in re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", (folder / "status").read_text())
+        )
+        return own + shared, own + sum(segments.values())
 
     def torchrun(self, body: str) -> str:
         """The cell that runs `body` as a script on two ranks."""

@@ -194,22 +194,23 @@ nbddp.notebook_launch(int, nprocs=2)
 gc.collect(), __import__("ctypes").CDLL(None).malloc_trim(0)
 """
     with Kernel(setup) as kernel:
-        size, base, peaks, rests = 3 * 12 * 1024 * 1025 * 4, kernel.memory(), [], []
+        size, base, during, rests = 3 * 12 * 1024 * 1025 * 4, kernel.memory(), [], []
         kernel.run("model, opt = new()")
         for _ in range(20):
-            running, peak = threading.Thread(target=kernel.run, args=[GPT2_LAUNCH]), 0
+            running = threading.Thread(target=kernel.run, args=[GPT2_LAUNCH])
             running.start()
             while running.is_alive():
-                peak = max(peak, kernel.memory())
+                during.append(kernel.memory())
                 time.sleep(0.01)
-            kernel.run("del run; gc.collect()")
-            peaks.append(peak - base)
-            rests.append(kernel.memory() - base)
+            kernel.run("del run")
+            rests.append(kernel.memory()[1] - base[1])
         kernel.run("nbddp.notebook_launch(int, nprocs=2); gc.collect()")  # `last_run` held it too
-        dropped = kernel.memory() - base
+        dropped = kernel.memory()[1] - base[1]
+    resident, with_segments = (max(each) - first for each, first in zip(zip(*during, strict=True), base, strict=True))
     print(f"\nThe kernel's memory over 20 launches, in units of a model and its optimizer ({size >> 20} MiB)")
-    verdict("peak", max(peaks) / size, 2.1)
-    verdict("once the run is dropped", dropped / size, 1.1)
+    verdict("peak, resident", resident / size, 2.1)
+    verdict("peak, with the segments that it holds open", with_segments / size, 2.1)
+    verdict("once the run is dropped, with those", dropped / size, 1.1)
     verdict("after the last launch / after the second", rests[-1] / rests[1], 1.02)
 
 

@@ -98,8 +98,11 @@ class Memory:
         yield from map(_view_of, copies.read(self.owner))
 
     def digest(self) -> int | str:
+        return UNTOUCHED if self.is_untouched() else self.hash()
+
+    def is_untouched(self) -> bool:
         may_be_mapped = self.device == CPU and self.nbytes >= MAPPED_FROM and not self.often_rewritten
-        return UNTOUCHED if may_be_mapped and pages.untouched(self.pointer, self.nbytes) else self.hash()
+        return may_be_mapped and pages.untouched(self.pointer, self.nbytes)
 
     def hash(self) -> int:
         """Comparable with another only if both are on the CPU, or both on a device."""
@@ -125,7 +128,7 @@ class Memory:
 
     def overwrite(self, segment: Segment, offset: int) -> None:
         if self.device == CPU:
-            segment.read_into(offset, view_of(self.pointer, self.nbytes))
+            segment.copy_into(offset, view_of(self.pointer, self.nbytes))
             return
         copies.write(self.owner, lambda chunk, at: segment.read_into(offset + at, _view_of(chunk)))
 
@@ -137,6 +140,8 @@ def _view_of(chunk: torch.Tensor) -> memoryview:
 def copied(segment: Segment, span: Span, device: torch.device) -> Memory:
     """A new buffer with these bytes of a segment."""
     memory = Memory.of(torch.empty(span[1], dtype=torch.uint8, device=device).untyped_storage())
+    if device == CPU:
+        pages.will_fill(memory.pointer, memory.nbytes)
     memory.overwrite(segment, span[0])
     return memory
 

@@ -30,6 +30,32 @@ def memory_file(name: str) -> int | None:
     return fd
 
 
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
+_HUGE_PAGES, _POPULATE_WRITE = 14, 23  # Linux's; the second since 5.14
+LARGE = 2 << 20  # bytes, as a huge page has
+
+
+def _advise(address: int, length: int, advice: int) -> None:
+    """For the pages that are wholly these bytes'. It changes none of them, and may fail."""
+    start, end = address + -address % mmap.PAGESIZE, (address + length) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and start < end:
+        _madvise(start, end - start, advice)
+
+
+def will_fill(address: int, length: int) -> None:
+    """Of new memory. A fault for each small page takes three times as long as filling it."""
+    if length >= LARGE:
+        _advise(address, length, _HUGE_PAGES)
+
+
+def will_write(address: int, length: int) -> None:
+    """Copying mapped pages in one call takes half as long as a fault for each."""
+    if is_mapped(address):
+        _advise(address, length, _POPULATE_WRITE)
+
+
 def is_mapped(address: int) -> bool:
     return any(start <= address < start + size for start, size in list(mappings.items()))
 

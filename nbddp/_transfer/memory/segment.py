@@ -20,6 +20,7 @@ Span = tuple[int, int]  # offset and length
 
 MAPPED_FROM = 16 * 1024  # smaller buffers are copied: whole pages for each would waste more than they save
 
+_MAPPED_AT_ONCE = 16 << 20
 _MOST_AT_ONCE = 1 << 30  # macOS refuses a read or a write of 2 GiB
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -92,6 +93,21 @@ class Segment:
                 raise EOFError("a shared-memory segment is shorter than its sender said")
             offset += count
             target = target[count:]
+
+    def copy_into(self, offset: int, target: memoryview) -> None:
+        """The same. For a large buffer, copying from a mapping takes half as long as reading."""
+        can_map = len(target) >= pages.LARGE and not offset % mmap.PAGESIZE and hasattr(mmap, "MAP_POPULATE")
+        if can_map and offset + len(target) <= os.fstat(self.fd).st_size:
+            while piece := target[:_MAPPED_AT_ONCE]:
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                if (address := _libc.mmap(None, len(piece), mmap.PROT_READ, flags, self.fd, offset)) == _MAP_FAILED:
+                    break
+                try:
+                    piece[:] = view_of(address, len(piece))
+                finally:
+                    _libc.munmap(address, len(piece))
+                offset, target = offset + len(piece), target[len(piece) :]
+        self.read_into(offset, target)
 
     def whole(self) -> bytearray:
         return self.read((0, os.fstat(self.fd).st_size))

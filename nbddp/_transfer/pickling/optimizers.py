@@ -10,12 +10,25 @@ from typing import Any
 import torch
 
 from nbddp._compat import internals
+from nbddp._transfer.memory import pages, tensors
 
 
 def follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """Its state belongs on the device of its parameters, and torch does not move it with them."""
     for state, name, device in _homes(optimizer):
         state[name] = _moved(state[name], device)
+    _copy_mapped_pages(optimizer)
+
+
+def _copy_mapped_pages(optimizer: torch.optim.Optimizer) -> None:
+    """On a rank, this comes before the first step, which writes to all of them."""
+    parameters = (each for group in optimizer.param_groups for each in group["params"]) if pages.mappings else ()
+    for parameter in (each for each in parameters if type(each) is torch.nn.Parameter and each.is_cpu):
+        if parameter.grad is not None and not parameter.grad.is_sparse:
+            state = optimizer.state.get(parameter)
+            for tensor in (parameter, *(state.values() if isinstance(state, dict) else ())):
+                if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu and tensors.is_dense(tensor):
+                    pages.will_write(tensor.data_ptr(), tensor.nbytes if tensor.is_contiguous() else 0)
 
 
 def misplaced(optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, torch.device]]:

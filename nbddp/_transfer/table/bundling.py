@@ -94,7 +94,9 @@ class Bundler:
 
     def _of_values(self, container: Any) -> Filling | None:
         """Such as a value that is returned, or the strings in an array."""
-        if type(container) is not list or type(container[0]) not in (*blocks.MARSHALLED, tuple):
+        if type(container) is not list or len(container) < 2 * blocks.ITEMS:
+            return None
+        if type(container[0]) not in (*blocks.MARSHALLED, tuple):
             return None
         found = []
         for start in range(0, len(container), blocks.ITEMS):

@@ -13,7 +13,7 @@ from nbddp._transfer.bulk import block as blocks
 from nbddp._transfer.bulk.block import Block, Index
 from nbddp._transfer.bulk.identity import is_at
 from nbddp._transfer.memory import free_memory
-from nbddp._transfer.memory.buffers import CPU, Memory
+from nbddp._transfer.memory.buffers import CPU, UNTOUCHED, Memory
 from nbddp._transfer.state import code
 from nbddp._transfer.table import kinds, opaque
 from nbddp._transfer.table.classify import Classifier
@@ -152,6 +152,8 @@ class Walk:
                     return entry.look or Look(())  # its tensors were resized, and have other memory now
                 if not self._reads_bytes:
                     return entry.look or Look((), _STALE)
+                if not table.watch_new and entry.look is not None and entry.look.mark == UNTOUCHED:
+                    return entry.look if obj.is_untouched() else Look((), _STALE)  # no hash would match
                 # What is too large to send is refused without being read.
                 watched = entry.shared or (
                     not table.in_kernel and entry.look is not None and entry.look.mark is not None
