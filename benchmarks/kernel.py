@@ -76,6 +76,17 @@ class Kernel:
         self.run(code)
         return float(self.printed.split()[-1])
 
+    def wait_until_idle(self) -> None:
+        """As between a user's cells: the last ranks have gone, and spare ones have started and loaded."""
+        quiet, deadline = 0, time.monotonic() + TIME_LIMIT
+        while quiet < 5 and time.monotonic() < deadline:
+            time.sleep(0.04)
+            try:
+                states = {each.status() for each in (self.process, *self.process.children(recursive=True))}
+            except psutil.NoSuchProcess:
+                states = {psutil.STATUS_RUNNING}
+            quiet = quiet + 1 if states == {psutil.STATUS_SLEEPING} else 0
+
     def memory(self) -> tuple[int, int]:
         """What is resident in the kernel, and that with all of each segment that it has open or mapped."""
         folder, segments = Path(f"/proc/{self.process.pid}"), {}

@@ -1,6 +1,5 @@
 """Launches and cells with what people have in a notebook: big Python data sets, and a model with its optimizer."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable
@@ -64,7 +63,6 @@ def train():
 """
 LAUNCH, PEER, CELL = "run = launch(train)", "notebook_launcher(train, num_processes=2)", "%%ddp 2\nsize = len(data)"
 FORGET = "%ddp stop"  # which also drops what launches have kept
-PAUSE = 1.0  # seconds between cells, in which spare ranks start and load
 
 GPT2 = """
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -101,9 +99,18 @@ def make(maker: str, count: int, *kernels: Kernel) -> None:
         kernel.run(f"data = run = None; count = {count}; data = {maker}; gc.collect();")
 
 
-def after(kernel: Kernel, before: str, cell: str, pause: float = 0.0) -> Callable[[], float]:
-    """Times the second of two cells."""
-    return lambda: (kernel.run(before), time.sleep(pause), kernel.run(cell))[-1]
+def timed(kernel: Kernel, cell: str, after: str = "") -> Callable[[], float]:
+    """Each contender starts from an idle machine, and leaves one."""
+
+    def measure() -> float:
+        if after:
+            kernel.run(after)
+            kernel.wait_until_idle()
+        seconds = kernel.run(cell)
+        kernel.wait_until_idle()
+        return seconds
+
+    return measure
 
 
 def data_sets() -> None:
@@ -114,16 +121,16 @@ def data_sets() -> None:
             has_tensors = "tensor" in what
             pickled = min(peer.run("pickle.loads(pickle.dumps(data, 5));") for _ in range(1 if has_tensors else 3))
             launches = {
-                "accelerate": functools.partial(peer.run, PEER),
-                "nbddp, with no data": after(ours, FORGET, "run = launch(empty)", 0.2),
-                "nbddp, the first launch": functools.partial(ours.run, LAUNCH),
-                "nbddp, unchanged": functools.partial(ours.run, LAUNCH),
-                "nbddp, one changed": after(ours, change, LAUNCH),
+                "accelerate": timed(peer, PEER),
+                "nbddp, with no data": timed(ours, "run = launch(empty)", FORGET),
+                "nbddp, the first launch": timed(ours, LAUNCH),
+                "nbddp, unchanged": timed(ours, LAUNCH),
+                "nbddp, one changed": timed(ours, LAUNCH, change),
             }
-            theirs, empty, first, same, changed = compare(f"{count:,} {what}", launches, 3, warm_up=0, pause=PAUSE)
-            cells = {"unchanged": functools.partial(ours.run, CELL), "one changed": after(ours, change, CELL)}
+            theirs, empty, first, same, changed = compare(f"{count:,} {what}", launches, 3, warm_up=0)
+            cells = {"unchanged": timed(ours, CELL), "one changed": timed(ours, CELL, change)}
             ours.run(CELL)
-            cell, cell_changed = compare("A %%ddp cell that reads them", cells, 5, warm_up=0)
+            cell, cell_changed = compare("A %%ddp cell that reads them", cells, 3, warm_up=0)
             ours.run("%%ddp\nseen = nbddp.gather(repr(data[777]))")
             ours.run(f"{FORGET}\nassert seen == [repr(data[777])] * 2 == launch(lambda: repr(data[777])).rank_values")
             report("one pickle round trip", f"{pickled * 1000:9.2f} ms")
@@ -139,8 +146,8 @@ def other_data() -> None:
         for what, (maker, count) in OTHER_DATA.items():
             make(maker, count, ours, peer)
             ours.run(f"{LAUNCH}; launch(empty);")  # after which the fork server has the libraries
-            contenders = {"accelerate": functools.partial(peer.run, PEER), "nbddp": functools.partial(ours.run, LAUNCH)}
-            theirs, same = compare(f"{count:,} {what}, unchanged", contenders, 3, pause=PAUSE)
+            contenders = {"accelerate": timed(peer, PEER), "nbddp": timed(ours, LAUNCH)}
+            theirs, same = compare(f"{count:,} {what}, unchanged", contenders, 3)
             verdict("nbddp / accelerate", same / theirs, 3)
 
 
@@ -151,9 +158,9 @@ def ten_times() -> None:
             figures = []
             for size in (count, 10 * count):
                 make(maker, size, ours)
-                seconds = min(after(ours, FORGET, LAUNCH, 0.5)() for _ in range(3 if size == count else 1))
+                seconds = min(timed(ours, LAUNCH, FORGET)() for _ in range(2 if size == count else 1))
                 ours.run(f"{FORGET}\nrun = None; __import__('ctypes').CDLL(None).malloc_trim(0);")
-                time.sleep(0.5)
+                ours.wait_until_idle()
                 figures.append((seconds, memory_of(ours, "launch(lambda: (len(data), __import__('time').sleep(0.3)))")))
             print(f"\nThe first launch with {count:,} {what}, and with ten times as many")
             report("seconds, MiB of all processes", "; ".join(f"{each:.2f}, {peak >> 20}" for each, peak in figures))
@@ -163,14 +170,14 @@ def ten_times() -> None:
 
 def gpt2() -> None:
     with Kernel(GPT2_OURS) as ours, Kernel(GPT2_THEIRS) as peer:
-        time.sleep(3)  # as a user takes to run the next cell
-        first, their_first = ours.run(GPT2_LAUNCH), peer.run("launch()")
+        ours.wait_until_idle()
+        first, their_first = timed(ours, GPT2_LAUNCH)(), timed(peer, "launch()")()
         contenders = {
-            "nbddp": functools.partial(ours.run, GPT2_LAUNCH),
-            "accelerate, with torch.save and torch.load": functools.partial(peer.run, "launch()"),
-            "accelerate, bringing nothing back": functools.partial(peer.run, "launch(False)"),
+            "nbddp": timed(ours, GPT2_LAUNCH),
+            "accelerate, with torch.save and torch.load": timed(peer, "launch()"),
+            "accelerate, bringing nothing back": timed(peer, "launch(False)"),
         }
-        own, theirs, floor = compare("GPT-2 with AdamW, one step", contenders, 3, warm_up=0, pause=PAUSE)
+        own, theirs, floor = compare("GPT-2 with AdamW, one step", contenders, 3, warm_up=0)
         report("the first time: nbddp, accelerate", f"{first * 1000:9.2f} ms, {their_first * 1000:.2f} ms")
         ours.run("assert all(each['step'] == 4 for each in opt.state.values())")
     verdict("nbddp / accelerate", own / theirs, 0.5)
