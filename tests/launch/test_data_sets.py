@@ -49,22 +49,28 @@ def test_unchanged_data_is_kept_and_loaded_ahead_until_it_changes_or_goes(nb):
         global read
 
         def read():
-            import gc
-
-            was_loaded_ahead = not any(each is records[7] for each in gc.get_objects())  # a spare freezes what it has
             records[7]["ids"].append("only here")
-            return was_loaded_ahead, records[7]["ids"][:-1], pairs[7][0][0].item(), len(records)
+            return records[7]["ids"][:-1], pairs[7][0][0].item(), len(records)
 
-        assert launch(read).value == (False, [7, 8], 7, 20_000)
+        assert launch(read).value == ([7, 8], 7, 20_000)
 
     assert kept(nb) == 2
     wait_until(lambda: waiting_spares(nb) == 2)
-    cell = nb.run("assert launch(read).rank_values == [(True, [7, 8], 7, 20_000)] * 2")
+
+    @nb.run
+    def cell():
+        from nbddp._transfer.bulk import cache
+
+        # With the packed form spoilt, only ranks that loaded it as spares can have the data.
+        for data in (records, pairs):
+            os.pwrite(cache.of_launches.find(data).segment.fd, bytes(64), 0)
+        del data
+        assert launch(read).rank_values == [([7, 8], 7, 20_000)] * 2
+
     assert any("Rank 0 changed records[7]['ids']," in note for note in cell.notes)
 
-    wait_until(lambda: waiting_spares(nb) == 2)
     nb.run("records[7]['ids'][0] = True; pairs[7][0].data[0] = 9")
-    assert nb.value("[repr(each[1:3]) for each in launch(read).rank_values]") == ["([True, 8], 9.0)"] * 2
+    assert nb.value("[repr(each[:2]) for each in launch(read).rank_values]") == ["([True, 8], 9.0)"] * 2
     nb.run("one = records[7]; launch(read, bring_back=['records']); assert one['ids'][-1] == 'only here'")
 
     nb.run("launch(read); del pairs")

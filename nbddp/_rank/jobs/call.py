@@ -83,7 +83,7 @@ class CallJob:
 
     def _load(self, segment: Segment) -> _Loaded:
         with segment:
-            delivery = delta.unpack(self._table, segment, self._call.delta, gpu=self._rank.device)
+            delivery = delta.unpack(self._table, segment, self._call.delta, gpu=self._rank.device, is_first=True)
             delivery.apply()
         offers.loaded.clear()
         self._loop.expect(self._world, delivery.new[1])

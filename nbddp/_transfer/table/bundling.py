@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -70,6 +71,12 @@ class Bundler:
         together = Bundle([each for each in found if each not in self._places], container)
         self._places.update({each: (together, place) for place, each in enumerate(together.blocks)})
 
+    def opening(self) -> tuple[Any, ...]:
+        """For the start of a pickle: the bundles that need nothing else, and a call that follows them."""
+        bundles = dict.fromkeys(together for together, _ in self._places.values())
+        closed = [each for each in bundles if not any(block.outside for block in each.blocks)]
+        return (*closed, _Call("opened")) if closed else ()
+
     def reduce_block(self, block: Block) -> tuple[Any, ...]:
         return operator.getitem, self._places[block]
 
@@ -114,6 +121,7 @@ class Loader(Unpickler):
         self.layouts: dict[int, list[Block | None]] = {}  # by the container's id
         self.indexes: list[Index] = []  # of the bundles that this rank had loaded as a spare
         self.has_itemized = False
+        self.freezes = False
         self._bundles: dict[Span, list[Block]] = {}
         self._filled: list[Any] = []  # so that no other object gets one of those ids
 
@@ -128,6 +136,11 @@ class Loader(Unpickler):
             self._bundles[span] = ready[0] if ready else bundle.load(self.segment.view(span), outside)
             self.indexes += ready[1:] if ready else ()
         return self._bundles[span]
+
+    def opened(self) -> None:
+        """Nothing but plain data is loaded yet. Collections would go through all of it, again and again."""
+        if self.freezes:
+            gc.freeze()
 
     def filler(self) -> Callable[[Any, Sequence[Any]], None]:
         return self._fill

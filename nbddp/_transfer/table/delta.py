@@ -119,7 +119,7 @@ class Outbox:
             states = [(entry.key, self._state(entry, bundler)) for entry in updates]
             content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
             pickler = _DeltaPickler(file, self, bindings, has, bundler)
-            pickler.dump(content)
+            pickler.dump((() if updates else bundler.opening(), *content))
         self.imports.update(pickler.imports)
         self._total += (length := sum(map(len, file)))
         return self.segment.write(length, self._counted(file))
@@ -133,7 +133,7 @@ class Outbox:
     def pack_small(self, value: Any, most_objects: int, most_bytes: int) -> Span:
         """A copy of a value. Raises as soon as it proves larger."""
         file = io.BytesIO()
-        _BoundedPickler(file, self, most_objects, most_bytes).dump(({}, [], value, [], []))
+        _BoundedPickler(file, self, most_objects, most_bytes).dump(((), {}, [], value, [], []))
         return self.segment.write(file.tell(), [file.getbuffer()])
 
     def has_written(self, memory: Memory) -> bool:
@@ -315,11 +315,14 @@ def unpack(
     gpu: torch.device = CPU,
     copy: bool = False,
     earlier: Segment | None = None,
+    is_first: bool = False,
 ) -> Delivery:
+    """`is_first` says that this process has none of the user's objects yet."""
     file = segment.open(span)
     loader = Loader(file, segment, gpu=gpu, copy=copy, known=table.object_for, earlier=earlier)
+    loader.freezes = is_first
     with without_gc(), torch.inference_mode(False), code.namespace_kept():
-        bindings, states, value, keys, objects = loader.load()
+        _, bindings, states, value, keys, objects = loader.load()
     loader.memo.clear()
     updates = []
     for key, state in states:
