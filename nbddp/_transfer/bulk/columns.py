@@ -98,24 +98,24 @@ class Tensors(Columns):
             require(not any(_column("is_nested", nodes)) and not any(_column("is_quantized", nodes)))
             require(self._are_bare() and not any(map(_Tensor.is_conj, nodes)) and not any(map(_Tensor.is_neg, nodes)))
             require(not any(any(_column(name, nodes)) for name in tensors.HOOKS if hasattr(_Tensor, name)))
-            self._storages = list(map(_Tensor.untyped_storage, nodes))
+            storages = list(map(_Tensor.untyped_storage, nodes))
             self._starts = list(map(_Tensor.data_ptr, nodes))
             self._dtypes, self._shapes = _column("dtype", nodes), _shared(list(map(tuple, _column("shape", nodes))))
             self._strides = _shared(list(map(_Tensor.stride, nodes)))
             self._offsets = list(map(_Tensor.storage_offset, nodes))
-            sizes = list(map(_Storage.nbytes, self._storages))
+            sizes = list(map(_Storage.nbytes, storages))
             whole = map(operator.eq, sizes, _column("nbytes", nodes))
             fits = zip(whole, map(_Tensor.is_contiguous, nodes), map(MAPPED_FROM.__gt__, sizes), strict=True)
             packed = list(map(all, fits))
         # The other side's copy of a conjugate's or a device's memory would not be these bytes.
         require(not any(each.is_complex for each in set(self._dtypes)))
-        require(not any(map(getattr, self._storages, itertools.repeat("_nbddp_from_gpu"), itertools.repeat(False))))
-        self._pack(packed, self._storages, self._starts, sizes)
-        others = {id(each): each for each in itertools.compress(self._storages, map(operator.not_, packed))}
+        require(not any(map(getattr, storages, itertools.repeat("_nbddp_from_gpu"), itertools.repeat(False))))
+        self._pack(packed, storages, self._starts, sizes)
+        others = {id(each): each for each in itertools.compress(storages, map(operator.not_, packed))}
         require(all(map(_Storage.nbytes, others.values())))
         memories = {key: Memory.of(storage) for key, storage in others.items()}
-        require(not any(itertools.compress(map(memories.__contains__, map(id, self._storages)), packed)))
-        self.bases = list(map(memories.get, map(id, self._storages)))
+        require(not any(itertools.compress(map(memories.__contains__, map(id, storages)), packed)))
+        self.bases = list(map(memories.get, map(id, storages)))
         self._watch([view_of(*each) if each[1] else b"" for each in zip(self.pointers, self.sizes, strict=True)])
 
     def _are_bare(self) -> bool:
@@ -129,7 +129,6 @@ class Tensors(Columns):
         with tensors.plain_torch():
             return (
                 self._are_bare()
-                and same_objects(list(map(_Tensor.untyped_storage, nodes)), self._storages)
                 and list(map(_Storage.nbytes, self.owners)) == self.sizes
                 and list(map(_Tensor.data_ptr, nodes)) == self._starts  # so the buffers can still be read
                 and _column("dtype", nodes) == self._dtypes
