@@ -85,7 +85,7 @@ class Kernel:
                 states = {each.status() for each in (self.process, *self.process.children(recursive=True))}
             except psutil.NoSuchProcess:
                 states = {psutil.STATUS_RUNNING}
-            quiet = quiet + 1 if states == {psutil.STATUS_SLEEPING} else 0
+            quiet = quiet + 1 if states <= {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE} else 0
 
     def memory(self) -> tuple[int, int]:
         """What is resident in the kernel, and that with all of each segment that it has open or mapped."""

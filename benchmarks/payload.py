@@ -27,9 +27,7 @@ client[:].execute("import numpy as np, torch", block=True)
 
 MAKERS = {"tensor": "torch.ones(1 << 28)", "array": "np.ones(1 << 28, 'f4')"}
 SMALL = {
-    "strings": ("[str(number) for number in range({})]", 100_000),
     "tensors in a model": ("torch.nn.ParameterList(torch.ones(4) for _ in range({}))", 1000),
-    "dicts": ("[{{'text': str(number), 'label': number}} for number in range({})]", 10_000),
     "numbers in one tensor": ("torch.ones({})", 1 << 25),
 }
 

@@ -38,6 +38,7 @@ _READ_LATE = (
     *("MPLBACKEND", "TORCH_HOME", "TORCHELASTIC_", *nccl.READ_AFTER_FORK, *_PER_RANK),
     *("KMP_DUPLICATE_LIB_OK", "KMP_INIT_AT_FORK"),  # scikit-learn sets these in the kernel
 )
+_ARROW_ALLOCATOR = "JE_ARROW_MALLOC_CONF"
 
 
 class Imports:
@@ -94,7 +95,7 @@ class Imports:
     def _load(self, modules: Iterable[str]) -> set[str]:
         """Gives the environment variables that the imports read."""
         read: set[str] = set()
-        with _noting_reads(read), forking.importing_for_good():
+        with _without_arrows_thread(), _noting_reads(read), forking.importing_for_good():
             for module, _, name in (each.partition(":") for each in modules):
                 with contextlib.suppress(ImportError):  # a rank that needs it will report the error
                     __import__(module, fromlist=[name] if name else [])
@@ -105,6 +106,18 @@ class Imports:
 def _is_loaded(wanted: str) -> bool:
     module, _, name = wanted.partition(":")
     return module in sys.modules and (not name or name in vars(sys.modules[module]))
+
+
+@contextlib.contextmanager
+def _without_arrows_thread() -> Iterator[None]:
+    """pandas and scikit-learn import pyarrow where it is installed, and its allocator would start a thread."""
+    given = os.environ.get(_ARROW_ALLOCATOR)
+    os.environ.setdefault(_ARROW_ALLOCATOR, "background_thread:false")
+    try:
+        yield
+    finally:
+        if given is None:
+            os.environ.pop(_ARROW_ALLOCATOR, None)
 
 
 def _thread_count() -> int:

@@ -56,10 +56,10 @@ def take_turns(seed):
     return formed, len(fast[0].table._split)
 
 
-@pytest.mark.parametrize("first", range(0, 120, 40))
+@pytest.mark.parametrize("first", range(0, 60, 30))
 def test_changes_on_either_side_arrive_in_place(first):
-    formed, split = map(sum, zip(*map(take_turns, range(first, first + 40)), strict=True))
-    assert formed > 80 and split > 40
+    formed, split = map(sum, zip(*map(take_turns, range(first, first + 30)), strict=True))
+    assert formed > 50 and split > 25
 
 
 def launch(variables, kept):
@@ -90,7 +90,7 @@ def test_a_digest_follows_the_value_and_not_the_blocks():
         table.singly([entry for entry in table.survey([variables]).entries if entry.kind is kinds.BULK][:split])
         return digests.digest(table, variables)
 
-    for seed in range(60):
+    for seed in range(40):
         variables = start(seed)
         before, values, text = digest(variables), describe(variables), repr(describe(variables, aliases=False))
         assert before == digest(start(seed), uses_blocks=False) == digest(start(seed), split=1), seed

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -72,10 +73,12 @@ class Bundler:
         self._places.update({each: (together, place) for place, each in enumerate(together.blocks)})
 
     def opening(self) -> tuple[Any, ...]:
-        """For the start of a pickle: the bundles that need nothing else, and a call that follows them."""
+        """For the start of a pickle: the bundles that need nothing else, then those that need only classes."""
         bundles = dict.fromkeys(together for together, _ in self._places.values())
-        closed = [each for each in bundles if not any(block.outside for block in each.blocks)]
-        return (*closed, _Call("opened")) if closed else ()
+        needs = {each: bundle.outside_of(each.blocks) for each in bundles}
+        closed = [each for each in bundles if not needs[each]]
+        of_classes = [each for each in bundles if needs[each] and all(isinstance(one, type) for one in needs[each])]
+        return tuple(step for group in (closed, of_classes) if group for step in (*group, _Call("opened")))
 
     def reduce_block(self, block: Block) -> tuple[Any, ...]:
         return operator.getitem, self._places[block]
@@ -122,6 +125,7 @@ class Loader(Unpickler):
         self.indexes: list[Index] = []  # of the bundles that this rank had loaded as a spare
         self.has_itemized = False
         self.freezes = False
+        self._module_count = len(sys.modules)
         self._bundles: dict[Span, list[Block]] = {}
         self._filled: list[Any] = []  # so that no other object gets one of those ids
 
@@ -138,8 +142,11 @@ class Loader(Unpickler):
         return self._bundles[span]
 
     def opened(self) -> None:
-        """Nothing but plain data is loaded yet. Collections would go through all of it, again and again."""
-        if self.freezes:
+        """Collections would go through all that data, again and again.
+
+        But a rank finds its models and open files through the collector, and a class may have brought some along.
+        """
+        if self.freezes and not self.arrivals and len(sys.modules) == self._module_count:
             gc.freeze()
 
     def filler(self) -> Callable[[Any, Sequence[Any]], None]:
