@@ -76,15 +76,28 @@ class Kernel:
         self.run(code)
         return float(self.printed.split()[-1])
 
-    def memory(self) -> int:
-        """The kernel's own pages, and all of each segment that it has open or mapped, touched or not."""
+    def wait_until_idle(self) -> None:
+        """As between a user's cells: the last ranks have gone, and spare ones have started and loaded."""
+        quiet, deadline = 0, time.monotonic() + TIME_LIMIT
+        while quiet < 5 and time.monotonic() < deadline:
+            time.sleep(0.04)
+            try:
+                states = {each.status() for each in (self.process, *self.process.children(recursive=True))}
+            except psutil.NoSuchProcess:
+                states = {psutil.STATUS_RUNNING}
+            quiet = quiet + 1 if states <= {psutil.STATUS_SLEEPING, psutil.STATUS_ZOMBIE} else 0
+
+    def memory(self) -> tuple[int, int]:
+        """What is resident in the kernel, and that with all of each segment that it has open or mapped."""
         folder, segments = Path(f"/proc/{self.process.pid}"), {}
         for link in (*(folder / "fd").iterdir(), *(folder / "map_files").iterdir()):
             with contextlib.suppress(OSError):  # it was closed meanwhile
                 if re.match("/memfd:.*nbddp", os.readlink(link)):
                     segments[link.stat().st_ino] = link.stat().st_blocks * 512
-        own = next(line for line in (folder / "status").read_text().splitlines() if line.startswith("RssAnon"))
-        return (int(own.split()[1]) << 10) + sum(segments.values())
+        own, shared = (
+            int(each) << 10 for each in re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", (folder / "status").read_text())
+        )
+        return own + shared, own + sum(segments.values())
 
     def torchrun(self, body: str) -> str:
         """The cell that runs `body` as a script on two ranks."""

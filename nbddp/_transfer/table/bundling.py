@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,6 +72,14 @@ class Bundler:
         together = Bundle([each for each in found if each not in self._places], container)
         self._places.update({each: (together, place) for place, each in enumerate(together.blocks)})
 
+    def opening(self) -> tuple[Any, ...]:
+        """For the start of a pickle: the bundles that need nothing else, then those that need only classes."""
+        bundles = dict.fromkeys(together for together, _ in self._places.values())
+        needs = {each: bundle.outside_of(each.blocks) for each in bundles}
+        closed = [each for each in bundles if not needs[each]]
+        of_classes = [each for each in bundles if needs[each] and all(isinstance(one, type) for one in needs[each])]
+        return tuple(step for group in (closed, of_classes) if group for step in (*group, _Call("opened")))
+
     def reduce_block(self, block: Block) -> tuple[Any, ...]:
         return operator.getitem, self._places[block]
 
@@ -94,7 +104,9 @@ class Bundler:
 
     def _of_values(self, container: Any) -> Filling | None:
         """Such as a value that is returned, or the strings in an array."""
-        if type(container) is not list or type(container[0]) not in (*blocks.MARSHALLED, tuple):
+        if type(container) is not list or len(container) < 2 * blocks.ITEMS:
+            return None
+        if type(container[0]) not in (*blocks.MARSHALLED, tuple):
             return None
         found = []
         for start in range(0, len(container), blocks.ITEMS):
@@ -112,6 +124,8 @@ class Loader(Unpickler):
         self.layouts: dict[int, list[Block | None]] = {}  # by the container's id
         self.indexes: list[Index] = []  # of the bundles that this rank had loaded as a spare
         self.has_itemized = False
+        self.freezes = False
+        self._module_count = len(sys.modules)
         self._bundles: dict[Span, list[Block]] = {}
         self._filled: list[Any] = []  # so that no other object gets one of those ids
 
@@ -126,6 +140,14 @@ class Loader(Unpickler):
             self._bundles[span] = ready[0] if ready else bundle.load(self.segment.view(span), outside)
             self.indexes += ready[1:] if ready else ()
         return self._bundles[span]
+
+    def opened(self) -> None:
+        """Collections would go through all that data, again and again.
+
+        But a rank finds its models and open files through the collector, and a class may have brought some along.
+        """
+        if self.freezes and not self.arrivals and len(sys.modules) == self._module_count:
+            gc.freeze()
 
     def filler(self) -> Callable[[Any, Sequence[Any]], None]:
         return self._fill
