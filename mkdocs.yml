@@ -15,6 +15,9 @@ nav:
       - helpers.md
       - transfer.md
       - debugging.md
+      - monitoring.md
+      - detached.md
+      - experiments.md
       - gpus.md
       - checkpoints.md
       - frameworks.md

@@ -12,7 +12,7 @@ from nbddp._cluster import machine
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._devices import visible
 from nbddp._kernel import arguments, options
-from nbddp._kernel.experiments import grid, places, run_map, run_sweep
+from nbddp._kernel.experiments import grid, pool, run_map, run_sweep
 from nbddp._notebook.views import display as displays
 from nbddp._notebook.views import sweep_view
 from nbddp._run.runs import Runs
@@ -84,8 +84,8 @@ def sweep(
     else:
         arguments.check_call(fn, (None,), {}, launcher="sweep")
     shared = {"backend": backend, "timeout": timeout, "seed": seed, "deterministic": deterministic, "env": env}
-    pool, seats = places.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
-    return run_sweep.sweep(fn, trials, count, pool, seats, wishes)
+    common, places = pool.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
+    return run_sweep.sweep(fn, trials, count, common, places, wishes)
 
 
 @with_clear_errors

@@ -5,6 +5,7 @@ import pathlib
 import subprocess
 
 import accelerator
+import live_runs
 import local_ray
 import pytest
 from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
@@ -135,3 +136,15 @@ def loopback_only():
     if trial.returncode:
         pytest.skip(f"no network namespace can be made here: {trial.stderr}")
     return prefix
+
+
+@pytest.fixture
+def registry(request):
+    """The live runs of this test alone. Its `env` is set in `nb`, and is for the test to give to any other kernel."""
+    kernel = request.getfixturevalue("nb") if "nb" in request.fixturenames else None
+    with contextlib.closing(live_runs.Registry()) as own:
+        if kernel is not None:
+            kernel.run(f"os.environ.update({own.env})")
+        yield own
+        if kernel is not None:
+            kernel.run("del __import__('os').environ['NBDDP_RUNTIME_DIR']")

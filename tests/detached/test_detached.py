@@ -11,6 +11,8 @@ import pytest
 from cell_code import cell_text
 from kernels import ROOT, TRAINING, wait_until
 
+pytestmark = pytest.mark.usefixtures("registry")
+
 
 @cell_text
 def GATED():

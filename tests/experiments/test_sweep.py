@@ -19,7 +19,7 @@ def TRIAL():
 
 
 @pytest.mark.anywhere
-def test_each_trial_equals_a_launch_of_its_own(trainer):
+def test_each_trial_equals_a_launch_of_its_own(trainer, registry):
     trainer.run(TRIAL)
     trainer.run("where = {'cluster': nodes_2} if 'nodes_2' in globals() else {}")
 

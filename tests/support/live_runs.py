@@ -1,10 +1,11 @@
+"""Finds the detached runs that a test has started."""
+
 import contextlib
 import pathlib
 import shutil
 import tempfile
 
 import psutil
-import pytest
 from kernels import is_running, wait_until
 
 
@@ -37,20 +38,9 @@ class Registry:
     def check_gone(self, processes):
         wait_until(lambda: not any(map(is_running, processes)), 10)
 
-
-@pytest.fixture
-def registry():
-    own = Registry()
-    yield own
-    left = own.supervisors()
-    for each in left:
-        each.kill()
-    shutil.rmtree(own.path)
-    assert not left
-
-
-@pytest.fixture
-def nb(nb, registry):
-    nb.run(f"os.environ.update({registry.env})")
-    yield nb
-    nb.run("del __import__('os').environ['NBDDP_RUNTIME_DIR']")
+    def close(self):
+        left = self.supervisors()
+        for each in left:
+            each.kill()
+        shutil.rmtree(self.path)
+        assert not left
