@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import operator
 import sys
 from collections.abc import Sequence
@@ -39,12 +38,10 @@ class Detached(Background):
         supervisor, job, folder = self._supervisor, self._supervisor.job, self._status.folder
         assert folder is not None
         supervisor.recorder.add_facts(detached=True)
-        status = copy.copy(self._status)
-        status.folder = None
         try:
             work = detaching.DetachedLaunch(
                 job.description,
-                status,
+                detaching.without_folder(self._status),
                 str(folder.path),
                 supervisor.recorder.hand_over(),
                 detaching.for_another_process(plan),
@@ -81,7 +78,7 @@ class Detached(Background):
         return self._ended
 
     def _pull(self, *, eagerly: bool) -> None:
-        follower, status = self._follower, self._status
+        follower = self._follower
         assert follower is not None
         if self._interrupts.count > self._stops_sent:
             follower.stop(self._interrupts.count)
@@ -90,10 +87,11 @@ class Detached(Background):
             for method, arguments in update.events:
                 self._observers.tell(operator.methodcaller(method, *arguments))
             if update.state != "running":
-                self._ended, status.state = update.outcome or self._lost(), update.state
+                self._ended = update.outcome or self._lost()
+                follower.conclude(update)
         if self._ended is None and not follower.is_open:
             self._ended = self._lost()
-            status.end("failed", str(self._ended.error))
+            self._supervisor.end("failed", str(self._ended.error))
         self._observers.refresh()
 
     def _lost(self) -> Outcome:

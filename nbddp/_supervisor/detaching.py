@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import dataclasses
 import os
 import signal
@@ -106,10 +107,17 @@ def for_another_process(plan: Plan) -> Plan:
     return plan._replace(options=options)
 
 
+def without_folder(status: Status) -> Status:
+    """A copy. The folder's lock goes as a descriptor."""
+    status = copy.copy(status)
+    status.folder = None
+    return status
+
+
 @dataclass
 class DetachedLaunch:
     description: Description
-    status: Status  # with no folder
+    status: Status
     folder: str
     recorded: Handed
     plan: Plan

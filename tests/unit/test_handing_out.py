@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from nbddp._kernel.experiments.handing_out import Dealer
 from nbddp._run.status import Status
+from nbddp._supervisor.handing_out import Dealer
 
 
 @pytest.mark.parametrize("seed", range(20))

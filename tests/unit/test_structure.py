@@ -62,9 +62,14 @@ def test_only_the_supervisor_writes_a_status():
     found = writers("status|views?", Status, RankStatus)
     assert "_supervisor/listener.py" in found
     # A run that is read from its folder has no supervisor.
-    assert {name for name in found if not name.startswith("_supervisor/")} == {"_kernel/stored.py"}
+    assert {name for name in found if not name.startswith("_supervisor/")} == {"_kernel/folders/reading.py"}
 
 
 def test_each_kind_of_job_has_one_writer_of_its_result():
-    kinds = {"launch": "_kernel/returns/results.py", "cell": "_kernel/cells/exchange.py", "stored": "_kernel/stored.py"}
+    kinds = {
+        "launch": "_kernel/returns/results.py",
+        "cell": "_kernel/cells/exchange.py",
+        "map": "_kernel/experiments/run_map.py",
+        "stored": "_kernel/folders/folder_run.py",
+    }
     assert writers("result", Result) == set(kinds.values())

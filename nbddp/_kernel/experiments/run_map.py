@@ -14,7 +14,6 @@ from torch.utils import data
 from nbddp._kernel import arguments, packing
 from nbddp._kernel.capture import log_records, surroundings
 from nbddp._kernel.cells.manager import cells
-from nbddp._kernel.experiments.handing_out import Dealer
 from nbddp._kernel.returns.results import Results
 from nbddp._protocol import messages
 from nbddp._run import run as runs
@@ -22,10 +21,11 @@ from nbddp._run.description import Description
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.status import Status
+from nbddp._supervisor.handing_out import Dealer
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.launching import Launch
 from nbddp._supervisor.observers import Observer
-from nbddp._supervisor.plan import Options
+from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.joining import joined
 
@@ -61,7 +61,7 @@ def parallel_map(
     )
 
     def settle_seed() -> int:
-        job.status.set_seed(surroundings.draw_seed(options.seed))
+        supervisor.open_folder(FolderOptions(), lambda _: surroundings.draw_seed(options.seed))
         return job.status.seed
 
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:

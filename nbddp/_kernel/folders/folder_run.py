@@ -124,7 +124,7 @@ class FolderRun(Control):
             if (text := update.output.get(0)) and not update.is_first:
                 self.observers.tell(operator.methodcaller("write", 0, "stdout", text))
             if update.state != "running":
-                job.status.state = update.state
+                follower.conclude(update)
                 self._over.set()
         if not follower.is_open:
             self._follower, self._is_foreign = None, follower.is_foreign
@@ -147,8 +147,7 @@ class FolderRun(Control):
             self._tail = self._tail or reading.Tail(status)
             self._tail.read()
         if facts.get("ranks", 0) > len(status.ranks):  # it had not started
-            self._job.description, started = reading.describe(self._folder, facts, is_live=True)
-            status.ranks, status.seed = started.ranks, started.seed
+            self._job.description = reading.begin(status, facts)
         self._take(facts)
         if not is_live:
             reading.end(status, facts)

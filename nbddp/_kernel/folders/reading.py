@@ -57,6 +57,14 @@ def describe(folder: RunFolder, facts: Facts, *, is_live: bool) -> tuple[Descrip
     return Description(facts["title"], facts.get("where", f"{size} ranks"), size, in_background=is_live), status
 
 
+def begin(status: Status, facts: Facts) -> Description:
+    """For a run that was opened before it had ranks."""
+    assert status.folder is not None
+    description, started = describe(status.folder, facts, is_live=True)
+    status.ranks, status.seed = started.ranks, started.seed
+    return description
+
+
 def ending(facts: Facts) -> tuple[State, str]:
     """Of what is not live."""
     if facts["status"] != "running" and facts.get("ranks", 1):  # it has no ranks until it starts

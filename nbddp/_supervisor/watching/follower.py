@@ -71,6 +71,10 @@ class Follower:
         self._due = time.monotonic() + _EVERY
         return update
 
+    def conclude(self, last: updates.Update) -> None:
+        """Once the caller is ready for other threads to see that the run is over."""
+        self._status.state = last.state
+
     def _say(self, *message: Any) -> None:
         with contextlib.suppress(OSError):  # the run has just ended
             self._channel.send(message)
