@@ -14,7 +14,7 @@ _KNOWN = frozenset(
     [
         *("IPython", "PIL", "accelerate", "diffusers", "einops", "huggingface_hub", "ipywidgets", "matplotlib"),
         *("numpy", "pandas", "peft", "safetensors", "scipy", "seaborn", "sklearn", "sympy", "timm", "tokenizers"),
-        *("torch", "torchaudio", "torchmetrics", "torchvision", "tqdm", "transformers"),
+        *("torch", "torchaudio", "torchmetrics", "torchvision", "tqdm", "transformers", "datasets"),
     ]
 )
 

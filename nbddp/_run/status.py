@@ -23,7 +23,6 @@ class Status:
         self.seed = seed
         self.state: State = "running"
         self.phase: Phase = "starting"  # while it is running
-        self.sent = 0, 0  # bytes written, of those to write
         self.hang: str | None = None  # where the ranks are while they make no progress, or what they wait for
         self.outcome = ""  # why it failed, or how it stopped
         self.folder: RunFolder | None = None
@@ -39,8 +38,8 @@ class Status:
     def elapsed(self) -> float:
         return (self.clock() if self.ended is None else self.ended) - self.started
 
-    def enter(self, phase: Phase, *, sent: tuple[int, int] = (0, 0)) -> None:
-        self.phase, self.sent = phase, sent
+    def enter(self, phase: Phase) -> None:
+        self.phase = phase
 
     def set_seed(self, seed: int) -> None:
         self.seed = seed

@@ -86,6 +86,7 @@ class Observers:
         with contextlib.ExitStack() as in_reverse:
             for observer in self._on:
                 in_reverse.callback(self._close, observer)
+        del self._on[1:]  # they refer to this, and that cycle would keep a dropped run's weights
 
     def _close(self, observer: Observer) -> None:
         try:

@@ -37,7 +37,7 @@ class Peeks:
         """Once the ranks have been sent their job."""
         if self._waiting and self._asked is not group and 0 in group.ranks.alive:
             self._asked = group
-            group.send(messages.Peek(), [0])  # type: ignore[arg-type]
+            group.send(messages.Peek(), [0])
 
     def answer(self, reply: Reply[messages.Peeked]) -> None:
         self._asked = None

@@ -83,8 +83,8 @@ class Supervisor:
     def failures(self) -> Failures:
         return self._listener.failures
 
-    def sending(self, done: int, total: int) -> None:
-        self.status.enter("sending", sent=(done, total))
+    def sending(self) -> None:
+        self.status.enter("sending")
         self.observers.refresh()
 
     def packed(self) -> None:

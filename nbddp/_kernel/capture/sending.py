@@ -191,7 +191,7 @@ def add_names_looked_up(
 def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
     """Around packing, with the notebook's lock. A job that is refused here is no run, and `last_run` stays."""
     interrupts = supervisor.interrupts
-    supervisor.sending(0, 0)
+    supervisor.sending()
     try:
         with _bar(supervisor, outbox), interrupts.raising(), notebook_lock:
             yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -107,7 +108,7 @@ class Manager:
         )
         return " ".join(f"{what}: {', '.join(names)}." for names, what in losses if names)
 
-    def resolve(self, given: dict[str, Any]) -> tuple[dict[str, Any], Options]:
+    def resolve(self, given: dict[str, Any], *, fresh: bool) -> tuple[dict[str, Any], Options]:
         """Options that a cell leaves out stay as the last ranks had them, as far as they still fit."""
         kept = dict(self._given)
         if isinstance(given.get("devices"), list):
@@ -115,6 +116,18 @@ class Manager:
         if isinstance(kept.get("devices"), list) and given.get("nprocs") not in (None, len(kept["devices"])):
             del kept["devices"]
         merged = {**kept, **given}
+        session = self.current() if merged.get("devices") == "free" else None
+        if session is None:
+            return merged, options.resolve(**merged)
+        own = session.options
+        if own.claim.fds and merged.get("nprocs") in (None, own.nprocs) and "cluster" not in merged:
+            wanted = options.resolve(**{**merged, "devices": list(own.local_gpus or ())})  # the ranks keep their GPUs
+            wanted = dataclasses.replace(wanted, gpu_names=own.gpu_names)
+            if wanted == own and not fresh:
+                return merged, own
+        if own.gpus is not None and "cluster" not in merged:  # or the cell would wait for its own ranks
+            options.resolve(**{**merged, "devices": None})  # a mistake must leave them up
+            self.news.append(f"Restarting the ranks, to choose among the free GPUs. {self.end(died=False)}".strip())
         return merged, options.resolve(**merged)
 
     def session_for(

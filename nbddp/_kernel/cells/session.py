@@ -43,7 +43,7 @@ class Session:
 
     def close(self, *, gently: bool) -> None:
         if self.ranks is None:
-            return
+            return self.options.claim.release()
         try:
             for rank in self.ranks.alive if gently else ():
                 self.ranks.send(rank, messages.Exit())
@@ -52,6 +52,7 @@ class Session:
                 self.ranks.poll(0.1)
         finally:
             self.ranks.close()
+            self.options.claim.release()
 
     def started(self, supervisor: Supervisor, imports: Collection[str]) -> Ranks:
         if self.ranks is None:

@@ -50,6 +50,7 @@ class Results:
         self._note = note
         self._idle_on = idle_on
         self._has_weights = False
+        self._before = {name: code.namespace().get(name) for name in self._payload.brought}
 
     def load_weights(self, outcome: Outcome) -> None:
         """This changes nothing in the notebook, nor does `load_values`."""
@@ -168,7 +169,7 @@ class Results:
         """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
         table, stateful = self._table, self._payload.stateful
         brought, namespace = self._payload.brought, code.namespace()
-        rebound = [name for name in delivery.bindings if namespace.get(name) is not brought.get(name)]
+        rebound = [name for name in delivery.bindings if namespace.get(name) is not self._before.get(name)]
         delivery.bindings = {name: value for name, value in delivery.bindings.items() if name not in rebound}
         tops = list(dict.fromkeys(table.entries_of([*wrappers.not_submodules(stateful), *brought.values()])))
         held = {top: set(held_by([top])) for top in tops}  # as they were sent

@@ -127,7 +127,9 @@ def run_cell(line: str, text: str) -> _Result | None:
         given = {name: value for name, value in given.items() if value is not None}
         if arguments.detach and (arguments.keep or arguments.fresh):
             raise ValueError("--detach runs the cell on new ranks that end with it, so leave out --keep and --fresh.")
-        given, wanted = (given, options.resolve(**given)) if arguments.detach else cells.resolve(given)
+        given, wanted = (
+            (given, options.resolve(**given)) if arguments.detach else cells.resolve(given, fresh=arguments.fresh)
+        )
         shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
         if max(shown) >= wanted.size:
             raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")

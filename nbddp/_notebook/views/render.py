@@ -34,8 +34,6 @@ def size(count: int) -> str:
 
 def bars(job: Job) -> list[Bar]:
     """The open bars, and as many of the latest closed ones as there is room for."""
-    if job.status.state == "running" and job.status.phase == "sending" and job.status.sent[1]:
-        return [Bar(-1, "sending", *job.status.sent, f"{size(job.status.sent[0])} of {size(job.status.sent[1])}")]
     latest = sorted(job.status.bars.values(), key=lambda bar: (not bar.closed, bar.id))[-MOST_BARS:]
     return sorted(latest, key=lambda bar: bar.id)
 

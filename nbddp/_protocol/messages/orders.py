@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from nbddp._protocol.messages.peeks import Peek
 from nbddp._protocol.messages.replies import Span
 
 
@@ -212,6 +213,7 @@ Order = (
     | SendLocals
     | Debug
     | Salvage
+    | Peek
     | Exit
     | Abandon
 )

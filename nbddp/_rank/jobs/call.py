@@ -126,7 +126,7 @@ class CallJob:
 
     def store_states(self, states: models.States | str, payload: Payload | None = None) -> None:
         if self._call.stores:
-            storing.send_states(self._link, states, {} if payload is None else storing.others(payload))
+            storing.send_states(self._link, states, {} if payload is None else storing.others(payload, self._table))
 
     def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         table, payload = self._table, loaded.payload

@@ -24,18 +24,18 @@ from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
+from nbddp._transfer.table.object_table import ObjectTable
 
 
-def others(payload: Payload) -> dict[str, Any]:
-    """All but the models that a launch would update, by name."""
-    namespace = code.namespace()
-    brought = {
-        name.strip("()").rpartition(" -> ")[2]: namespace.get(name, each) for name, each in payload.brought.items()
-    }
-    data = {
-        name: each for name, each in brought.items() if not callable(each) and not isinstance(each, types.ModuleType)
-    }
-    return {**data, **payload.companions}
+def others(payload: Payload, table: ObjectTable) -> dict[str, Any]:
+    """All but the models that a launch would update, by name. Of what `bring_back` brings, that is what changed."""
+    namespace, found = code.namespace(), {}
+    for name, sent in payload.brought.items():
+        value = namespace.get(name, sent)
+        if not callable(value) and not isinstance(value, types.ModuleType):
+            if value is not sent or any(each.dirty for each in table.survey([value]).entries):
+                found[name.strip("()").rpartition(" -> ")[2]] = value
+    return {**found, **payload.companions}
 
 
 def pack_others(outbox: delta.Outbox, payload: Payload) -> Span | None:
