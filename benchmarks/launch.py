@@ -171,15 +171,15 @@ def import_and_idle() -> None:
 
     with Kernel(COMMON + NBDDP + LAUNCH) as kernel:
         time.sleep(3)
-        fork server, *spares = kernel.process.children(recursive=True)
-        before = [sum(each.cpu_times()[:2]) for each in (fork server, *spares)]
+        server, *spares = kernel.process.children(recursive=True)
+        before = [sum(each.cpu_times()[:2]) for each in (server, *spares)]
         time.sleep(10)
-        used = sum(sum(each.cpu_times()[:2]) for each in (fork server, *spares)) - sum(before)
+        used = sum(sum(each.cpu_times()[:2]) for each in (server, *spares)) - sum(before)
         print("\nAn idle fork server")
         verdict("CPU seconds in ten seconds, with its spares", used, 0)
         report(
             "memory with its spares (PSS)",
-            f"{sum(each.memory_full_info().pss for each in (fork server, *spares)) >> 20:9} MiB",
+            f"{sum(each.memory_full_info().pss for each in (server, *spares)) >> 20:9} MiB",
         )
         report(
             "of each spare alone (USS)",

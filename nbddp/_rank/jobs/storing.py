@@ -32,9 +32,9 @@ def others(payload: Payload, table: ObjectTable) -> dict[str, Any]:
     namespace, found = code.namespace(), {}
     for name, sent in payload.brought.items():
         value = namespace.get(name, sent)
-        if not callable(value) and not isinstance(value, types.ModuleType):
-            if value is not sent or any(each.dirty for each in table.survey([value]).entries):
-                found[name.strip("()").rpartition(" -> ")[2]] = value
+        is_data = not callable(value) and not isinstance(value, types.ModuleType)
+        if is_data and (value is not sent or any(each.dirty for each in table.survey([value]).entries)):
+            found[name.strip("()").rpartition(" -> ")[2]] = value
     return {**found, **payload.companions}
 
 
