@@ -68,10 +68,13 @@ class Metrics(Mapping[str, list[float]]):
         self._attempts: dict[int, int] = {}  # by rank
         self._sizes: dict[tuple[int, int], int] = {}  # the number of ranks, by rank and attempt
 
+    def _new_series(self) -> _Series:
+        return _Series(self._sizes)
+
     def _add(self, rank: int, records: Iterable[Record]) -> None:
         attempt = self._attempts.setdefault(rank, 0)
         for name, step, value, when in records:
-            series = self._series.get(name) or _Series(self._sizes)
+            series = self._series.get(name) or self._new_series()
             series.add(step, rank, value, when, attempt)
             self._series[name] = series
 
@@ -87,9 +90,7 @@ class Metrics(Mapping[str, list[float]]):
         for name, series in self._series.items():
             for step, rank, value, when, attempt in series.all_rows():
                 if when <= times.get(rank, math.inf) or attempt == self._attempts[rank]:
-                    (kept.get(name) or kept.setdefault(name, _Series(self._sizes))).add(
-                        step, rank, value, when, attempt
-                    )
+                    (kept.get(name) or kept.setdefault(name, self._new_series())).add(step, rank, value, when, attempt)
         self._series = kept
 
     def _read(self, lines: Iterable[dict[str, Any]]) -> None:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nbddp._protocol import messages
 from nbddp._run.status import Status
 
-_AIM = 0.03  # seconds for a stretch: long beside a question's round trip, and short beside an uneven end
+_AIM = 0.1  # seconds for a stretch: long beside a question's round trip, and short beside an uneven end
 _BAR = -2  # its id, which no rank's bar has
 
 Report = tuple[

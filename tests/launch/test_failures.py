@@ -270,8 +270,7 @@ def test_who_holds_the_gpus_memory(nb):
 
     @nb.run
     def _():
-        from nbddp._kernel.returns.gpu_holders import explain
-
+        from nbddp._kernel.gpus.gpu_holders import explain
         from nbddp._protocol.messages import GpuMemory
 
         def lines(processes):

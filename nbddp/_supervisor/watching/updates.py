@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbddp._run import metrics
 from nbddp._run.description import Description
 from nbddp._run.status import Status
 from nbddp._storage.folder import RunFolder
@@ -91,7 +90,7 @@ def apply(update: Update, status: Status) -> None:
     logged._sizes.update(update.attempts[1])
     known = {} if update.starts_over else dict(logged._series)
     for name, (curve, columns) in update.series.items():
-        series = known.get(name) or known.setdefault(name, metrics._Series(logged._sizes))
+        series = known.get(name) or known.setdefault(name, logged._new_series())
         series.curve = curve
         for column, new in zip(_COLUMNS, columns, strict=True):
             getattr(series, column).extend(new)
