@@ -29,6 +29,7 @@ class Request(NamedTuple):
     inherited: dict[str, str]  # the notebook's, as it was at the launch
     imports: list[str]  # as in `messages.Preload`
     is_restart: bool
+    side_by_side: int = 1  # groups like this one, of which more will follow
 
 
 class Home(NamedTuple):

@@ -194,7 +194,8 @@ def open_group(request: Request, waiting: Callable[[], None]) -> tuple[ForkServe
             server = warm(env)
             channel, theirs = Channel.pair()
             server.channel.send(messages.OpenGroup(env, server.news_among(imports)), [theirs])
-            server.channel.send(messages.KeepSpares(request.nprocs if keeps_spares else 0))
+            spares = request.nprocs * request.side_by_side if keeps_spares else 0
+            server.channel.send(messages.KeepSpares(spares, request.side_by_side > 1))
             server.groups += 1
         try:
             with contextlib.closing(socket.socket(fileno=theirs)):  # see `Channel.send`

@@ -62,6 +62,7 @@ class _Server:
         self._groups: dict[Channel, _Group] = {}
         self._imports = imports
         self._spares = Spares()
+        self._forks_meanwhile = False
         self._selector = selectors.PollSelector()  # epoll would be shared with the forked ranks
         self._wakeup, self._waker = socket.socketpair()
 
@@ -78,7 +79,7 @@ class _Server:
         for source in (self._kernel, self._wakeup):
             self._selector.register(source, selectors.EVENT_READ)
         while True:
-            refills = self._spares.are_short and not self._groups
+            refills = self._spares.are_short and (self._forks_meanwhile or not self._groups)
             ready = self._selector.select(_QUIET if refills else None)
             while refills and not ready and self._spares.are_short:
                 self._spares.add()
@@ -113,7 +114,7 @@ class _Server:
             elif isinstance(message, messages.Preload):
                 self._imports.want(message.modules)
             elif isinstance(message, messages.KeepSpares):
-                self._spares.wanted = message.count
+                self._spares.wanted, self._forks_meanwhile = message.count, message.meanwhile
         if self._kernel.ended:
             self._exit()
 

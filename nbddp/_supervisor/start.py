@@ -27,7 +27,13 @@ def start_ranks(plan: Plan, waiting: Waiting, note: Callable[[str], None]) -> Ra
     gpus = list(options.gpu_names)
     try:
         request = Request(
-            options.nprocs, gpus, options.env, plan.surroundings.env, list(plan.imports), plan.restarts > 0
+            options.nprocs,
+            gpus,
+            options.env,
+            plan.surroundings.env,
+            list(plan.imports),
+            plan.restarts > 0,
+            options.side_by_side,
         )
         ranks = options.cluster._start(request, waiting)
     except fork_server.StartError as error:

@@ -41,6 +41,7 @@ class KeepSpares:
     """Whenever no group is open, have this many ranks forked ahead of time."""
 
     count: int
+    meanwhile: bool = False  # also while groups are open, as for a sweep's next trials
 
 
 # From the fork server
