@@ -64,7 +64,7 @@ class Folder:
         for number in range(1, 10_000):
             path = Path(parent, PARENT, name if number == 1 else f"{name}-{number}")
             try:
-                path.mkdir(0o755, parents=True)
+                path.mkdir(parents=True)
             except FileExistsError:
                 continue
             return cls(path)
@@ -102,13 +102,18 @@ class Folder:
     def acquire(self) -> None:
         """Take the folder for one run, and remove what a killed one left half written."""
         self.info()
-        self.path.mkdir(0o755, parents=True, exist_ok=True)  # see `ResultFiles.load_value`
+        self.path.mkdir(parents=True, exist_ok=True)
         if not self._try_lock():
             raise self.busy()
         for inner in ("checkpoints", "result"):
             for path in (self.path / inner).glob(f"{files.UNFINISHED}*"):
                 path.unlink(missing_ok=True)
         (self.path / _STOP).unlink(missing_ok=True)
+
+    def keep_others_from_writing(self) -> None:
+        """Or its pickled values would be refused, under a umask that lets the group write."""
+        with contextlib.suppress(OSError):
+            self.path.chmod(self.path.stat().st_mode & ~0o022)
 
     @property
     def lock(self) -> int:

@@ -52,7 +52,7 @@ class FolderOptions:
     resume: bool | str = False
     overwrite: bool = False
     goes_on: str | None = None  # for a later cell in the folder of an earlier one, the id of their run
-    is_needed: bool = False  # so that one is made if none is named
+    is_needed: bool = False  # for the result, so one is made if none is named
 
 
 class Plan(NamedTuple):

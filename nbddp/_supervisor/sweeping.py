@@ -185,7 +185,8 @@ class _Scheduler:
         sweep = self._sweep
         folder = RunFolder(self._folder.path / sweep.facts["trials"][trial.index]["folder"])
         goes_on = type(trial) is Trial and folder.checkpoints.last.exists()
-        supervisor.open_folder(FolderOptions(str(folder.path), goes_on, not goes_on), lambda _: sweep.plan.seed)
+        asked = FolderOptions(str(folder.path), resume=goes_on, overwrite=not goes_on, is_needed=True)
+        supervisor.open_folder(asked, lambda _: sweep.plan.seed)
         supervisor.recorder.add_facts(sweep=sweep.facts["id"], params=trial.params, detached=sweep.facts["detached"])
         supervisor.track(sweep.log_to, apart=True)
 

@@ -61,7 +61,9 @@ def test_it_is_a_background_run_that_stores_its_result(trainer, registry):
         history, sched = [], torch.optim.lr_scheduler.StepLR(opt, 2, 0.5)
         whole = launch(job, 5, in_place=False, seed=1)
         assert whole.run_dir is None and whole.params == {}
+        mask = os.umask(0o002)
         run = launch(job, 5, detach=True, seed=1, bring_back=["history"])
+        os.umask(mask)
         assert run.wait() is run is nbddp.last_run() and run.status == "finished" and history == [5]
         assert same(snapshot(model), whole.weights) and run.metrics == whole.metrics and type(run.value) is Report
 

@@ -98,10 +98,17 @@ def test_a_sweep_and_a_run_outlive_a_restart(new_kernel, registry, tmp_path):
 
     @kernel.run
     def _():
-        global runs
+        global run, runs
         (run,) = (each for each in nbddp.list_runs() if not each.params)
         runs = nbddp.list_runs("sweep")
         assert "in job" in run.stacks()[0] and "time.sleep(0.01)" in run.stacks()[1] + run.stacks()[0]
+
+    notice = kernel.run("run")
+    kernel.read_until(lambda: "No progress" in notice.pages[-1])
+    assert "Cell In[" in notice.pages[-1]
+
+    @kernel.run
+    def _():
         open("go", "w").close()
         assert run.wait().value == 5 and same(run.weights, launch(train, 5, in_place=False).weights)
 

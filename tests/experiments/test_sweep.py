@@ -210,3 +210,39 @@ def test_the_pool_of_devices(trainer):
         assert "GPUs 0, 1" in repr(nbddp.sweep(job, {"fold": [9]}, nprocs=2)[0])
         with pytest.raises(ValueError, match="has fewer"):
             nbddp.sweep(job, {"fold": [9]}, nprocs=2, devices=[1])
+
+
+@pytest.mark.slow
+def test_two_hundred_trials_fill_neither_the_kernel_nor_the_page(nb):
+    @nb.run
+    def cell():
+        import psutil
+
+        wide = nn.Linear(250, 1000)  # 1 MB
+
+        def job(at):
+            wide.weight.data.fill_(at)
+            for step in range(300):
+                nbddp.log(loss=at + 1 / (step + 1))
+
+        nbddp.sweep(job, {"at": range(4)}, devices="cpu", display="none")
+        before = psutil.Process().memory_info().rss
+        runs = nbddp.sweep(job, {"at": range(200)}, devices="cpu")
+        for at, run in enumerate(runs):
+            run.load_into(wide=wide)
+            assert wide.weight[0, 0] == at
+        assert psutil.Process().memory_info().rss - before < 50e6 and len(repr(runs).splitlines()) < 70
+
+    assert "200 done" in cell.pages[-1] and max(map(len, cell.pages)) < 150_000
+
+
+def test_each_trial_is_a_run_of_its_own_in_a_tracker(nb):
+    @nb.run
+    def _():
+        seen = {}
+
+        def tracker(values, step, run):
+            seen.setdefault(run, []).append((step, values["x"]))
+
+        nbddp.sweep(lambda x: [nbddp.log(x=x) for _ in range(2)], {"x": [1, 2]}, devices="cpu", log_to=tracker)
+        assert sorted(seen.values()) == [[(0, 1), (1, 1)], [(0, 2), (1, 2)]]

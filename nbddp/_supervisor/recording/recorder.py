@@ -78,6 +78,8 @@ class Recorder(Observer):
             on_error.callback(folder.close)
             folder.acquire()
             earlier = folder_rules.admit(folder, asked, source, self._description.is_cell)
+            if asked.is_needed and earlier is None:
+                folder.keep_others_from_writing()
             if asked.overwrite:
                 folder.clear()
             if earlier is None or asked.overwrite:
@@ -221,6 +223,8 @@ class Recorder(Observer):
                 folder = self._new_folder()
             self._awaits_restore = False
             folder.acquire()
+            if self._info.get("detached") is not None:
+                folder.keep_others_from_writing()
             state.set_folder(folder)
             self._describe(folder)
             for rank, texts in state.output.items():
