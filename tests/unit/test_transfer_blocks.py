@@ -105,7 +105,10 @@ def test_what_cannot_be_sent_is_named_by_its_path():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one may land as a generator ends
-def test_an_interrupt_anywhere_in_a_survey_loses_no_change():
+def test_an_interrupt_anywhere_in_a_survey_loses_no_change(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def interrupt_at(count):
         def trace(frame, event, argument):
             nonlocal count
