@@ -3,6 +3,7 @@ import itertools
 import os
 import pathlib
 import subprocess
+import tempfile
 
 import accelerator
 import live_runs
@@ -148,3 +149,11 @@ def registry(request):
         yield own
         if kernel is not None:
             kernel.run("del __import__('os').environ['NBDDP_RUNTIME_DIR']")
+
+
+@pytest.fixture
+def flags(nb):
+    """The notebook's `flag(name)` is a path that its ranks see too, also on Ray nodes."""
+    with tempfile.TemporaryDirectory(prefix="flags", dir="/tmp") as folder:
+        nb.run(f"flag = lambda name: os.path.join({folder!r}, name)")
+        yield

@@ -43,7 +43,9 @@ def test_each_trial_equals_a_launch_of_its_own(trainer, registry):
 
         table = runs.to_pandas()
         assert list(table["lr"]) == [0, 0, 0.03, 0.03] and table["val_loss"][3] == alone.metrics["val_loss"][0]
-        assert set(table["status"]) == {"finished"} and runs.best("ended", mode="max") in runs[2:]
+        assert set(table["status"]) == {"finished"} and runs.best("ended", mode="max").value["ended"] == max(
+            table["ended"]
+        )
         (axes,) = runs.plot("loss").axes
         assert [line.get_label() for line in axes.lines][-1] == "lr=0.03, steps=3" and len(axes.lines) == 4
         assert nbddp.Runs([runs[0], alone]).best("val_loss", mode="min") is alone

@@ -28,7 +28,7 @@ def COUNTER():
     def count(*models, pause_at=None):
         optimizers = [Counter(each.to(nbddp.device())) for each in models]
         for step in range(10**9):
-            while step == pause_at and not os.path.exists("go"):
+            while step == pause_at and not os.path.exists(flag("go")):
                 print("paused")
                 time.sleep(0.05)
             dist.barrier()
@@ -41,7 +41,7 @@ def COUNTER():
 
 
 @pytest.mark.anywhere
-def test_it_is_between_two_steps_and_leaves_the_notebook_alone(nb):
+def test_it_is_between_two_steps_and_leaves_the_notebook_alone(nb, flags):
     nb.run(COUNTER)
 
     @nb.run
@@ -53,7 +53,7 @@ def test_it_is_between_two_steps_and_leaves_the_notebook_alone(nb):
         paused = run.peek()
         assert paused.keys() == counter.state_dict().keys()
         assert paused["0.weight"].data_ptr() == paused["2.weight"].data_ptr()
-        open("go", "w").close()
+        open(flag("go"), "w").close()
         seen = [steps_in(run.peek())]
         while seen[-1] < 15:
             seen.append(steps_in(run.peek()))

@@ -116,7 +116,7 @@ def test_a_stuck_tracker_holds_up_neither_the_run_nor_the_others(monkeypatch):
 
 
 @pytest.mark.anywhere
-def test_callables_get_the_means_and_one_that_raises_is_reported_once(trainer):
+def test_callables_get_the_means_and_one_that_raises_is_reported_once(trainer, flags):
     @trainer.run
     def cell():
         global got, keep
@@ -128,13 +128,13 @@ def test_callables_get_the_means_and_one_that_raises_is_reported_once(trainer):
         def job():
             train(30)
             nbddp.is_main() and nbddp.log(val=0.5, step=10**6)
-            while not os.path.exists("seen"):  # so they are told while the run lasts
+            while not os.path.exists(flag("seen")):  # so they are told while the run lasts
                 nbddp.log(waiting=1)
                 time.sleep(0.01)
 
         def broken(values, step):
             if "waiting" in values and step > 0:
-                open("seen", "w").close()
+                open(flag("seen"), "w").close()
             raise OSError("no network")
 
         run = launch(job, log_to=[broken, keep])
