@@ -266,6 +266,8 @@ class Kernel:
 
     def scratch_files(self):
         found = [path for path in self.temp.iterdir() if path.name.startswith(("nbddp", "pymp", "tmp"))]
+        # wandb keeps two for as long as the kernel has it imported, as TRL does.
+        found = [path for path in found if not path.name.endswith(("wandb-artifacts", "wandb-media"))]
         # Older torch keeps such a folder for each process that has imported it.
         return [path.name for path in found if not (path / "_remote_module_non_scriptable.py").exists()]
 
