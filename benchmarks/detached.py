@@ -14,7 +14,7 @@ def returns_after(**how):
     run.wait()
     print(took)
 
-def steps(count=100):
+def steps(count=400):
     net, opt, began = nbddp.prepare(model), torch.optim.SGD(model.parameters(), 0.0), time.perf_counter()
     for _ in range(count):
         loss = net(torch.ones(4, 16)).sum()
@@ -50,7 +50,7 @@ def per_step() -> None:
             "detached": lambda: kernel.number(launch.format(True)),
             "in the foreground": lambda: kernel.number(launch.format(False)),
         }
-        detached, foreground = compare("A step that sleeps for 5 ms", contenders, 20)
+        detached, foreground = compare("A step that sleeps for 5 ms", contenders, 5)
     verdict("detached / foreground", detached / foreground, 1.03)
 
 

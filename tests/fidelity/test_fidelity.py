@@ -7,7 +7,8 @@ import pytest
 import scenarios
 
 HERE = pathlib.Path(__file__).parent
-SEEDS = pytest.mark.parametrize("seed", range(int(os.environ.get("TEST_SEEDS", 3))))
+LATER = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, int(os.environ.get("TEST_SEEDS", 3)))]
+SEEDS = pytest.mark.parametrize("seed", [0, *LATER])
 
 
 @scenarios.each_in(
