@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import os
 import pkgutil
@@ -16,7 +15,7 @@ from typing import NoReturn
 from nbddp._forkserver import forking
 from nbddp._protocol.start_method import uses_exec
 
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_CHILD_SUBREAPER = 36
 _BOOT = "import pkgutil, sys; sys.path[:] = sys.argv[3:]; pkgutil.resolve_name(sys.argv[1])(int(sys.argv[2]), None)"
 
 
@@ -55,8 +54,7 @@ def _become(entry: str, fd: int, serve: Callable[[int], NoReturn]) -> NoReturn:
             os.setsid()
             serve(theirs)
         os.close(theirs)
-        with contextlib.suppress(AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_NAME, b"nbddp-detached", 0, 0, 0)
+        forking.set_name(b"nbddp-detached")
         pkgutil.resolve_name(entry)(fd, (server, ours))
     except BaseException:
         traceback.print_exc()

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from nbddp._protocol.start_method import uses_exec
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _BOOT = "import sys; sys.path[:] = sys.argv[3:]; from nbddp._forkserver.forking import after_exec; after_exec()"
 
 
@@ -30,6 +30,11 @@ def importing_for_good() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def set_name(name: bytes) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name, 0, 0, 0)
 
 
 def fork_child() -> int:

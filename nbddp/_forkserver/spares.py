@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import signal
-import sys
 import traceback
 
 from nbddp._forkserver import forking
 from nbddp._protocol.channel import Channel
 from nbddp._protocol.start_method import uses_exec
 
-_PR_SET_NAME = 15
 _MOST = 16
 
 
@@ -29,11 +26,11 @@ class Spares:
     def add(self) -> None:
         channel, theirs = Channel.pair()
         pid = -1
-        _name(b"nbddp-spare")  # inherited, so that the child never passes for a rank
+        forking.set_name(b"nbddp-spare")  # inherited, so that the child never passes for a rank
         with contextlib.suppress(OSError):
             pid = forking.fork_child()
         if pid:
-            _name(b"nbddp-server")
+            forking.set_name(b"nbddp-server")
         if pid < 0:
             self.wanted = 0
             channel.close()
@@ -77,7 +74,7 @@ def _stand_by(fd: int, spares: int) -> None:
         offers.follow(_kernel(), fd, spares)
         if (received := channel.receive()) is not None:
             channel.close()
-            _name(b"nbddp-rank")
+            forking.set_name(b"nbddp-rank")
             forking.become_rank(received[1], [], received[0])
     except BaseException:
         traceback.print_exc()
@@ -90,8 +87,3 @@ def _kernel() -> int:
     with contextlib.suppress(OSError), open(f"/proc/{os.getppid()}/stat") as status:
         return int(status.read().rpartition(")")[2].split()[1])
     return 0
-
-
-def _name(name: bytes) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_NAME, name, 0, 0, 0)

@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from typing import Any
 
 _HEADER = struct.Struct("!QB")  # the body's length, and how many descriptors belong to it
-_MOST_FDS = 16
+MOST_FDS = 16
 _READ_SIZE = 1 << 16
 
 Received = tuple[Any, list[int]]
@@ -129,7 +129,7 @@ class Channel:
 
     def _read(self, flags: int) -> bool:
         try:
-            data, extras, _, _ = self._sock.recvmsg(_READ_SIZE, socket.CMSG_SPACE(4 * _MOST_FDS), flags)
+            data, extras, _, _ = self._sock.recvmsg(_READ_SIZE, socket.CMSG_SPACE(4 * MOST_FDS), flags)
         except BlockingIOError:
             return False
         except ConnectionResetError:

@@ -177,8 +177,7 @@ class Run:
         An object that the notebook changed meanwhile is left as it is, with a warning. After `timeout` seconds
         this raises TimeoutError. That, or an interrupt, leaves the run going.
         """
-        if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float))):
-            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+        check_timeout(timeout)
         try:
             self._job.control.wait(timeout)
         except BaseException as error:
@@ -205,6 +204,11 @@ class Run:
     def __repr__(self) -> str:
         description = self._job.description
         return f"<Run {description.title}: {self.status}, {description.where}, {self._job.status.elapsed:.1f} s>"
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float))):
+        raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
 
 
 def _weights_in(result: Result) -> dict[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol, overload
 
 from nbddp._run import run_table, tracebacks
 from nbddp._run.metrics import _optional
-from nbddp._run.run import Run
+from nbddp._run.run import Run, check_timeout
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -148,8 +148,7 @@ class Runs(Sequence[Run]):
 
         After `timeout` seconds this raises TimeoutError. That, or an interrupt, leaves them going.
         """
-        if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float))):
-            raise TypeError(f"timeout must be a number of seconds, not {timeout!r}.")
+        check_timeout(timeout)
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             if self._sweep is not None:

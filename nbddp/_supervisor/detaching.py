@@ -24,7 +24,7 @@ from nbddp._cluster.base import Request
 from nbddp._compat import cell_files, debug_log
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
-from nbddp._protocol.channel import Channel
+from nbddp._protocol.channel import MOST_FDS, Channel
 from nbddp._run.description import Description
 from nbddp._run.errors import WorkerError
 from nbddp._run.job import Job
@@ -37,8 +37,6 @@ from nbddp._supervisor.plan import Plan
 from nbddp._supervisor.recording.recorder import Handed
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching import registry, updates
-
-_FDS_AT_ONCE = 16
 
 
 class Work(Protocol):
@@ -63,8 +61,8 @@ def detach(work: Work, plan: Plan, fds: Sequence[int], waiting: Callable[[], Non
         group.send(messages.Detach(f"{__name__}:main"), [theirs])
         segment = afterwards.enter_context(updates.dump((work, plan.surroundings, cell_files.export()))[0])
         claims = options.claim.fds
-        for start in range(0, len(claims), _FDS_AT_ONCE):
-            channel.send("claims", claims[start : start + _FDS_AT_ONCE])
+        for start in range(0, len(claims), MOST_FDS):
+            channel.send("claims", claims[start : start + MOST_FDS])
         channel.send("work", [segment.fd, *fds])
         options.claim.release()
         group.receive()

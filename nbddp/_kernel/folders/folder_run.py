@@ -140,7 +140,7 @@ class FolderRun(Control):
         except (OSError, ValueError) as error:
             if self._follower is not None:
                 return
-            facts, is_live = {**self.facts, "status": "failed", "outcome": f"It cannot be followed: {error}"}, False
+            facts, is_live = reading.unreadable(self.facts, error), False
         if self.facts["status"] == "running" and facts.get("id") != self.facts.get("id"):
             facts, is_live = {**self.facts, "status": "failed", "outcome": f"It has ended, and {_REPLACED}."}, False
         else:
@@ -170,7 +170,7 @@ class FolderRun(Control):
     def summary(self, job: Job, *, cheaply: bool = False) -> Summary:
         if self._summary is not None:
             return self._summary
-        is_over = self._over.is_set()
+        is_over, counted = self._over.is_set(), None
         if is_over and "result" in self.facts:
             stored = reading.summary(self._folder, self.facts)
             last, curves = stored.get("last", {}), stored.get("curves", {})
@@ -178,8 +178,8 @@ class FolderRun(Control):
             return Summary({}, self.facts.get("steps", 0), None, {})
         else:
             self._look(whole=True)
-            last, _, _, curves = super().summary(job)
-        steps = self.facts.get("steps") or super().summary(job).steps
+            last, counted, _, curves = super().summary(job)
+        steps = self.facts.get("steps") or (super().summary(job).steps if counted is None else counted)
         summary = Summary(last, steps, self.facts.get("value"), curves)
         if is_over:
             self._summary = summary

@@ -41,10 +41,7 @@ class FolderSweep:
                 try:
                     facts, is_live = reading.facts_of(self._folder)
                 except (OSError, ValueError) as error:
-                    facts, is_live = (
-                        {**self.facts, "status": "failed", "outcome": f"It cannot be followed: {error}"},
-                        False,
-                    )
+                    facts, is_live = reading.unreadable(self.facts, error), False
                 is_same = facts["id"] == self.facts["id"]
                 self.facts, self._is_live = facts if is_same else self.facts, is_live and is_same
             return ("running", "") if self._is_live else reading.ending(self.facts)

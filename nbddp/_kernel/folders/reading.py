@@ -44,6 +44,11 @@ def facts_of(folder: Folder) -> tuple[Facts, bool]:
     return folder.info() or facts, folder.is_in_use()
 
 
+def unreadable(facts: Facts, error: Exception) -> Facts:
+    """The last that were read, as those of a failure."""
+    return {**facts, "status": "failed", "outcome": f"It cannot be followed: {error}"}
+
+
 def describe(folder: RunFolder, facts: Facts, *, is_live: bool) -> tuple[Description, Status]:
     size = max([facts.get("ranks", 0), *(rank + 1 for rank in folder.logged_ranks())])
     status = Status(size, facts.get("seed", 0))

@@ -5,7 +5,6 @@ Whatever the user named goes through `escape`.
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from html import escape
 
@@ -24,6 +23,7 @@ from nbddp._notebook.views.style import (
     grid,
     muted,
     notice,
+    with_still_image,
 )
 from nbddp._protocol.messages import Bar
 from nbddp._run.curve import Curve
@@ -79,9 +79,8 @@ def _drawing(curve: Curve) -> str:
 def _curve(name: str, curve: Curve, *, final: bool) -> str:
     start = f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" style="display: block">'
     drawing = _drawing(curve)
-    if final:  # a notebook that is not trusted loses the svg tags, and shows the image inside them
-        image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
-        drawing += f'<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
+    if final:
+        drawing = with_still_image(start, drawing)
     finite = [each for each in curve.stretches.values() if each.count]
     extent = f"{min(each.low for each in finite):.3g} to {max(each.high for each in finite):.3g}" if finite else ""
     warning = f'<span style="color: {RED}">{render.broken(curve)}</span>' if render.broken(curve) else ""

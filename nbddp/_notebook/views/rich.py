@@ -6,7 +6,7 @@ import time
 import uuid
 from typing import Any
 
-from nbddp._notebook.views import lab, page, render
+from nbddp._notebook.views import lab, page, render, style
 from nbddp._notebook.views.plain import Quiet
 from nbddp._run.images import LoggedImage
 from nbddp._run.job import Job
@@ -82,9 +82,7 @@ class Html(Quiet):
 
 
 def bundle_of(job: Job, latest: list[str]) -> dict[str, Any]:
-    """A name may hold half a character, which no message can carry."""
-    texts = {"text/html": page.html(job, latest), "text/plain": render.text(job)}
-    return {kind: text.encode(errors="replace").decode() for kind, text in texts.items()}
+    return style.bundle(page.html(job, latest), render.text(job))
 
 
 class InLab(Html):

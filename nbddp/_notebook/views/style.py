@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 from collections.abc import Sequence
 from html import escape
 
@@ -32,3 +33,14 @@ def grid(columns: str, cells: Sequence[str], style: str = "") -> str:
 def notice(text: str, colour: str) -> str:
     style = f"margin-top: 6px; padding: 3px 8px; border-left: 3px solid {colour}; background: {colour}22; {WRAPPED}"
     return f'<div style="{style}">{escape(text)}</div>' if text else ""
+
+
+def with_still_image(start: str, drawing: str) -> str:
+    """A notebook that is not trusted loses the svg tags, and shows the image inside them."""
+    image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
+    return f'{drawing}<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
+
+
+def bundle(html: str, text: str) -> dict[str, str]:
+    """A name may hold half a character, which no message can carry."""
+    return {kind: each.encode(errors="replace").decode() for kind, each in (("text/html", html), ("text/plain", text))}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import math
 import re
 import time
@@ -134,9 +133,8 @@ def _plot(board: Board, metric: str, best: int | None) -> str:
         'stroke-linejoin="round" style="display: block; width: 100%">'
     )
     drawing = "".join(lines)
-    if board.state != "running":  # as in `page.py`, for a notebook that is not trusted
-        image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
-        drawing += f'<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
+    if board.state != "running":
+        drawing = style.with_still_image(start, drawing)
     row = "display: flex; justify-content: space-between; gap: 8px"
     extent = style.muted(f"{low:.3g} to {high:.3g}") + style.muted(f"steps {first:,} to {last:,}")
     return (

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from nbddp._kernel.folders.folder_sweep import FolderSweep, control_of
 from nbddp._notebook import shell
-from nbddp._notebook.views import sweep_page
+from nbddp._notebook.views import style, sweep_page
 
 _EVERY, _TEXT_EVERY = 0.5, 5.0  # seconds
 _SHARE = 0.05  # the most of its time that the kernel spends on drawing
@@ -78,8 +78,7 @@ class SweepView:
         elif self._mode != "none":
             from IPython.display import publish_display_data
 
-            texts = {"text/html": sweep_page.html(board), "text/plain": sweep_page.text(board)}
-            bundle = {kind: text.encode(errors="replace").decode() for kind, text in texts.items()}
+            bundle = style.bundle(sweep_page.html(board), sweep_page.text(board))
             is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
             with self._cell.publishing():
                 publish_display_data(bundle, transient={"display_id": self._id}, update=is_update)

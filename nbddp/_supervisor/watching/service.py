@@ -12,7 +12,7 @@ from typing import Any
 from nbddp._compat import cell_files
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
-from nbddp._protocol.channel import Channel, frame_of
+from nbddp._protocol.channel import MOST_FDS, Channel, frame_of
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching import registry, updates
@@ -21,7 +21,6 @@ from nbddp._transfer.memory.segment import Segment
 _EVERY = 0.02  # seconds between two looks at the sockets
 _FOLDER_EVERY = 1.0
 _MOST_EVENTS = 10_000  # that wait for a kernel which does not ask
-_FDS_AT_ONCE = 16
 
 
 @dataclass(eq=False)
@@ -121,8 +120,8 @@ class Service(Observer):
             watcher.events.clear()
         segment, inside = updates.dump(update)
         with segment:
-            for start in range(0, len(inside), _FDS_AT_ONCE):
-                _send(watcher.channel, (updates.SEGMENTS,), inside[start : start + _FDS_AT_ONCE])
+            for start in range(0, len(inside), MOST_FDS):
+                _send(watcher.channel, (updates.SEGMENTS,), inside[start : start + MOST_FDS])
             _send(watcher.channel, (updates.UPDATE, updates.VERSION), [segment])
 
     def close(self) -> None:
