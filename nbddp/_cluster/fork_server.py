@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO
 
 from nbddp._cluster import libraries
@@ -23,6 +23,7 @@ from nbddp._compat import library_files
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
+from nbddp._protocol.start_method import uses_exec
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -110,6 +111,7 @@ class ForkServer:
         self._process, self._log = process, printed
         self._asked: set[str] = set()  # to preload
         self._importing: str | None = None
+        self._is_warm = False
 
     def is_usable(self) -> bool:
         self._listen()
@@ -117,7 +119,13 @@ class ForkServer:
 
     def _listen(self) -> None:
         for message, _ in self.channel.drain():
-            self._importing = message.library
+            self._importing, self._is_warm = message.library, True
+
+    def is_ready_for(self, modules: Iterable[str]) -> bool:
+        if self.retired or not self.is_usable() or not self._is_warm or self._importing is not None:
+            return False
+        new = (each for each in modules if each not in self._asked and not libraries.is_basic(each))
+        return uses_exec() or not libraries.to_preload(new)
 
     def news_among(self, modules: list[str]) -> list[str]:
         """Those to preload that it was not yet asked for."""
@@ -178,6 +186,12 @@ def adopt(pid: int, fd: int) -> None:
     """For a detached run, whose fork server is a copy of the kernel's, and prints where this process does."""
     global _server
     _server = ForkServer(_Forked(pid), Channel.from_fd(fd), os.fdopen(os.dup(2), "rb"))
+
+
+def is_ready_for(modules: Iterable[str]) -> bool:
+    """Whether ranks that need these can be forked at once, with nothing to import first."""
+    with _lock:
+        return _server is not None and _server.is_ready_for(modules)
 
 
 def preload(modules: list[str]) -> None:

@@ -28,6 +28,11 @@ def to_preload(modules: Iterable[str]) -> list[str]:
     return [module for module, library in libraries.items() if library in fit]
 
 
+def is_basic(module: str) -> bool:
+    """Every fork server has the bulk of its library."""
+    return re.split("[.:]", module)[0] in ("numpy", "torch", "tqdm")
+
+
 def is_known(module: str) -> bool:
     """Importing it changes no other library."""
     return module.partition(".")[0] in _KNOWN

@@ -70,6 +70,7 @@ class _Server:
         with self._watching_the_kernel():
             self._imports.warm_up()
         log.debug("warm")
+        self._kernel.send(messages.Importing(None))
         daemon.adopt_orphans(True)
         os.register_at_fork(after_in_child=self._close_wakeup)
         self._waker.setblocking(False)

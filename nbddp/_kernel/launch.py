@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nbddp._kernel import arguments, packing
 from nbddp._kernel.background import Background
-from nbddp._kernel.capture import log_records, surroundings
+from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.detached import Detached
 from nbddp._kernel.returns.results import Results
@@ -64,7 +64,9 @@ def launch(
         cleanup.callback(options.claim.release)
         roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if wishes.pass_rank else "notebook_launch")
         supervisor = Supervisor(job, interrupts, wishes.watch(job), log_records.Handlers())
-        sent, span, plan, notes = packing.pack(
+        if not wishes.detach:
+            cleanup.enter_context(sending.starting_ranks(supervisor, options, wishes.max_restarts))
+        sent, span, seed, plan, notes = packing.pack(
             packing.Invocation(fn, args, kwargs, roots, wishes.bring_back),
             options,
             supervisor,
@@ -79,7 +81,7 @@ def launch(
             supervisor.observers.note(note)
         if in_background:
             supervisor.interrupts = Interrupts(in_background=True, count=interrupts.count)
-        call = messages.Call(span, wishes.pass_rank, wishes.in_place, stores=wishes.detach)
+        call = messages.Call(span, seed, wishes.pass_rank, wishes.in_place, stores=wishes.detach)
         results = Results(job, sent, options, supervisor.observers.note, cells.idle_on)
         if wishes.detach:
             detached = Detached(supervisor, results, cleanup.pop_all())

@@ -30,6 +30,7 @@ class Invocation(NamedTuple):
 class Packed(NamedTuple):
     sent: Sent
     span: Span
+    seed: int
     plan: Plan
     notes: list[str]
 
@@ -65,6 +66,6 @@ def pack(
         payload, span = sending.pack_call(outbox, table, *call, notes)
         writeback.refuse_spread(payload.models)
         cells.refuse_older_values(entry.obj for entry in table.entries())
-        plan = surroundings.plan(options, settle_seed(), outbox.imports, max_restarts)
+        seed, plan = settle_seed(), surroundings.plan(options, outbox.imports, max_restarts)
     notes += (*surroundings.opening_notes(options), *cells.notes_for_a_launch())
-    return Packed(Sent(payload, table, outbox.segment), span, plan, notes)
+    return Packed(Sent(payload, table, outbox.segment), span, seed, plan, notes)

@@ -78,8 +78,8 @@ class Context:
     world_size: int
     local_world_size: int
     device: torch.device
-    seed: int  # the run's, the same on all ranks
     checkpoint_store: CheckpointStore
+    seed: int = 0  # the run's, the same on all ranks; it comes with the job
     pid: int = field(default_factory=os.getpid)  # loader workers inherit the context, and have another
     job: int = 0  # the number of the cell, the same on all ranks
     steps: int = 0  # of all optimizers

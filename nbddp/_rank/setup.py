@@ -61,7 +61,7 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
         flags.make_deterministic()
     local_size = int(setup.env["LOCAL_WORLD_SIZE"])
     context.current = context.Context(
-        setup.rank, setup.local_rank, setup.world_size, local_size, device, setup.seed, RemoteStore(link)
+        setup.rank, setup.local_rank, setup.world_size, local_size, device, RemoteStore(link)
     )
 
     context.current.reclaim = loop.reclaimer.reclaim

@@ -59,7 +59,6 @@ class Plan(NamedTuple):
     """All that ranks start from, as it was when the user launched."""
 
     options: Options
-    seed: int
     surroundings: messages.Surroundings
     imports: Collection[str]  # that the job will make, as far as the kernel can tell
     authkey: bytes = b""  # the kernel's, which a multiprocessing.Manager asks for

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from nbddp._cluster import fork_server
 from nbddp._cluster.base import Ranks, Request, Seat, Waiting
@@ -22,7 +22,7 @@ def unless_said(notes: Iterable[str]) -> list[str]:
     return new
 
 
-def start_ranks(plan: Plan, waiting: Waiting, note: Callable[[str], None]) -> Ranks:
+def start_ranks(plan: Plan, waiting: Waiting) -> Ranks:
     options = plan.options
     gpus = list(options.gpu_names)
     try:
@@ -40,14 +40,16 @@ def start_ranks(plan: Plan, waiting: Waiting, note: Callable[[str], None]) -> Ra
         raise WorkerError(str(error)) from None
     try:
         run_id = uuid.uuid4().hex
-        for text in unless_said(each.note for seat in ranks.seats for each in _workarounds(plan, seat)):
-            note(text)
         for rank in range(ranks.size):
             ranks.send(rank, _setup(plan, rank, ranks.seats[rank], run_id))
     except BaseException:
         ranks.close()
         raise
     return ranks
+
+
+def notes_on(plan: Plan, ranks: Ranks) -> list[str]:
+    return unless_said(each.note for seat in ranks.seats for each in _workarounds(plan, seat))
 
 
 def _workarounds(plan: Plan, seat: Seat) -> list[nccl.Workaround]:
@@ -77,7 +79,6 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
         gpu=gpu,
         backend=options.backend,
         timeout=options.timeout,
-        seed=plan.seed,
         deterministic=options.deterministic,
         threads=threads,
         env={**env, **shown},

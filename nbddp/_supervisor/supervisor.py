@@ -24,6 +24,7 @@ from nbddp._protocol.start_method import uses_exec
 from nbddp._run.job import Job
 from nbddp._run.status import State
 from nbddp._supervisor import start
+from nbddp._supervisor.ahead import RanksAhead
 from nbddp._supervisor.decisions import liveness
 from nbddp._supervisor.decisions.failures import Failure, Failures
 from nbddp._supervisor.decisions.stopping import Stopping
@@ -74,6 +75,7 @@ class Supervisor:
         self._images = ImageRecorder(self.status, self.recorder.folder, self.observers)
         self.observers.add(self._images)
         self._peeks = Peeks()
+        self.ahead = RanksAhead()
         self.answerer: Callable[[int, Any], Any] | None = None  # gets a rank and its question
         self.has_ranks = False
         self.last_failure = ""
@@ -124,7 +126,9 @@ class Supervisor:
 
     def start_ranks(self, plan: Plan) -> Ranks:
         log.debug("starting %s for %s, over %s", plan.options.where, self.job.description.title, plan.options.backend)
-        ranks = start.start_ranks(plan, self.waiting, self.observers.note)
+        ranks = self.ahead.take(plan) or start.start_ranks(plan, self.waiting)
+        for note in start.notes_on(plan, ranks):
+            self.observers.note(note)
         self.status.set_hang(None)
         return ranks
 

@@ -186,7 +186,7 @@ class _Scheduler:
         folder = RunFolder(self._folder.path / sweep.facts["trials"][trial.index]["folder"])
         goes_on = type(trial) is Trial and folder.checkpoints.last.exists()
         asked = FolderOptions(str(folder.path), resume=goes_on, overwrite=not goes_on, is_needed=True)
-        supervisor.open_folder(asked, lambda _: sweep.plan.seed)
+        supervisor.open_folder(asked, lambda _: sweep.call.seed)
         supervisor.recorder.add_facts(sweep=sweep.facts["id"], params=trial.params, detached=sweep.facts["detached"])
         supervisor.track(sweep.log_to, apart=True)
 

@@ -53,3 +53,14 @@ def test_kernels_share_out_the_free_gpus(new_kernel, stub, tmp_path):
     second.wait_for_output(cell, "claimed by another")
     first.process.kill()
     assert "finished, 2 ranks on GPUs 0, 1" in second.finish(cell).result
+
+
+@pytest.mark.slow
+def test_a_detached_run_keeps_its_claim_when_its_kernel_is_killed(new_kernel, stub, registry):
+    first, second = new_kernel({**stub, **registry.env}), new_kernel({**stub, **registry.env})
+    first.run("%%ddp 1 --detach --devices free\nwhile True: time.sleep(0.01)")
+    folder = first.value("str(nbddp.last_run().run_dir)")
+    first.process.kill()
+    assert "1 rank on GPU 1" in second.value("repr(launch(nbddp.rank, nprocs=None, devices='free'))")
+    second.run(f"nbddp.load_run({folder!r}).stop()")
+    assert "2 ranks on GPUs 0, 1" in second.value("repr(launch(nbddp.rank, devices='free'))")

@@ -95,6 +95,24 @@ def test_a_failed_trial_costs_only_itself_and_a_resume_repeats_only_that(nb):
     assert "The first 3 trials all failed" in failed.traceback and nb.value("len(nbddp.list_runs('alike'))") < 20
 
 
+def test_a_resumed_trial_goes_on_from_its_checkpoint(nb):
+    @nb.run
+    def _():
+        def job(last):
+            first = nbddp.restore({"step": 0})["step"]
+            for step in range(first, last):
+                assert step < 2 or os.path.exists("mended")
+                nbddp.log(x=step)
+                nbddp.save({"step": step + 1})
+            return first
+
+        options = {"trials": {"last": [1, 4]}, "devices": "cpu", "run_dir": "s"}
+        assert [run.status for run in nbddp.sweep(job, **options)] == ["finished", "failed"]
+        open("mended", "w").close()
+        runs = nbddp.sweep(job, **options, resume=True)
+        assert runs.values == [0, 2] and list(runs[1].metrics["x"]) == [0, 1, 2, 3]
+
+
 def test_an_interrupt_keeps_what_was_done(trainer):
     @trainer.run
     def _():
@@ -157,9 +175,8 @@ def test_a_study_with_pruning_and_several_ranks(nb):
         assert runs.best(mode="min").value == study.best_value == study.best_params["x"]
         assert study.best_trial.intermediate_values == {0: 0, 1: 1, 2: 2} and study.best_trial.user_attrs == {"rank": 0}
 
-        study = optuna.create_study(
-            directions=["minimize", "maximize"], sampler=optuna.samplers.GridSampler({"n": [1, 2]})
-        )
+        sampler = optuna.samplers.GridSampler({"n": [1, 2]})
+        study = optuna.create_study(directions=["minimize", "maximize"], sampler=sampler, storage="sqlite:///study.db")
         runs = nbddp.sweep(
             lambda trial: (n := trial.suggest_int("n", 1, 2), -n), study, n_trials=5, devices="cpu", max_parallel=1
         )

@@ -258,7 +258,7 @@ class Play:
         self._scripts, self._steps, self._is_cell = iter(scripts), steps, False
         options = Options(self, size, gpus, "gloo", None, 0, False, {})
         around = messages.Surroundings("/", 0, [], [], {}, {}, [], {}, {}, {}, [])
-        self._plan = Plan(options, 0, around, [], max_restarts=max_restarts)
+        self._plan = Plan(options, around, [], max_restarts=max_restarts)
         self.status = Status(size, clock=self.clock)
         self.screen = Screen(self.status)
         job = Job(Description("train", options.where, size, gpus), self.status)
@@ -280,7 +280,7 @@ class Play:
         return ranks
 
     def launch(self):
-        launch = Launch(self.supervisor, self._plan, messages.Call((0, 0), False, True), None, for_debugger=True)
+        launch = Launch(self.supervisor, self._plan, messages.Call((0, 0), 0, in_place=True), None, for_debugger=True)
         with contextlib.closing(launch), contextlib.closing(self.supervisor.observers):
             launch.supervise()
             launch.wind_down()
@@ -294,7 +294,7 @@ class Play:
     def cell(self):
         self._is_cell = True
         self.supervisor.attach(self.supervisor.start_ranks(self._plan))
-        self.supervisor.group.send(messages.Call((0, 0), False, True))
+        self.supervisor.group.send(messages.Call((0, 0), 0, in_place=True))
         self.ending = self.supervisor.watch(CELL)
         self.failure, self.seconds = self.ending.failure, self.clock()
         return self

@@ -13,11 +13,13 @@ from typing import Any
 from torch import nn
 from torch.utils import data
 
-from nbddp._kernel.capture import carried, rewrapping
+from nbddp._cluster import fork_server
+from nbddp._kernel.capture import carried, rewrapping, surroundings
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.run import begin
 from nbddp._supervisor import sending_bar
+from nbddp._supervisor.plan import Options
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.bulk import cache
 from nbddp._transfer.memory.segment import Span
@@ -188,12 +190,24 @@ def add_names_looked_up(
 
 
 @contextlib.contextmanager
+def starting_ranks(supervisor: Supervisor, options: Options, max_restarts: int = 0) -> Iterator[None]:
+    """Before packing, if that needs no wait. Ranks that the supervisor has not taken by the block's end are killed."""
+    with contextlib.closing(supervisor.ahead):
+        if options.cluster._is_this_machine and fork_server.is_ready_for(()):
+            with notebook_lock:
+                plan = surroundings.plan(options, (), max_restarts)
+            supervisor.ahead.start(plan, supervisor.waiting)
+        yield
+
+
+@contextlib.contextmanager
 def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
     """Around packing, with the notebook's lock. A job that is refused here is no run, and `last_run` stays."""
     interrupts = supervisor.interrupts
     supervisor.sending()
     try:
         with _bar(supervisor, outbox), interrupts.raising(), notebook_lock:
+            interrupts.check()
             yield
         interrupts.check()  # one that landed in a finalizer was swallowed
     except BaseException:

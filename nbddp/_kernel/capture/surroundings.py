@@ -20,9 +20,9 @@ from nbddp._transfer.state import library_settings, settings
 _last_environment: tuple[dict[object, object], dict[str, str]] = {}, {}
 
 
-def plan(options: Options, seed: int, imports: Collection[str], max_restarts: int = 0) -> Plan:
+def plan(options: Options, imports: Collection[str], max_restarts: int = 0) -> Plan:
     authkey = bytes(multiprocessing.current_process().authkey)
-    return Plan(options, seed, read(options), list(imports), authkey, max_restarts)
+    return Plan(options, read(options), list(imports), authkey, max_restarts)
 
 
 def opening_notes(options: Options) -> list[str]:

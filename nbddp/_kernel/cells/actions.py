@@ -63,8 +63,10 @@ def run_cell(
             seed = session.seed = surroundings.draw_seed(resumed if seed is None else seed)
         return session.seed
 
-    with Interrupts() as interrupts, delta.Outbox(session.sync.table) as outbox:
+    with Interrupts() as interrupts, delta.Outbox(session.sync.table) as outbox, contextlib.ExitStack() as cleanup:
         supervisor = Supervisor(job, interrupts, display := watch(job), log_records.Handlers())
+        if is_new:
+            cleanup.enter_context(sending.starting_ranks(supervisor, session.options))
         with sending.showing_progress(supervisor, outbox):
             shipment = session.sync.prepare(needs)
             notes = cells.adopt_orphans(shipment, needs)

@@ -56,7 +56,7 @@ class Session:
 
     def started(self, supervisor: Supervisor, imports: Collection[str]) -> Ranks:
         if self.ranks is None:
-            plan = surroundings.plan(self.options, self.seed, imports)
+            plan = surroundings.plan(self.options, imports)
             self._surroundings, self.ranks = plan.surroundings, supervisor.start_ranks(plan)
         return self.ranks
 

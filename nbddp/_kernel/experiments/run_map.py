@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils import data
 
 from nbddp._kernel import arguments, packing
-from nbddp._kernel.capture import log_records, surroundings
+from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.returns.results import Results
 from nbddp._protocol import messages
@@ -68,11 +68,12 @@ def parallel_map(
         cleanup.callback(options.claim.release)
         supervisor = Supervisor(job, interrupts, watch(job), log_records.Handlers())
         supervisor.answerer = dealer.answer
+        cleanup.enter_context(sending.starting_ranks(supervisor, options))
         packed = packing.pack(call, options, supervisor, cleanup, settle_seed)
         run = runs.begin(job)
         for note in packed.notes:
             supervisor.observers.note(note)
-        order = messages.Call(packed.span, False, False, sends_back=False)
+        order = messages.Call(packed.span, packed.seed, sends_back=False)
         launch = Launch(supervisor, packed.plan, order, packed.sent.segment.fd, for_debugger="IPython" in sys.modules)
         with contextlib.closing(launch), contextlib.closing(supervisor.observers):
             launch.supervise()

@@ -74,13 +74,12 @@ def sweep(fn: Any, trials: Any, count: int, pool: Options, places: list[Options]
         sender.observers.close()
         (folder, earlier), plan, payload = taken[0], packed.plan, packed.sent.segment.fd
         params = [{name: grid.for_json(each) for name, each in trial.items()} for trial in listed or [{}] * count]
-        more = {"title": title, "seed": plan.seed, "detached": wishes.detach, "where": _where(pool, places)}
+        more = {"title": title, "seed": packed.seed, "detached": wishes.detach, "where": _where(pool, places)}
         if listed is None:
             more["directions"] = [each.name.lower() for each in trials.directions]
         facts = sweep_folder.lay_out(folder, earlier, keys, params, **more)
-        work = Sweep(
-            str(folder.path), facts, plan, places, messages.Call(packed.span, False, False, True, False), wishes.log_to
-        )
+        order = messages.Call(packed.span, packed.seed, stores=True, sends_back=False)
+        work = Sweep(str(folder.path), facts, plan, places, order, wishes.log_to)
         watched = FolderSweep(folder, listed or ())
         view = watched.view = wishes.view(watched)
         for note in packed.notes:

@@ -46,7 +46,6 @@ class Setup:
     gpu: int | None  # among the GPUs that `env` makes visible
     backend: str
     timeout: float | None
-    seed: int
     deterministic: bool
     threads: int | None
     env: dict[str, str]  # on top of the kernel's
@@ -59,8 +58,9 @@ class Call:
     """Call the function in the attached segment."""
 
     delta: Span
-    pass_rank: bool
-    in_place: bool
+    seed: int
+    pass_rank: bool = False
+    in_place: bool = False
     stores: bool = False  # the result for the run's folder: see `StoredValue` and `StoredStates`
     sends_back: bool = True  # the result for the kernel
 

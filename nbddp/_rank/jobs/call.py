@@ -42,7 +42,7 @@ class CallJob:
     def __init__(self, call: messages.Call, table: ObjectTable, link: Link, loop: Loop, world: World) -> None:
         assert context.current is not None
         self._rank = context.current
-        self._call = call
+        self._call, self._rank.seed = call, call.seed
         self._table = table
         self._link = link
         self._loop = loop

@@ -119,6 +119,7 @@ class Cells:
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._table.round, self._reached, self._in_reach = message.round, [], []
         self._rank.job, imports.watches = self._rank.job + 1, True
+        self._rank.seed = self._rank.seed if message.seed is None else message.seed
         publishing.showing = message.shows
         self._rank.journal.next_step.update(message.next_steps)
         if message.surroundings is not None:
@@ -140,7 +141,6 @@ class Cells:
         # What the cell can reach is looked at afterwards even if no variable leads to it any more.
         self._reached, self._in_reach = message.reached, below(self._variables.held(message.reached))
         if message.seed is not None:
-            self._rank.seed = message.seed
             setup.seed()
         cell: CellCode | None = delivery.value
         return cell
