@@ -119,11 +119,16 @@ def shown(html):
 
 @pytest.mark.anywhere
 def test_one_on_every_step_is_kept_and_floods_nothing(nb):
-    nb.run("import psutil\nmemory = psutil.Process().memory_info\nlaunch(nbddp.log_image, 'x', torch.ones(2, 2));")
+    nb.run("launch(nbddp.log_image, 'x', torch.ones(2, 2));")
 
     @nb.run
     def cell():
         global run
+        import psutil
+
+        def memory():
+            used = psutil.Process().memory_info()
+            return used.rss - used.shared  # not the pages of Ray's object store that it has read
 
         def job():
             for step in range(60):
@@ -132,8 +137,8 @@ def test_one_on_every_step_is_kept_and_floods_nothing(nb):
                     "count", torch.full((8, 8), step + 100 * nbddp.rank(), dtype=torch.uint8), step=2 * step
                 )
 
-        before, run = memory().rss, launch(job, run_dir="run")  # noqa: F821
-        assert sum(each.path.stat().st_size for each in run.images["noise"]) > 28e6 > 2 * (memory().rss - before)  # noqa: F821
+        before, run = memory(), launch(job, run_dir="run")
+        assert sum(each.path.stat().st_size for each in run.images["noise"]) > 28e6 > 2 * (memory() - before)
         for images in (run.images, nbddp.load_run("run").images):
             found = [(each.step, each.open().getpixel((0, 0))) for each in images["count"]]
             assert found == [(2 * step, step) for step in range(60)] and images["noise"].steps == list(range(60))
