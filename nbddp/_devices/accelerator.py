@@ -139,11 +139,7 @@ def wait_for_all_streams(device: torch.device) -> None:
 
 def mark(device: torch.device) -> Any:
     """An event, whose `query()` says whether all that is queued now is done. None if the device has no events."""
-    if (stream := stream_of(device)) is None or is_capturing(device):
-        return None
-    event = _ask(device, "Event")
-    event.record(stream)
-    return event
+    return mark_in(device, stream_of(device))
 
 
 def stream_of(device: torch.device) -> Any:
@@ -151,11 +147,11 @@ def stream_of(device: torch.device) -> Any:
     return _ask(device, "current_stream", device)
 
 
-def timed_mark(device: torch.device, stream: Any) -> Any:
-    """As `mark`. Once two have passed, `first.elapsed_time(second)` gives the milliseconds between them."""
+def mark_in(device: torch.device, stream: Any, *, timed: bool = False) -> Any:
+    """As `mark`. Once two timed ones have passed, `first.elapsed_time(second)` gives the milliseconds between them."""
     if stream is None or is_capturing(device):
         return None
-    event = _module(device.type).Event(enable_timing=True)
+    event = _module(device.type).Event(enable_timing=True) if timed else _ask(device, "Event")
     event.record(stream)
     return event
 

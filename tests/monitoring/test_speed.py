@@ -220,6 +220,33 @@ def test_on_a_device_the_times_are_the_devices_and_nothing_waits_for_it(nb):
         assert verdict(run) == ("compute", None) and run.speed.shares[0]["data"] < 0.1
 
 
+@pytest.mark.gpu(simulated=True)
+@pytest.mark.parametrize("method", ["record", "elapsed_time"])
+def test_a_device_that_cannot_time_its_events_trains_on_and_counts_only_where_it_keeps_up(nb, method):
+    nb.run(PLANTED)
+    nb.run(f"method = {method!r}")
+
+    @nb.run
+    def _():
+        global method
+        import simdevice
+
+        def job(lags):
+            works = getattr(torch.sim.Event, method)
+
+            def refuses(event, *args):
+                if event._is_timed:
+                    raise RuntimeError("Backend doesn't support elapsedTime.")
+                return works(event, *args)
+
+            setattr(torch.sim.Event, method, refuses)
+            planted((0.05,), after=lambda _: (simdevice.resume(), lags and simdevice.stall()))
+            simdevice.resume()
+
+        assert verdict(launch(job, False, nprocs=1, devices=None)) == ("data", None)
+        assert verdict(launch(job, True, nprocs=1, devices=None)) == (None, None)
+
+
 @cell_text
 def FRAMEWORKS():
     global with_lightning, with_trainer

@@ -4,7 +4,8 @@ A step lasts from the end of one optimizer step to the end of the next. All rank
 then, so one rank's delay and the others' wait for it fall into the same step.
 
 On a device the moments are events in the job's stream, which are read once they have passed. A wait of the host's
-thus counts only as far as it leaves the device idle.
+thus counts only as far as it leaves the device idle. Where events cannot be timed, the host's clock serves for the
+steps in which the device has kept up with it.
 """
 
 from __future__ import annotations
@@ -43,13 +44,15 @@ def is_sampled(step: int) -> bool:
 class Sample:
     """One step's moments."""
 
-    def __init__(self, step: int, rank: context.Context) -> None:
+    def __init__(self, step: int, rank: context.Context, *, by_events: bool) -> None:
         self.step = step
         self.is_typical = True
+        self.has_failed = False
         self._rank, self._pauses = rank, rank.pauses
         self._thread = threading.get_ident()
         self._stream = accelerator.stream_of(rank.device)
         self._on_device = accelerator.is_device(rank.device)
+        self._by_events = by_events and self._on_device
         self._waits: list[tuple[Cause, Any, Any]] = []
         self._depth = 0
         self._wrappers: set[int] = set()
@@ -60,9 +63,12 @@ class Sample:
     def _now(self) -> Any:
         if not self._on_device:
             return time.perf_counter()
-        event = accelerator.timed_mark(self._rank.device, self._stream)
-        self.is_typical &= event is not None
-        return event
+        try:
+            event = accelerator.mark_in(self._rank.device, self._stream, timed=self._by_events)
+            self.is_typical &= event is not None and (self._by_events or event.query())
+        except Exception:  # timing must never cost the job, which will hear of a broken device by itself
+            event, self.is_typical, self.has_failed = None, False, True
+        return event if self._by_events else time.perf_counter()
 
     def _enter(self) -> None:
         self._depth += 1
@@ -119,7 +125,7 @@ class Sample:
         self.is_typical &= not misses_waits and not self._depth and self._pauses == self._rank.pauses
 
     def has_passed(self) -> bool:
-        return not self._on_device or (not accelerator.is_capturing(self._rank.device) and self._end.query())
+        return not self._by_events or (not accelerator.is_capturing(self._rank.device) and self._end.query())
 
     def read(self) -> messages.StepTime:
         seconds = {"data": 0.0, "ranks": 0.0}
@@ -128,7 +134,7 @@ class Sample:
         return messages.StepTime(self.step, self._between(self._start, self._end), seconds["data"], seconds["ranks"])
 
     def _between(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end) / 1000 if self._on_device else end - start)
+        return float(start.elapsed_time(end) / 1000 if self._by_events else end - start)
 
 
 def _at_the_end_of_backward(callback: Callable[[], None]) -> None:
@@ -142,6 +148,7 @@ class StepTimer:
         self._unread: deque[Sample] = deque(maxlen=_MOST_QUEUED)
         self._unsent: deque[messages.StepTime] = deque(maxlen=_MOST_QUEUED)
         self._taking = threading.Lock()
+        self._by_events = True  # until the device refuses
 
     def is_due(self, step: int) -> bool:
         """Whether `after_step` has anything to do."""
@@ -151,16 +158,21 @@ class StepTimer:
         if (sample := self.sample) is not None:
             self.sample = None
             sample.finish()
+            self._by_events &= not sample.has_failed
             if sample.is_typical:
                 self._unread.append(sample)
         self.read()
         if is_sampled(step + 1) and context.current is not None:
-            self.sample = Sample(step + 1, context.current)
+            self.sample = Sample(step + 1, context.current, by_events=self._by_events)
 
     def read(self) -> None:
         """For the job's thread alone, since another's call to the driver would break a graph that is being captured."""
-        while self._unread and self._unread[0].has_passed():
-            self._unsent.append(self._unread.popleft().read())
+        try:
+            while self._unread and self._unread[0].has_passed():
+                self._unsent.append(self._unread.popleft().read())
+        except Exception:
+            self._by_events = False
+            self._unread.clear()
 
     def skip_this_step(self) -> None:
         if self.sample is not None:
