@@ -155,16 +155,20 @@ def ten_times() -> None:
     with Kernel(OURS) as ours:
         ours.run("launch(empty);")
         for what, (maker, count, _) in DATA_SETS.items():
-            figures = []
+            figures, pickled = [], []
             for size in (count, 10 * count):
                 make(maker, size, ours)
                 seconds = min(timed(ours, LAUNCH, FORGET)() for _ in range(2 if size == count else 1))
                 ours.run(f"{FORGET}\nrun = None; __import__('ctypes').CDLL(None).malloc_trim(0);")
                 ours.wait_until_idle()
                 figures.append((seconds, memory_of(ours, "launch(lambda: (len(data), __import__('time').sleep(0.3)))")))
+                if "tensor" not in what:  # which would take minutes
+                    pickled.append(ours.run("pickle.loads(pickle.dumps(data, 5)) and None"))
             print(f"\nThe first launch with {count:,} {what}, and with ten times as many")
             report("seconds, MiB of all processes", "; ".join(f"{each:.2f}, {peak >> 20}" for each, peak in figures))
             verdict("time", figures[1][0] / figures[0][0], 11)
+            if pickled:
+                report("the same for a plain pickle round trip", f"{pickled[1] / pickled[0]:9.3f}")
             verdict("memory", figures[1][1] / figures[0][1], 11)
 
 
