@@ -124,9 +124,24 @@ def test_q_stops_all_ranks_as_an_interrupt_does(trainer, way):
     assert any("at a prompt" in page for page in cell.pages) and not trainer.value("same(before, snapshot(model))")
 
 
-def test_q_in_a_job_with_no_loop_runs_no_further_line(nb):
-    nb.run("def job():\n    breakpoint()\n    open('after', 'w').close()")
-    cell, _ = nb.converse("launch(job, nprocs=1)", "q")
+@pytest.mark.parametrize("is_slow", [False, True], ids=["at once", "the stop arrives inside pdb"])
+def test_q_in_a_job_with_no_loop_runs_no_further_line(nb, is_slow):
+    @nb.run
+    def _():
+        import bdb
+
+        def job(is_slow):
+            set_quit = bdb.Bdb.set_quit
+
+            def wait_for_the_stop(_):
+                bdb.Bdb.set_quit = set_quit
+                time.sleep(60)
+
+            bdb.Bdb.set_quit = wait_for_the_stop if is_slow else set_quit
+            breakpoint()
+            open("after", "w").close()
+
+    cell, _ = nb.converse(f"launch(job, {is_slow}, nprocs=1)", "q")
     assert cell.error["ename"] == "Interrupted" and not (nb.folder / "after").exists() and "Bdb" not in cell.stderr
 
 

@@ -95,10 +95,17 @@ class _InAJob(Debugger):
     def __init__(self, link: Link, loop: Loop) -> None:
         super().__init__(link)
         self._loop = loop
+        self._has_quit = False
+
+    def readline(self) -> str:
+        # The stop that `q` asks for may come while pdb still runs, which swallows it and prompts again.
+        return "quit\n" if self._has_quit else super().readline()
 
     def do_quit(self, arg: str) -> bool | None:
         """q(uit): stop the job on all ranks, as an interrupt does."""
-        self._link.ask(messages.Quit())
+        if not self._has_quit:
+            self._has_quit = True
+            self._link.ask(messages.Quit())
         if self._loop.stopper.has_optimizer or self._loop.draws:
             return self.do_continue("")  # on to the next place between two iterations
         self._loop.interrupter.struck = True
