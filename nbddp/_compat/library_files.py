@@ -11,22 +11,21 @@ import sysconfig
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-
-@functools.cache
-def library_folders() -> tuple[str, ...]:
-    folders = {sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")}
-    folders.update(site.getsitepackages(), [site.getusersitepackages()])
-    return tuple(sorted(os.path.realpath(folder) + os.sep for folder in folders))
+# Not on first use, which may be in an import finder: sysconfig imports its own data, and cannot answer meanwhile.
+_PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+_FOLDERS = tuple(
+    {os.path.realpath(each) + os.sep for each in (*_PYTHONS, *site.getsitepackages(), site.getusersitepackages())}
+)
 
 
 @functools.cache
 def is_library(path: str) -> bool:
     """Installed code, as opposed to the user's own."""
-    if path.startswith((*library_folders(), PACKAGE)):
+    if path.startswith((*_FOLDERS, PACKAGE)):
         return True
     real = os.path.realpath(path)
     installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real
-    return installed or real.startswith(library_folders()) or _has_dist_info(pathlib.Path(real))
+    return installed or real.startswith(_FOLDERS) or _has_dist_info(pathlib.Path(real))
 
 
 def _has_dist_info(file: pathlib.Path) -> bool:
