@@ -36,7 +36,8 @@ def WITNESS():
             return int, ()
 
     ahead = set()
-    launch(lambda _: psutil.__name__, 0)
+    for _ in range(2):  # the second comes after all that the first has the fork server import
+        launch(lambda: psutil.__name__)
 
 
 @pytest.fixture
@@ -78,3 +79,11 @@ def test_a_job_that_is_refused_ends_them_and_draws_no_seed(witness, call):
     witness.run("slow, before = Waits(lambda: 1 / 0), torch.get_rng_state()")
     assert "Cannot send" in witness.fail(call, "TypeError").traceback
     witness.run("assert ahead and not connected() and torch.equal(before, torch.get_rng_state())")
+
+
+@pytest.mark.forked
+def test_ranks_that_were_spares_show_no_trace_of_their_rehearsal(nb):
+    nb.run("launch(int)")
+    wait_until(lambda: not nb.ranks() and len(nb.descendants(spares=True)) >= 3)  # with the fork server
+    cell = nb.run("launch(int)")
+    assert cell.stdout == cell.stderr == ""
