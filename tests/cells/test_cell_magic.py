@@ -78,7 +78,7 @@ def test_errors_show_the_cells_own_lines(nb):
 )
 def test_a_bad_option_gets_a_usage_message(nb, cell):
     done = nb.finish(nb.start(cell))
-    assert "UsageError" in done.stderr and "usage: %" in done.stderr and not nb.ranks()
+    assert "UsageError" in done.stderr and re.search(r"usage: \S*%", done.stderr) and not nb.ranks()
 
 
 def test_below_a_comment_it_says_where_it_belongs(nb):

@@ -47,7 +47,7 @@ from nbddp._kernel import options
         ("job, (deep,)", "ValueError", "nested too deeply"),
     ],
 )
-def test_refused_before_any_rank_starts(nb, tmp_path, call, error, words):
+def test_refused_before_any_rank_runs(nb, tmp_path, call, error, words):
     @nb.run
     def _():
         global Uses, deep, earlier, indirect, multiprocessing
@@ -61,7 +61,7 @@ def test_refused_before_any_rank_starts(nb, tmp_path, call, error, words):
         tools = {"locks": [None, threading.Lock()]}
         model = nn.Sequential(nn.Linear(1, 1))
         model[0].log = open(os.devnull)
-        deep = functools.reduce(lambda inner, _: [inner], range(20_000), [])
+        deep = functools.reduce(lambda inner, _: [inner], range(20_000 if sys.version_info < (3, 14) else 200_000), [])
 
         def job(epochs=1):
             open("ran", "w").close()

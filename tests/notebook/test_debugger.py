@@ -88,7 +88,12 @@ def test_several_ranks_take_turns(nb):
 
 
 @pytest.mark.parametrize(
-    "asks", ["input()", "breakpoint()", "next(iter(DataLoader([1], num_workers=1, collate_fn=input)))"]
+    "asks",
+    [
+        "input()",
+        "breakpoint()",
+        "next(iter(DataLoader([1], num_workers=1, collate_fn=input, multiprocessing_context='fork')))",
+    ],
 )
 def test_with_nobody_to_ask_it_fails_clearly(nb, asks):
     nb.run(f"from torch.utils.data import DataLoader\ndef job():\n    {asks}\n    return 1")
