@@ -23,19 +23,23 @@ unfit: set[str] = set()  # a fork server did not survive importing these
 
 def to_preload(modules: Iterable[str]) -> list[str]:
     """`modules` are as in `messages.Preload`."""
-    libraries = {module: re.split("[.:]", module)[0] for module in modules}
+    libraries = {module: _library_of(module) for module in modules}
     fit = set(filter(_is_installed, _KNOWN.intersection(libraries.values()) - unfit))
     return [module for module, library in libraries.items() if library in fit]
 
 
 def is_basic(module: str) -> bool:
     """Every fork server has the bulk of its library."""
-    return re.split("[.:]", module)[0] in ("numpy", "torch", "tqdm")
+    return _library_of(module) in ("numpy", "torch", "tqdm")
 
 
 def is_known(module: str) -> bool:
     """Importing it changes no other library."""
     return module.partition(".")[0] in _KNOWN
+
+
+def _library_of(module: str) -> str:
+    return re.split("[.:]", module)[0]
 
 
 def _is_installed(library: str) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import inspect
 import logging
 import mmap
 import os
-import types
 import warnings
-from collections.abc import Iterator
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -57,7 +55,8 @@ def _step(*, backward: bool) -> None:
     table = ObjectTable(in_kernel=False)
     table.survey([model])
     table.clear()
-    with _without_the_recorders_hook():
+    # In torch 2.16 this hook notes for good that the process is rank 0, and warns once it is another.
+    with mock.patch.object(dist.distributed_c10d, "FlightRecorderHook", create=True):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     net = torch.nn.parallel.DistributedDataParallel(model)
     loss = net(torch.ones(2, 2)).sum()
@@ -73,18 +72,6 @@ def _step(*, backward: bool) -> None:
     dist.destroy_process_group()
     gc.collect()
     gc.freeze()
-
-
-@contextlib.contextmanager
-def _without_the_recorders_hook() -> Iterator[None]:
-    """In torch 2.16 it notes for good that this process is rank 0, and warns once it is another."""
-    names = vars(dist.distributed_c10d)
-    hook = names.get("FlightRecorderHook")
-    names["FlightRecorderHook"] = types.SimpleNamespace(attach=lambda *_: None)
-    try:
-        yield
-    finally:
-        names["FlightRecorderHook"] = hook
 
 
 def _rehearse_set_up() -> None:

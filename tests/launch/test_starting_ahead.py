@@ -42,7 +42,6 @@ def WITNESS():
 
 @pytest.fixture
 def witness(nb):
-
     nb.run(WITNESS)
     nb.run("from nbddp._cluster import fork_server")
     wait_until(lambda: nb.value("fork_server.is_ready_for(())"))
