@@ -40,12 +40,16 @@ def WITNESS():
         launch(lambda: psutil.__name__)
 
 
-@pytest.fixture
-def witness(nb):
+def as_witness(nb):
     nb.run(WITNESS)
     nb.run("from nbddp._cluster import fork_server")
     wait_until(lambda: nb.value("fork_server.is_ready_for(())"))
     return nb
+
+
+@pytest.fixture
+def witness(nb):
+    return as_witness(nb)
 
 
 @pytest.mark.parametrize("devices", ["cpu", pytest.param([0, 1], marks=pytest.mark.gpu(count=2))])
@@ -60,6 +64,30 @@ def test_so_does_the_first_cell(witness):
     witness.run("%%ddp 2 --devices cpu --seed 7\nseen = nbddp.gather((os.getpid(), torch.initial_seed(), slow))")
     assert witness.value("ahead") == witness.value("{each[0] for each in seen}")
     assert witness.value("[each[1] for each in seen]") == [7, 8]
+
+
+def test_so_does_a_map(witness):
+    witness.run("pids = nbddp.parallel_map(lambda _: os.getpid(), [Waits(), 0, 0], nprocs=2, devices='cpu')")
+    witness.run("assert len(pids) == 3 and ahead.issuperset(pids)")
+
+
+@pytest.mark.slow
+@pytest.mark.forked
+def test_they_are_replaced_by_ranks_that_have_the_job_s_library(new_kernel):
+    witness = as_witness(new_kernel())
+
+    @witness.run
+    def _():
+        global Waits, ahead
+
+        def job(_):
+            had = "pandas" in sys.modules
+            import pandas  # noqa: F401
+
+            return os.getpid(), had
+
+        found = dict(launch(job, Waits()).rank_values)
+        assert len(ahead) == 2 and ahead.isdisjoint(found) and list(found.values()) == [True, True]
 
 
 def test_what_packing_changes_still_reaches_the_ranks(witness):
