@@ -134,8 +134,4 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
         log_to=trackers.check(given.pop("log_to")),
     )
     options.check_detachable(wishes.log_to if wishes.detach else ())
-    kwargs = {} if kwargs is None else kwargs
-    arguments.check_call(
-        fn, args, kwargs, launcher="spawn" if pass_rank else "notebook_launch"
-    )  # before any wait for GPUs
-    return launch(fn, args, kwargs, options.resolve(**given), wishes)
+    return launch(fn, args, {} if kwargs is None else kwargs, options.resolve(**given), wishes)

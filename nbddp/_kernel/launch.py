@@ -13,6 +13,7 @@ from nbddp._kernel.background import Background
 from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.detached import Detached
+from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns.results import Results
 from nbddp._protocol import messages
 from nbddp._run import run as runs
@@ -47,7 +48,8 @@ class Wishes(NamedTuple):
 def launch(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, wishes: Wishes
 ) -> Run:
-    in_background = wishes.background or wishes.detach
+    roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if wishes.pass_rank else "notebook_launch")
+    options, in_background = free_gpus.choose(options), wishes.background or wishes.detach
     description = Description(
         arguments.name_of(fn), options.where, options.size, options.gpus, wishes.shown, in_background=in_background
     )
@@ -62,7 +64,6 @@ def launch(
 
     with Interrupts() as interrupts, contextlib.ExitStack() as cleanup:
         cleanup.callback(options.claim.release)
-        roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if wishes.pass_rank else "notebook_launch")
         supervisor = Supervisor(job, interrupts, wishes.watch(job), log_records.Handlers())
         if not wishes.detach:
             cleanup.enter_context(sending.starting_ranks(supervisor, options, wishes.max_restarts))

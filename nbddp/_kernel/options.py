@@ -130,6 +130,7 @@ def resolve(
     env: Any = None,
     cluster: Any = None,
 ) -> Options:
+    """It neither waits nor claims: `free_gpus.choose` does, once all else is checked."""
     if nprocs is not None and not _is_whole(nprocs):
         raise TypeError(f"nprocs must be a whole number, such as nprocs=4, not {nprocs!r}.")
     if nprocs is not None and nprocs < 1:
@@ -138,14 +139,9 @@ def resolve(
         raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
     place: Cluster = cluster or ThisMachine()
     if str(devices) == "free" and cluster is None:
-        resolve(1, "cpu", None, timeout, seed, deterministic, env)  # a mistake shows before the wait
-        free = free_gpus.take(nprocs or 1, nprocs)
-        try:
-            chosen = resolve(None, list(free.names), backend, timeout, seed, deterministic, env)
-        except BaseException:
-            free.claim.release()
-            raise
-        return dataclasses.replace(chosen, gpu_names=tuple(free.names.values()), claim=free.claim)
+        most = list(range(len(free_gpus.candidates(nprocs or 1))))[:nprocs]
+        at_most = resolve(None, most, backend, timeout, seed, deterministic, env)
+        return dataclasses.replace(at_most, least_free=int(nprocs or 1))
     devices = None if str(devices) == "free" else devices  # Ray gives out only free ones
     gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
     note = ""

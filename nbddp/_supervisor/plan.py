@@ -24,7 +24,8 @@ class Options:
     gpu_names: tuple[str, ...] = ()  # of the different local GPUs; so a change of the visible ones shows
     note: str = ""  # on a choice that the user may not expect
     side_by_side: int = 1  # jobs like this one that share the machine's cores
-    claim: Claim = field(default_factory=Claim, compare=False)  # on the GPUs of devices="free"
+    least_free: int = 0  # for devices="free", until its GPUs are chosen; `local_gpus` are then the most that it can use
+    claim: Claim = field(default_factory=Claim, compare=False)  # on the chosen ones
 
     @property
     def size(self) -> int:

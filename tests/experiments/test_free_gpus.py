@@ -64,3 +64,35 @@ def test_a_detached_run_keeps_its_claim_when_its_kernel_is_killed(new_kernel, st
     assert "1 rank on GPU 1" in second.value("repr(launch(nbddp.rank, nprocs=None, devices='free'))")
     second.run(f"nbddp.load_run({folder!r}).stop()")
     assert "2 ranks on GPUs 0, 1" in second.value("repr(launch(nbddp.rank, devices='free'))")
+
+
+def claimed(kernel, stub):
+    return [each.path for each in kernel.process.open_files() if stub["STUB_UUID"] in each.path]
+
+
+def test_what_is_refused_keeps_no_claim_and_ends_no_ranks(new_kernel, stub):
+    nb = new_kernel(stub)
+    nb.run("reader = (each for each in ())")
+    refused = [
+        "%%ddp --devices free --keep typo\npass",
+        "%%ddp --devices free --ranks 2\npass",
+        "%%ddp --devices free --backend typo\npass",
+        "%%ddp --devices free\nnext(reader)",
+    ]
+    for cell in (
+        *refused,
+        "%%ddp --devices free --detach --ranks 2\npass",
+        "%%ddp --devices free --detach\nnext(reader)",
+        "launch(next, reader, devices='free')",
+        "nbddp.parallel_map(next, [reader], devices='free')",
+        "nbddp.sweep(lambda x: x, {'x': [1]}, devices='free', backend='typo')",
+        "nbddp.sweep(lambda x: x, {'x': [reader]}, devices='free')",
+    ):
+        ended = nb.finish(nb.start(cell))
+        assert (ended.error or "UsageError" in ended.stderr) and not claimed(nb, stub), cell
+
+    assert "Restarting" not in nb.run("%%ddp 1 --devices free\nmine = os.getpid()").stderr
+    for cell in refused:
+        ended = nb.finish(nb.start(cell.replace("%%ddp", "%%ddp 2")))
+        assert (ended.error or "UsageError" in ended.stderr) and len(claimed(nb, stub)) == 1, cell
+        nb.run("%%ddp\nassert mine == os.getpid()")

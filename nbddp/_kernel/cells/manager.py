@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from nbddp._kernel import options
 from nbddp._kernel.capture.sending import notebook_lock
 from nbddp._kernel.cells.session import Session
 from nbddp._kernel.cells.sync_state import Needs, Shipment, SyncState
+from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import writeback
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.recording.folder_rules import check_folder
@@ -116,35 +117,37 @@ class Manager:
         if isinstance(kept.get("devices"), list) and given.get("nprocs") not in (None, len(kept["devices"])):
             del kept["devices"]
         merged = {**kept, **given}
-        session = self.current() if merged.get("devices") == "free" else None
-        if session is None:
-            return merged, options.resolve(**merged)
-        own = session.options
-        if own.claim.fds and merged.get("nprocs") in (None, own.nprocs) and "cluster" not in merged:
-            wanted = options.resolve(**{**merged, "devices": list(own.local_gpus or ())})  # the ranks keep their GPUs
-            wanted = dataclasses.replace(wanted, gpu_names=own.gpu_names)
-            if wanted == own and not fresh:
-                return merged, own
-        if own.gpus is not None and "cluster" not in merged:  # or the cell would wait for its own ranks
-            options.resolve(**{**merged, "devices": None})  # a mistake must leave them up
-            self.news.append(f"Restarting the ranks, to choose among the free GPUs. {self.end(died=False)}".strip())
-        return merged, options.resolve(**merged)
+        wanted = options.resolve(**merged)
+        session = self.current() if wanted.least_free and not fresh else None
+        if session is None or not (own := session.options).claim.fds:
+            return merged, wanted
+        on_own_gpus = dataclasses.replace(
+            wanted, nprocs=own.nprocs, local_gpus=own.local_gpus, gpu_names=own.gpu_names, least_free=0
+        )
+        return merged, own if on_own_gpus == own and wanted.least_free <= own.nprocs <= wanted.nprocs else wanted
 
+    @contextlib.contextmanager
     def session_for(
         self, given: dict[str, Any], wanted: Options, needs: Needs, folder: FolderOptions, *, fresh: bool
-    ) -> Session:
+    ) -> Iterator[Session]:
+        """One whose ranks have not started by the block's end is closed, and so keeps no claim on GPUs."""
         self.tidy()
         with notebook_lock:
             session = self.current()
             if session is not None and (fresh or session.options != wanted):
-                if session.ranks is not None:
-                    _check_before_restarting(needs, folder if fresh else self.folder_for(folder))
-                why = "as asked" if fresh else f"as the cell asks for other ones ({wanted.where})"
-                losses = self.end(died=False)
-                self.news += [] if session.ranks is None else [f"Restarting the ranks, {why}. {losses}".strip()]
+                _check_before_restarting(needs, folder if fresh else self.folder_for(folder))
+                where = "on free GPUs" if wanted.least_free else wanted.where
+                why = "as asked" if fresh else f"as the cell asks for other ones ({where})"
+                self.news.append(f"Restarting the ranks, {why}. {self.end(died=False)}".strip())
+        wanted = free_gpus.choose(wanted)  # only now, or the cell could wait for its own ranks
+        with notebook_lock:
             self._given, self.folder = given, FolderOptions() if fresh else self.folder
-            self._session = self._session or Session(wanted)
-            return self._session
+            session = self._session = self._session or Session(wanted)
+        try:
+            yield session
+        finally:
+            if self._session is session and session.ranks is None:
+                self.end(died=False)
 
     def folder_for(self, asked: FolderOptions) -> FolderOptions:
         return self.folder if asked == FolderOptions() else asked

@@ -24,6 +24,7 @@ def divide(nprocs: Any, devices: Any, most: int | None, count: int, **given: Any
     first = options.resolve(nprocs, "cpu" if _is_pool(devices) else devices, **{**given, "backend": None})
     size, wanted = first.nprocs, min(count, most or count)
     if str(devices) == "free":
+        options.resolve(size, "free", **given)  # for its errors
         free = free_gpus.take(size, size * wanted, in_groups_of=size)
         places = [
             dataclasses.replace(each, gpu_names=tuple(free.names[gpu] for gpu in each.local_gpus or ()))

@@ -14,6 +14,7 @@ from torch.utils import data
 from nbddp._kernel import arguments, packing
 from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
+from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns.results import Results
 from nbddp._protocol import messages
 from nbddp._run import run as runs
@@ -54,6 +55,7 @@ def parallel_map(
     fn: Any, items: Any, batch_size: int | None, cat: bool, options: Options, watch: Callable[[Job], Observer]
 ) -> Any:
     title, count = arguments.name_of(fn), count_of(items, batch_size)
+    options = free_gpus.choose(options)
     job = Job(Description(title, options.where, options.size, options.gpus), Status(options.size))
     dealer = Dealer(job.status, count, options.size, "it" if batch_size is None else "batch")
     call = packing.Invocation(

@@ -62,9 +62,9 @@ def sweep(fn: Any, trials: Any, count: int, pool: Options, places: list[Options]
         cleanup.callback(taken[0][0].close)
         return surroundings.draw_seed(taken[0][1].get("seed") if pool.seed is None else pool.seed)
 
-    keys = [f"study-{index}" for index in range(count)] if listed is None else grid.keys(listed)
     with Interrupts() as keyboard, contextlib.ExitStack() as cleanup:
         cleanup.callback(pool.claim.release)
+        keys = [f"study-{index}" for index in range(count)] if listed is None else grid.keys(listed)
         sender = Supervisor(job, keyboard, wishes.watch(job))
         try:
             packed = packing.pack(call, pool, sender, cleanup, settle_seed, max_restarts=wishes.max_restarts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 import time
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 from nbddp._devices import claims, nvidia, visible
 from nbddp._kernel.gpus import gpu_holders
+from nbddp._supervisor.plan import Options
 
 _EVERY = 0.5  # seconds
 _SAY_EVERY = 30.0  # at most, and only after a change
@@ -19,18 +21,34 @@ class Taken(NamedTuple):
     claim: claims.Claim
 
 
-def take(least: int, most: int | None, *, in_groups_of: int = 1) -> Taken:
+def candidates(least: int) -> list[str]:
+    """Raises if no wait would give that many."""
     names = visible.devices()
     if least > len(names):
         has = f"only {len(names)} {'is' if len(names) == 1 else 'are'} visible" if names else "none is visible"
         advice = "Lower nprocs" if names else 'Use devices="cpu", or leave it out'
         raise ValueError(f'devices="free" needs {least} GPU{"s" if least > 1 else ""}, but {has}. {advice}.')
+    return names
+
+
+def choose(wanted: Options) -> Options:
+    """The caller releases their claim. Options that ask for no free GPUs stay as they are."""
+    if not wanted.least_free:
+        return wanted
+    names, claim = take(wanted.least_free, wanted.nprocs)
+    return dataclasses.replace(
+        wanted, nprocs=len(names), local_gpus=tuple(names), gpu_names=tuple(names.values()), least_free=0, claim=claim
+    )
+
+
+def take(least: int, most: int, *, in_groups_of: int = 1) -> Taken:
+    names = candidates(least)
     said: list[str] = []
     said_at = -_SAY_EVERY
     try:
         while True:
             with claims.turn() as may_choose:
-                found = _try(names, least, most or len(names)) if may_choose else None
+                found = _try(names, least, most) if may_choose else None
             if isinstance(found, Taken):
                 return _whole_groups(found, in_groups_of)
             if found is not None and found != said and (not said or time.monotonic() > said_at + _SAY_EVERY):

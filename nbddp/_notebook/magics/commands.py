@@ -17,6 +17,7 @@ from IPython.core.error import UsageError
 from nbddp._kernel import launch, options
 from nbddp._kernel.cells import actions, as_a_launch
 from nbddp._kernel.cells.manager import cells
+from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import post_mortem
 from nbddp._notebook import shell
 from nbddp._notebook.magics import cell_source
@@ -130,9 +131,11 @@ def run_cell(line: str, text: str) -> _Result | None:
         given, wanted = (
             (given, options.resolve(**given)) if arguments.detach else cells.resolve(given, fresh=arguments.fresh)
         )
-        shown = range(wanted.size) if arguments.ranks == "all" else sorted(set(arguments.ranks))
-        if max(shown) >= wanted.size:
-            raise ValueError(f"--ranks has {max(shown)}, but the ranks are 0 to {wanted.size - 1}.")
+        listed = [] if arguments.ranks == "all" else sorted(set(arguments.ranks))
+        if listed and listed[-1] >= wanted.size:
+            raise ValueError(f"--ranks has {listed[-1]}, but the ranks are 0 to {wanted.size - 1}.")
+        if listed and 0 < wanted.least_free <= listed[-1]:
+            wanted = dataclasses.replace(wanted, least_free=listed[-1] + 1)
         for name in arguments.keep:
             if name not in ipython.user_ns and name not in needs.stores:
                 raise ValueError(
@@ -146,25 +149,26 @@ def run_cell(line: str, text: str) -> _Result | None:
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
     if arguments.detach:
+        fn = as_a_launch.function_for(cell, needs)
+        wanted = free_gpus.choose(dataclasses.replace(wanted, seed=arguments.seed))
+        shown = listed or range(wanted.size)
         wishes = launch.Wishes(watch, folder, bring_back=True, detach=True, shown=shown, log_to=log_to)
-        launch.launch(
-            as_a_launch.function_for(cell, needs), (), {}, dataclasses.replace(wanted, seed=arguments.seed), wishes
-        )
+        launch.launch(fn, (), {}, wanted, wishes)
         return None
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
-    session = cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh)
-    view: Any = actions.run_cell(
-        session,
-        cell,
-        needs,
-        seed=arguments.seed,
-        shown=shown,
-        keep=arguments.keep,
-        folder=folder,
-        watch=watch,
-        log_to=log_to,
-    )
+    with cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh) as session:
+        view: Any = actions.run_cell(
+            session,
+            cell,
+            needs,
+            seed=arguments.seed,
+            shown=listed or range(session.options.size),
+            keep=arguments.keep,
+            folder=folder,
+            watch=watch,
+            log_to=log_to,
+        )
     return view.result and _Result(view.result)
 
 
