@@ -15,6 +15,7 @@ from nbddp._run.runs import Runs
 from nbddp._storage.folder import SweepFolder
 
 _EVERY = 2.0  # seconds between two lines of progress
+_LOOK_EVERY = 0.2
 _LAST_LINES = 20
 
 
@@ -61,16 +62,18 @@ def _watch(target: Run | Runs, *, is_quiet: bool) -> int:
         printed = len(output) - len("".join(output.splitlines(keepends=True)[-_LAST_LINES:]))
     try:
         while True:
-            error = _end_of(target)
+            is_over = _is_over(target)
             if isinstance(target, Run) and not is_quiet:
                 output = target.output()
                 print(output[printed:], end="", flush=True)
                 printed = len(output)
-            if not isinstance(error, _Running):
+            if is_over:
                 break
             if time.monotonic() > due:
                 due = time.monotonic() + _EVERY
                 print(_text(target, is_over=False), file=sys.stderr, flush=True)
+            time.sleep(_LOOK_EVERY)
+        error = _error_of(target)
     except KeyboardInterrupt:
         print("\nIt goes on. `python -m nbddp stop FOLDER` stops it.", file=sys.stderr)
         return 130
@@ -80,15 +83,16 @@ def _watch(target: Run | Runs, *, is_quiet: bool) -> int:
     return int(error is not None)
 
 
-class _Running(Exception):
-    pass
+def _is_over(target: Run | Runs) -> bool:
+    """Not by a `wait` that times out, since the run's own error may be a TimeoutError."""
+    if isinstance(target, Run):
+        return target.status != "running"
+    return target._sweep is None or target._sweep.is_over_within(0)
 
 
-def _end_of(target: Run | Runs) -> Exception | None:
+def _error_of(target: Run | Runs) -> Exception | None:
     try:
-        target.wait(0.2)
-    except TimeoutError as error:  # which may be the run's own
-        return error if isinstance(target, Run) and target.status == "failed" else _Running()
+        target.wait()
     except Exception as error:
         return error
     return None

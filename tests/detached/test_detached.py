@@ -326,6 +326,14 @@ def test_from_a_terminal(trainer, registry, tmp_path):
     trainer.run("run.wait()")
 
 
+@pytest.mark.slow
+def test_watch_ends_on_a_sweep_whose_own_error_is_a_timeout(nb, registry, tmp_path):
+    nb.run("def download(x): raise TimeoutError('no answer')")
+    nb.fail("nbddp.sweep(download, {'x': [1]}, devices='cpu', run_dir='late')", "TimeoutError")
+    watched = command(registry, tmp_path, "watch", "late")
+    assert watched.returncode == 1 and "TimeoutError: no answer" in watched.stderr
+
+
 @pytest.mark.gpu
 def test_on_the_device(nb, registry):
     nb.run(TRAINING)
