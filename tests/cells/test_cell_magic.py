@@ -6,11 +6,9 @@ import sys
 import time
 
 import IPython
-import nbformat
 import pexpect
 import pytest
 from kernels import is_running
-from nbclient import NotebookClient
 
 DDP = "%%ddp 2 --devices cpu\n"
 
@@ -129,6 +127,9 @@ def test_idle_ranks_status_a_launch_beside_them_and_stop(trainer):
 
 @pytest.mark.slow
 def test_load_ext_under_nbclient(tmp_path):
+    import nbformat
+    from nbclient import NotebookClient
+
     sources = ["%load_ext nbddp", "x = 20", f"{DDP}import os\ny = x + int(os.environ['WORLD_SIZE'])\ny", "y + 1"]
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in sources])
     NotebookClient(notebook, timeout=120, resources={"metadata": {"path": tmp_path}}).execute()

@@ -3,9 +3,8 @@
 import re
 
 import kernels
-import nbformat
 import pytest
-from kernels import ROOT
+from kernels import ROOT, code_cells
 
 pytestmark = pytest.mark.slow
 
@@ -19,12 +18,10 @@ def kernel(shared_kernel, tmp_path):
 
 
 def run_notebook(kernel, name):
-    notebook = nbformat.read(ROOT / "notebooks" / name, as_version=4)
-    cells = []
-    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
-        raises = "raises-exception" in cell.metadata.get("tags", ())
-        cells.append(kernel.fail(cell.source, "RuntimeError") if raises else kernel.run(cell.source))
-    return cells
+    return [
+        kernel.fail(source, "RuntimeError") if "raises-exception" in tags else kernel.run(source)
+        for source, tags in code_cells(name)
+    ]
 
 
 def test_quickstart(kernel):
@@ -81,13 +78,12 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
         found = [simdevice.stats(int(pid), reset=True) for pid in ranks]
         print(max(each.peak for each in found if each.to_device) / P, sum(each.to_host for each in found) / P)
     """
-    for cell in nbformat.read(ROOT / "notebooks" / "distilgpt2.ipynb", as_version=4).cells:
-        if cell.cell_type == "code":
-            notes = kernel.run(cell.source.replace("STEPS, BATCH_SIZE = 100, 16", "STEPS, BATCH_SIZE = 2, 1")).notes
-            assert all("--keep model,opt" in note for note in notes), notes  # on a slow machine
-            if cell.source.endswith(("(train)", "train()")):
-                assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())")
-                uses.append(tuple(map(float, kernel.run(counted).stdout.split())))
+    for source, _ in code_cells("distilgpt2.ipynb"):
+        notes = kernel.run(source.replace("STEPS, BATCH_SIZE = 100, 16", "STEPS, BATCH_SIZE = 2, 1")).notes
+        assert all("--keep model,opt" in note for note in notes), notes  # on a slow machine
+        if source.endswith(("(train)", "train()")):
+            assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())")
+            uses.append(tuple(map(float, kernel.run(counted).stdout.split())))
     peaks, copied = zip(*uses, strict=True)
     assert all(5 < peak <= 6.1 for peak in peaks) and max(copied[:2]) < 4.01 and copied[2] < 0.01, uses
     before, launched, after = kernel.value("losses")

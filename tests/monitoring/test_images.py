@@ -8,7 +8,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from matplotlib.figure import Figure
 from PIL import Image
 
 import nbddp
@@ -54,6 +53,8 @@ def test_ranges(given, expected):
 
 
 def test_grids_figures_and_the_largest_size():
+    from matplotlib.figure import Figure
+
     batch = torch.arange(5, dtype=torch.uint8).view(5, 1, 1, 1).expand(5, 1, 6, 8)
     for given in (batch, batch[:, 0], list(batch), batch.permute(0, 2, 3, 1).numpy()):
         assert pixels(given).shape == (14, 28) and pixels(given)[::8, ::10].tolist() == [[0, 1, 2], [3, 4, 255]]

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 
-import nbformat
 import psutil
 import pytest
 from cell_code import cell_text
@@ -54,6 +53,8 @@ class Lab:
         self.page, self.url, self.folder = page, url, folder
 
     def open(self, *sources):
+        import nbformat
+
         cells = [nbformat.v4.new_code_cell(source.strip()) for source in (SETUP, *sources)]
         kernel = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel}), self.folder / "a.ipynb")

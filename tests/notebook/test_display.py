@@ -226,9 +226,16 @@ def test_a_run_that_is_shown_gives_its_display(trainer):
     shown = trainer.run("run").of("execute_result")[0]["data"]
     assert "finished" in shown["text/html"] and "<polyline" in shown["text/html"] and "<Run" in shown["text/plain"]
 
-    trainer.run("run = launch(lambda: train(10**6), background=True)")
+    first = trainer.run("run = launch(lambda: train(10**6), background=True)")
     cell = trainer.run("run")
-    trainer.read_until(lambda: len({page for page in cell.pages if "loss" in page}) > 1)
+
+    def live_widgets():
+        """A thread's updates count as those of either cell."""
+        sent = (*first.of("comm_msg"), *cell.of("comm_msg"))
+        updated = [each["comm_id"] for each in sent if "loss" in each["data"].get("state", {}).get("value", "")]
+        return {each for each in updated if updated.count(each) > 1}
+
+    trainer.read_until(lambda: len(live_widgets()) == 2 and any(WIDGET in each for each in cell.displays))
     trainer.run("run.stop();")
     assert "Stopped between two iterations" in cell.pages[-1] and WIDGET not in cell.displays[-1]
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import os
 import pathlib
 import queue
@@ -88,6 +89,14 @@ def TRAINING():
 
     def same(a, b):
         return a.keys() == b.keys() and all(torch.equal(a[key].cpu(), b[key].cpu()) for key in a)
+
+
+def code_cells(name):
+    """The source and the tags of each, in one of `notebooks/`. Importing nbformat would cost each worker seconds."""
+    cells = json.loads((ROOT / "notebooks" / name).read_bytes())["cells"]
+    return [
+        ("".join(each["source"]), each["metadata"].get("tags", ())) for each in cells if each["cell_type"] == "code"
+    ]
 
 
 def wait_until(condition, seconds=30):
