@@ -81,6 +81,19 @@ def test_unchanged_data_is_kept_and_loaded_ahead_until_it_changes_or_goes(nb):
     wait_until(lambda: waiting_spares(nb) == 0)
 
 
+@pytest.mark.forked
+def test_spares_give_the_memory_back_at_a_stop(nb):
+    def largest():
+        spares = (each for each in nb.descendants(spares=True) if each.name() == "nbddp-spare")
+        return max(each.memory_full_info().uss for each in spares) >> 20
+
+    nb.run("data = [torch.full((2000,), float(n)) for n in range(8000)]\nlaunch(lambda: len(data));")  # 61 MiB
+    wait_until(lambda: waiting_spares(nb) >= 2)
+    loaded = largest()
+    nb.run("%ddp stop")
+    wait_until(lambda: largest() < loaded - 50, 10)
+
+
 def test_cells_keep_the_rules_for_what_is_inside_a_data_set(nb):
     nb.run(RECORDS)
     nb.run("one = records[600]")

@@ -94,13 +94,17 @@ class Cache:
         """Let go of what the notebook has dropped or shortened."""
         if self._kept:
             with self._lock:
-                self._kept = {key: each for key, each in self._kept.items() if _is_in_use(each)}
-                self.offer(self._offer.tokens)
+                self._keep_only({key for key, each in self._kept.items() if _is_in_use(each)})
 
     def clear(self) -> None:
         with self._lock:
-            self._kept = {}
-            self.offer(())
+            self._keep_only(set())
+
+    def _keep_only(self, keys: set[int]) -> None:
+        count, self._kept = len(self._kept), {key: each for key, each in self._kept.items() if key in keys}
+        self.offer(self._offer.tokens)
+        if len(keys) < count:
+            free_memory.give_back()
 
 
 def _references(kept: Any) -> int:

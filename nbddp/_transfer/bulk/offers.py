@@ -108,8 +108,10 @@ def _read_index(kernel: int, opened: contextlib.ExitStack) -> tuple[int, dict[st
 
 
 def _keep_only(bundles: dict[str, tuple[int, int]]) -> None:
-    for token in loaded.keys() - bundles.keys():
-        del loaded[token]
+    if dropped := loaded.keys() - bundles.keys():
+        for token in dropped:
+            del loaded[token]
+        free_memory.give_back()
 
 
 def _load(kernel: int, bundles: dict[str, tuple[int, int]], room: float, has_job: Callable[[], bool]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import re
 from pathlib import Path
@@ -43,3 +44,9 @@ def check(size: int) -> None:
             f"Sending this takes {size / 2**30:.1f} GiB of memory for a copy, and {free() / 2**30:.1f} GiB are free. "
             "Keep large data in files that the function opens, or in a numpy.memmap, which is not copied."
         )
+
+
+def give_back() -> None:
+    """What has been freed in the middle of glibc's heap stays with the process until then."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
