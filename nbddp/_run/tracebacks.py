@@ -9,7 +9,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from nbddp._compat.library_files import PACKAGE
+from nbddp._compat.library_files import PACKAGE, is_library
 from nbddp._protocol import messages
 
 _STUB = compile("raise LookupError", "", "exec")
@@ -23,9 +23,11 @@ def hide_own_frames(error: BaseException) -> None:
     if os.environ.get("NBDDP_TRACEBACK") == "full":
         return
     link = error.__traceback__
-    while link is not None and link.tb_frame.f_code.co_filename.startswith(PACKAGE):
+    # A library's frames may lie between ours, as contextlib's do. Those after our last one stay.
+    while link is not None and is_library(file := link.tb_frame.f_code.co_filename):
         link = link.tb_next
-    error.__traceback__ = link
+        if file.startswith(PACKAGE):
+            error.__traceback__ = link
 
 
 def _with_notes(error: BaseException) -> list[str]:

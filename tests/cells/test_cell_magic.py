@@ -106,6 +106,13 @@ def test_ranks_stay_until_the_options_change(nb):
     assert not any(map(is_running, first))
 
 
+def test_a_refused_restart_shows_no_frame_of_ours(nb):
+    nb.run(f"{DDP}pass")
+    nb.run("reader = (each for each in ())")
+    shown = nb.fail("%%ddp --fresh\nnext(reader)", "TypeError").traceback
+    assert "reader -> generator" in shown and not re.search(r"\w\.py:\d", shown)
+
+
 def test_idle_ranks_status_a_launch_beside_them_and_stop(trainer):
     assert trainer.run("%ddp status").stdout == "No ranks are up.\n"
     trainer.run(f"{DDP}net, mine, file = nbddp.prepare(model), nbddp.rank(), open(os.devnull)\ntrain()")
