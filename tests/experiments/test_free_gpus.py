@@ -70,29 +70,42 @@ def claimed(kernel, stub):
     return [each.path for each in kernel.process.open_files() if stub["STUB_UUID"] in each.path]
 
 
+def refusal(kernel, cell):
+    ended = kernel.finish(kernel.start(cell))
+    return ended.traceback if ended.error else ended.stderr
+
+
 def test_what_is_refused_keeps_no_claim_and_ends_no_ranks(new_kernel, stub):
     nb = new_kernel(stub)
     nb.run("reader = (each for each in ())")
-    refused = [
-        "%%ddp --devices free --keep typo\npass",
-        "%%ddp --devices free --ranks 2\npass",
-        "%%ddp --devices free --backend typo\npass",
-        "%%ddp --devices free\nnext(reader)",
-    ]
-    for cell in (
-        *refused,
-        "%%ddp --devices free --detach --ranks 2\npass",
-        "%%ddp --devices free --detach\nnext(reader)",
-        "launch(next, reader, devices='free')",
-        "nbddp.parallel_map(next, [reader], devices='free')",
-        "nbddp.sweep(lambda x: x, {'x': [1]}, devices='free', backend='typo')",
-        "nbddp.sweep(lambda x: x, {'x': [reader]}, devices='free')",
-    ):
-        ended = nb.finish(nb.start(cell))
-        assert (ended.error or "UsageError" in ended.stderr) and not claimed(nb, stub), cell
+    unsendable = "Cannot send this to the ranks"
+    refused = {
+        "%%ddp --devices free --keep typo\npass": "--keep names 'typo'",
+        "%%ddp --devices free --ranks 2\npass": "--ranks has 2",
+        "%%ddp --devices free --backend typo\npass": "no backend 'typo'",
+        "%%ddp --devices free\nnext(reader)": unsendable,
+    }
+    for cell, why in {
+        **refused,
+        "%%ddp --devices free --detach --ranks 2\npass": "--ranks has 2",
+        "%%ddp --devices free --detach\nnext(reader)": unsendable,
+        "launch(next, reader, devices='free')": unsendable,
+        "nbddp.parallel_map(next, [reader], devices='free')": unsendable,
+        "nbddp.sweep(lambda x: x, {'x': [1]}, devices='free', backend='typo')": "no backend 'typo'",
+        "nbddp.sweep(lambda x: x, {'x': [reader]}, devices='free')": unsendable,
+    }.items():
+        assert why in refusal(nb, cell) and not claimed(nb, stub), cell
 
     assert "Restarting" not in nb.run("%%ddp 1 --devices free\nmine = os.getpid()").stderr
-    for cell in refused:
-        ended = nb.finish(nb.start(cell.replace("%%ddp", "%%ddp 2")))
-        assert (ended.error or "UsageError" in ended.stderr) and len(claimed(nb, stub)) == 1, cell
+    for cell, why in refused.items():
+        assert why in refusal(nb, cell.replace("%%ddp", "%%ddp 2")) and len(claimed(nb, stub)) == 1, cell
         nb.run("%%ddp\nassert mine == os.getpid()")
+
+
+def test_a_cell_waits_for_as_many_gpus_as_the_ranks_that_it_shows(new_kernel, stub, tmp_path):
+    nb = new_kernel(stub)
+    (tmp_path / "0").write_text(str(os.getpid()))
+    cell = nb.start("%%ddp --devices free --ranks 1\nprint('on rank', nbddp.rank())")
+    nb.wait_for_output(cell, "Waiting for 2 free GPUs")
+    (tmp_path / "0").unlink()
+    assert "on rank 1" in nb.finish(cell).stdout
