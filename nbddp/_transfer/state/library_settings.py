@@ -1,14 +1,19 @@
-"""The global settings of Python, NumPy, scikit-learn, pandas and matplotlib. None of them is imported for this."""
+"""Global settings of the process, Python, NumPy, scikit-learn, pandas and matplotlib. None is imported for this."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
+import resource
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbddp._compat import internals
+
+_reading_umask = threading.Lock()  # it is read only by setting it
 
 
 class _Settings(NamedTuple):
@@ -49,12 +54,40 @@ def _set_in_matplotlib(matplotlib: Any, key: str, value: Any) -> None:
     matplotlib.rcParams[key] = matplotlib.rcParamsDefault[key] if value is NotImplemented else value
 
 
+def _umask(_: Any) -> int:
+    with _reading_umask:
+        os.umask(mask := os.umask(0o077))
+    return mask
+
+
+def _allow_open_files(_: Any, wanted: int) -> None:
+    """A cluster's node may allow more than the kernel's machine, or not as many."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+def _set_locale(locale: Any, name: str) -> None:
+    with contextlib.suppress(locale.Error):  # a cluster's node may lack it
+        locale.setlocale(locale.LC_ALL, name)
+
+
 def _single(library: str, get: Callable[[Any], Any], set_: Callable[[Any, Any], object]) -> _Settings:
     return _Settings(library, lambda module: {"": get(module)}, lambda module, _, value: set_(module, value))
 
 
 _ALL = {
     "recursion": _single("sys", lambda _: sys.getrecursionlimit(), lambda _, limit: sys.setrecursionlimit(limit)),
+    "digits": _single("sys", lambda _: sys.get_int_max_str_digits(), lambda _, most: sys.set_int_max_str_digits(most)),
+    "umask": _single("os", _umask, lambda _, mask: os.umask(mask)),
+    "files": _single("os", lambda _: resource.getrlimit(resource.RLIMIT_NOFILE)[0], _allow_open_files),
+    "zone": _single("time", lambda time: (time.tzname, time.timezone), lambda time, _: time.tzset()),  # from TZ
+    "locale": _single("locale", lambda locale: locale.setlocale(locale.LC_ALL), _set_locale),
+    "decimal": _Settings(
+        "decimal",
+        lambda decimal: {key: getattr(decimal.getcontext(), key) for key in ("prec", "rounding")},
+        lambda decimal, key, value: setattr(decimal.getcontext(), key, value),
+    ),
     "csv": _single("csv", lambda csv: csv.field_size_limit(), lambda csv, limit: csv.field_size_limit(limit)),
     "logging": _single("logging", lambda each: each.root.manager.disable, lambda each, level: each.disable(level)),
     "errors": _Settings("numpy", lambda np: np.geterr(), lambda np, key, value: np.seterr(**{key: value})),
