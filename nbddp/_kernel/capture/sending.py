@@ -163,7 +163,7 @@ def _where_to_move(culprit: Any) -> str:
 def add_names_looked_up(
     table: ObjectTable, survey: Survey, cell: Iterable[types.CodeType], strings: list[str], guesses: Iterable[str] = ()
 ) -> None:
-    """Add what code may ask for by a name in a string, as `globals()[name]` and `torch.load` do.
+    """Add what code may ask for without spelling it out, as `globals()[name]`, `torch.load` and `__subclasses__` do.
 
     That is a guess, so whatever cannot be sent is left out and not refused.
     """
@@ -176,7 +176,8 @@ def add_names_looked_up(
     for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
         used = code.uses(each)
         by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
-        if by_name or ("load" in used.words and not _UNPICKLERS.isdisjoint(used.words)):
+        unpickles = "load" in used.words and not _UNPICKLERS.isdisjoint(used.words)
+        if by_name or unpickles or "__subclasses__" in used.words:
             sorts = (type, types.FunctionType) if by_name else (type,)
             variables = namespace.copy().items()  # the cell goes on beside a launch from a thread
             wanted += (name for name, value in variables if issubclass(type(value), sorts) and name[0] != "_")

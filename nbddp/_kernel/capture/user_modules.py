@@ -133,6 +133,10 @@ def is_users_own(value: Any) -> bool:
         return is_users_own(value.__func__)
     if cls is property or cls is functools.partial or cls is functools.partialmethod:
         return is_users_own(value.fget if cls is property else value.func)
+    if "__get__" in attributes(cls) and not issubclass(cls, type):  # a library's descriptor, as for a pandas accessor
+        held = (each for each in attributes(value).values() if issubclass(type(each), (type, types.FunctionType)))
+        if any(map(is_users_own, held)):
+            return True
     home = attributes(value if issubclass(cls, type) else cls).get("__module__")
     return type(home) is str and (home == "__main__" or is_users(home))
 

@@ -19,7 +19,7 @@ from nbddp._devices import accelerator
 from nbddp._transfer.memory import buffers, tensors
 from nbddp._transfer.memory.buffers import CPU, Memory
 from nbddp._transfer.memory.segment import MAPPED_FROM, Segment, Span
-from nbddp._transfer.pickling import optimizers, per_process, reducers, sentinels, wrappers
+from nbddp._transfer.pickling import class_hooks, optimizers, per_process, reducers, sentinels, wrappers
 from nbddp._transfer.state import code
 
 
@@ -150,12 +150,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _with_all_attributes(cls: type, rest: tuple[Any, ...]) -> tuple[Any, ...]:
-    """cloudpickle drops an attribute that equals the base's, and what `__init__` gave an enum's members."""
+    """cloudpickle sorts them, and drops one that equals the base's, and what `__init__` gave an enum's members."""
     (attributes, others), *_, setter = rest
     for name, value in vars(cls).items():
         if name not in attributes and not name.startswith("__") and not issubclass(cls, enum.Enum):
             is_inherited = any(vars(base).get(name, cls) is value for base in cls.__mro__[1:])
             attributes.update({name: value} if is_inherited else {})
+    attributes = {name: attributes[name] for name in vars(cls) if name in attributes} | attributes
     members = {
         name: {key: value for key, value in vars(member).items() if not (key.startswith("_") and key.endswith("_"))}
         for name, member in (cls.__members__.items() if issubclass(cls, enum.Enum) else ())
@@ -165,7 +166,7 @@ def _with_all_attributes(cls: type, rest: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _finish_class(cls: Any, state: tuple[Any, ...]) -> None:
     setter, own, members = state
-    setter(cls, own)
+    class_hooks.fill(cls, setter, own)
     for name, attributes in members.items():
         vars(cls[name]).update(attributes)
 
@@ -272,9 +273,9 @@ class Unpickler(pickle.Unpickler):
         return self._known(key)
 
     def empty_class(self, number: int, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-        """A class that its base refers to is pickled twice, and must not run `__init_subclass__` twice."""
+        """A class that its base refers to is pickled twice, and must be made once."""
         if number not in self._classes:
-            self._classes[number] = make(*arguments)
+            self._classes[number] = class_hooks.make_empty(make, arguments)
         return self._classes[number]
 
     def memory_here(self, span: Span, was_on_gpu: bool) -> Memory:

@@ -208,6 +208,15 @@ def _weakly(target: Any) -> weakref.ref[Any]:
     return weakref.ref(set() if target is None else target)
 
 
+def _keyed_reference(reference: Any) -> tuple[Any, ...]:
+    """An entry of a `WeakValueDictionary`."""
+    return _weakly_under, (reference(), reference.key)
+
+
+def _weakly_under(target: Any, key: Any) -> weakref.ref[Any]:
+    return weakref.KeyedRef(set() if target is None else target, lambda _: None, key)
+
+
 def _lru_cache(cached: Any) -> tuple[Any, ...] | None:
     return None if code.importable(cached) else (_cache, (cached.__wrapped__, cached.cache_parameters()))
 
@@ -288,6 +297,7 @@ _BY_TYPE: dict[Any, Reducer] = {
     types.CellType: code.reduce_cell,
     types.GeneratorType: _generator,
     weakref.ref: _weak_reference,
+    weakref.KeyedRef: _keyed_reference,
     _LRU_CACHE: _lru_cache,
     functools.cached_property: _cached_property,
     typing.NewType: _new_type,

@@ -1,8 +1,9 @@
-"""Handles, mapped tensors, memory maps, proxies and custom operators."""
+"""Handles, mapped tensors, memory maps, proxies, weak dicts and custom operators."""
 
 # %%
 import multiprocessing
 import os
+import weakref
 
 import numpy as np
 import torch
@@ -24,6 +25,9 @@ def gradients():
 
 
 assert launch(gradients) == [(11, 20_000)] * 2
+
+cache = weakref.WeakValueDictionary(weight=weight)
+assert launch(lambda: cache["weight"] is weight) == [True, True]
 
 np.save("old.npy", np.ones(4)), np.save("new.npy", np.zeros(4))
 mapped = np.load("old.npy", mmap_mode="r")

@@ -21,6 +21,15 @@ class Saved:
     pass
 
 
+@pandas.api.extensions.register_dataframe_accessor("rows")
+class Rows:
+    def __init__(self, frame):
+        self.count = len(frame)
+
+
+assert nbddp.notebook_launch(lambda: pandas.DataFrame([1, 2]).rows.count, nprocs=2, devices="cpu").value == 2
+
+
 sklearn.set_config(assume_finite=True)
 pandas.set_option("display.max_rows", 7)
 matplotlib.rcParams["lines.linewidth"] = 9
