@@ -7,6 +7,7 @@ and count or register it again.
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
 import threading
 import types
@@ -47,6 +48,8 @@ def make_empty(make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     metaclass = arguments[0] if isinstance(arguments[0], type) else type(bases[-1])
     with _lock:
         hooks = [*_users(bases, "__init_subclass__"), *_users([metaclass], "__prepare__", "__new__", "__init__")]
+        if issubclass(metaclass, enum.EnumType):  # its members' attributes are sent
+            hooks += (hook for hook in _users(bases, "__init__") if issubclass(hook.owner, enum.Enum))
         sent = [hook for hook in hooks if code.travels_by_value(hook.owner)]
         with contextlib.suppress(Exception) if len(sent) < len(hooks) else contextlib.nullcontext(), _without(sent):
             return make(*arguments)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import pickle
 import types
 import warnings
@@ -19,7 +18,7 @@ from nbddp._devices import accelerator
 from nbddp._transfer.memory import buffers, tensors
 from nbddp._transfer.memory.buffers import CPU, Memory
 from nbddp._transfer.memory.segment import MAPPED_FROM, Segment, Span
-from nbddp._transfer.pickling import class_hooks, optimizers, per_process, reducers, sentinels, wrappers
+from nbddp._transfer.pickling import class_hooks, classes, optimizers, per_process, reducers, sentinels, wrappers
 from nbddp._transfer.state import code
 
 
@@ -140,35 +139,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if reduced is NotImplemented or len(reduced) == 2:
             self.imports[str(cls.__module__)] = None
             return reduced
-        if "__slots__" in vars(cls) and not issubclass(cls, tuple):
-            # cloudpickle makes the class without its slots, and instances would not fit the original.
-            for argument in reduced[1]:
-                if isinstance(argument, dict) and "__module__" in argument:
-                    argument["__slots__"] = vars(cls)["__slots__"]
+        make, arguments, *rest = classes.completed(cls, reduced)
         number = self._classes.setdefault(cls, len(self._classes))
-        return _call, (_LOADER, "empty_class", number, *reduced[:2]), *_with_all_attributes(cls, reduced[2:])
-
-
-def _with_all_attributes(cls: type, rest: tuple[Any, ...]) -> tuple[Any, ...]:
-    """cloudpickle sorts them, and drops one that equals the base's, and what `__init__` gave an enum's members."""
-    (attributes, others), *_, setter = rest
-    for name, value in vars(cls).items():
-        if name not in attributes and not name.startswith("__") and not issubclass(cls, enum.Enum):
-            is_inherited = any(vars(base).get(name, cls) is value for base in cls.__mro__[1:])
-            attributes.update({name: value} if is_inherited else {})
-    attributes = {name: attributes[name] for name in vars(cls) if name in attributes} | attributes
-    members = {
-        name: {key: value for key, value in vars(member).items() if not (key.startswith("_") and key.endswith("_"))}
-        for name, member in (cls.__members__.items() if issubclass(cls, enum.Enum) else ())
-    }
-    return (setter, (attributes, others), members), None, None, _finish_class
-
-
-def _finish_class(cls: Any, state: tuple[Any, ...]) -> None:
-    setter, own, members = state
-    class_hooks.fill(cls, setter, own)
-    for name, attributes in members.items():
-        vars(cls[name]).update(attributes)
+        return _call, (_LOADER, "empty_class", number, make, arguments), *rest
 
 
 def _the_loader() -> None:

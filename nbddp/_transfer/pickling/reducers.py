@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 from nbddp._compat import internals
 from nbddp._transfer.memory import tensors
-from nbddp._transfer.pickling import custom_ops, per_process, wrappers
+from nbddp._transfer.pickling import custom_ops, per_process, subclasses, wrappers
 from nbddp._transfer.state import code
 
 Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
@@ -112,6 +112,10 @@ def _choose(cls: type) -> Reducer | None:
         return tensors.reduce_memmap
     if "triton.runtime.jit.JITFunction" in names:
         return _triton_kernel
+    if (base := subclasses.builtin_under(cls)) is not None:
+        return lambda obj: without_lookups(obj) if _is_own_dict(obj) else subclasses.reduce(obj, base)
+    if subclasses.is_array(cls):
+        return subclasses.reduce_array
     if (
         is_made_plainly(cls)
         and not hasattr(cls, "__setstate__")
@@ -164,9 +168,13 @@ def _blank_module(cls: type[nn.Module]) -> nn.Module:
 def without_lookups(obj: Any) -> tuple[Any, ...] | None:
     """Pickle would ask the empty object for `__setstate__`, and a `__getattr__` that forwards would never end."""
     make, arguments, state, items, pairs = (*object.__reduce_ex__(obj, 2), None, None, None)[:5]
-    if type(obj).__dictoffset__ and object.__getattribute__(obj, "__dict__") is obj:
+    if _is_own_dict(obj):
         return _own_dict, (type(obj),), None, None, pairs
     return (make, arguments, state, items, pairs, set_attributes) if hasattr(type(obj), "__getattr__") else None
+
+
+def _is_own_dict(obj: Any) -> bool:
+    return bool(type(obj).__dictoffset__) and object.__getattribute__(obj, "__dict__") is obj
 
 
 def set_attributes(obj: Any, state: Any) -> None:

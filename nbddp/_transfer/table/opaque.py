@@ -14,15 +14,14 @@ import xxhash
 
 from nbddp._transfer.bulk import block
 from nbddp._transfer.memory.buffers import Memory
-from nbddp._transfer.pickling import reducers, wrappers
+from nbddp._transfer.pickling import reducers, subclasses, wrappers
 from nbddp._transfer.pickling.pickler import Pickler, Unpickler
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.kinds import ATOMS, Look
 
 _PLAIN_CONSTRUCTORS = {getattr(copyreg, name) for name in ("__newobj__", "__newobj_ex__", "_reconstructor")}
-
-
-_PLAIN_SETTERS = (None, reducers.set_attributes)
+_PLAIN_CONSTRUCTORS.add(subclasses.empty)
+_PLAIN_SETTERS = (None, reducers.set_attributes, subclasses.fill)
 _AT_ONCE = 4096
 _BY_VALUE = 2  # the last version of marshal whose bytes do not depend on reference counts
 
@@ -157,6 +156,8 @@ class Reduced(kinds.Opaque):
 
     def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
         attributes, items, pairs = state
+        if subclasses.builtin_under(type(obj)) is not None:
+            return subclasses.fill(obj, attributes)
         if items is not None or pairs is not None:
             obj.clear()
         for item in items or ():
