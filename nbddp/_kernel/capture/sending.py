@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils import data
 
 from nbddp._cluster import fork_server
-from nbddp._kernel.capture import carried, rewrapping, surroundings
+from nbddp._kernel.capture import carried, rewrapping, stale_ids, surroundings
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.run import begin
@@ -60,6 +60,7 @@ def pack_call(
     hidden = carried.with_all_they_share(table, survey, notes)
     roots = {**roots, **{slots.shown(name): value for name, value in hidden.items()}}
     refuse_unsendable(table, roots, survey.entries)
+    notes += stale_ids.notes(table, survey, roots)
     stateful = [entry for entry in survey.entries if _is_stateful(entry)]
     tops = table.entries_of(wrappers.not_submodules([each.obj for each in stateful if isinstance(each.obj, nn.Module)]))
     models: dict[str, nn.Module] = {}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from nbddp._devices import accelerator
-from nbddp._kernel.capture import carried, history, placeholder, rewrapping, sending
+from nbddp._kernel.capture import carried, history, placeholder, rewrapping, sending, stale_ids
 from nbddp._kernel.capture.placeholder import NOTHING, Placeholder
 from nbddp._kernel.cells.kept import Kept
 from nbddp._kernel.options import Options
@@ -104,6 +104,7 @@ class SyncState:
                 survey.merge(self._survey(Needs(hidden)))
         finally:
             table.resting = ()
+        notes += () if push else stale_ids.notes(table, survey, {}, needs.codes)
         closures = self._closures(survey, needs.reads if push else ())
         rebind = set()
         for name, entries in closures.items():
