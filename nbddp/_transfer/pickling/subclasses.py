@@ -25,9 +25,13 @@ _PICKLING = frozenset(
 
 def builtin_under(cls: type) -> Any:
     """None unless the class is the user's, and says nothing on how it is pickled."""
-    base = next((each for each in (*_CONTAINERS, *_VALUES) if issubclass(cls, each)), None)
-    base = base or (object if _cannot_be_made_blank(cls) else None)
-    return base if base and _leaves_pickling_to(cls, {*base.__mro__, collections.Counter}) else None
+    base: Any = next((each for each in (*_CONTAINERS, *_VALUES) if issubclass(cls, each)), None)
+    if base is None and not _cannot_be_made_blank(cls):
+        return None
+    base = base or object
+    # A named tuple gives its fields to `__new__`, which is right only for its own.
+    named = (each for each in cls.__mro__ if "_fields" in vars(each) and each.__new__ is not cls.__new__)
+    return base if _leaves_pickling_to(cls, {*base.__mro__, collections.Counter, *named}) else None
 
 
 def _cannot_be_made_blank(cls: type) -> bool:

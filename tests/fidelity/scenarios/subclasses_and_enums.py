@@ -61,9 +61,11 @@ class Percent(float):
         return super().__new__(cls, amount / 100)
 
 
-class Span(tuple):
+class Span(collections.namedtuple("Span", "start end")):
+    __slots__ = ()
+
     def __new__(cls, start, length):
-        return super().__new__(cls, (start, start + length))
+        return super().__new__(cls, start, start + length)
 
 
 class Named:
