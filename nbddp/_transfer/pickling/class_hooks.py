@@ -35,6 +35,8 @@ class _PassedOver:
     def __get__(self, instance: Any, cls: type) -> Any:
         if threading.get_ident() != self._thread:
             return self._hook.value.__get__(instance, cls)
+        if self._hook.name == "__init__" and issubclass(self._hook.owner, enum.Enum):
+            return lambda *_: None  # the next may be object's, which takes no value
         return getattr(super(self._hook.owner, cls if instance is None else instance), self._hook.name)
 
 
