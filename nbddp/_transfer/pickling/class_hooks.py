@@ -53,8 +53,9 @@ def make_empty(make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
         if issubclass(metaclass, enum.EnumType):  # its members' attributes are sent
             hooks += (hook for hook in _users(bases, "__init__") if issubclass(hook.owner, enum.Enum))
         sent = [hook for hook in hooks if code.travels_by_value(hook.owner)]
-        with contextlib.suppress(Exception) if len(sent) < len(hooks) else contextlib.nullcontext(), _without(sent):
-            return make(*arguments)
+        if len(sent) < len(hooks):  # try with those of the user's modules
+            with contextlib.suppress(Exception), _without(sent):
+                return make(*arguments)
         with _without(hooks):
             return make(*arguments)
 

@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 from nbddp._compat import internals
 from nbddp._transfer.memory import tensors
 from nbddp._transfer.pickling import custom_ops, per_process, subclasses, wrappers
+from nbddp._transfer.pickling.default_state import set_attributes
 from nbddp._transfer.state import code
 
 Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to pickle
@@ -175,14 +176,6 @@ def without_lookups(obj: Any) -> tuple[Any, ...] | None:
 
 def _is_own_dict(obj: Any) -> bool:
     return bool(type(obj).__dictoffset__) and object.__getattribute__(obj, "__dict__") is obj
-
-
-def set_attributes(obj: Any, state: Any) -> None:
-    attributes, slots = state if isinstance(state, tuple) else (state, None)
-    if attributes:
-        object.__getattribute__(obj, "__dict__").update(attributes)
-    for name, value in (slots or {}).items():
-        object.__setattr__(obj, name, value)
 
 
 def _own_dict(cls: type) -> Any:

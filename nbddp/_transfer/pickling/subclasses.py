@@ -13,14 +13,13 @@ import types
 from typing import Any
 
 from nbddp._compat.library_files import is_library
+from nbddp._transfer.pickling.default_state import PICKLE_HOOKS, UNPICKLE_HOOKS, halves, set_attributes
 from nbddp._transfer.state import code
 
 _DICTS = (collections.OrderedDict, collections.defaultdict, dict)
 _CONTAINERS = (*_DICTS, list, collections.deque, set)
 _VALUES = (tuple, frozenset, str, bytes, int, float, complex)
-_PICKLING = frozenset(
-    ["__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__", "__getstate__", "__setstate__"]
-)
+_PICKLING = frozenset(PICKLE_HOOKS + UNPICKLE_HOOKS)
 
 
 def builtin_under(cls: type) -> Any:
@@ -61,7 +60,8 @@ def reduce(obj: Any, base: Any) -> tuple[Any, ...]:
         content += (obj.default_factory,) if base is collections.defaultdict else ()
     elif base in _CONTAINERS:
         content = list(base.__iter__(obj))
-    return empty, (type(obj), base, *_fixed(obj, base)), (base, content, *_attributes(obj)), None, None, fill
+    state = base, content, *halves(object.__getstate__(obj))
+    return empty, (type(obj), base, *_fixed(obj, base)), state, None, None, fill
 
 
 def _fixed(obj: Any, base: Any) -> tuple[Any, ...]:
@@ -71,13 +71,6 @@ def _fixed(obj: Any, base: Any) -> tuple[Any, ...]:
     if base in (tuple, frozenset):
         return (list(base.__iter__(obj)),)
     return tuple(base.__getnewargs__(obj)) if base in _VALUES else ()
-
-
-def _attributes(obj: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those in its `__dict__`, and those in slots."""
-    state: Any = object.__getstate__(obj)
-    own, slots = state if type(state) is tuple else (state, None)
-    return dict(own or {}), slots or {}
 
 
 def empty(cls: type, base: Any, *fixed: Any) -> Any:
@@ -100,12 +93,10 @@ def fill(obj: Any, state: tuple[Any, ...]) -> None:
         base.clear(obj)
         (base.update if base is set else base.extend)(obj, content)
     if type(obj).__dictoffset__:
-        (attributes := object.__getattribute__(obj, "__dict__")).clear()
-        attributes.update(own)
-    for name in _attributes(obj)[1].keys() - slots.keys():
+        object.__getattribute__(obj, "__dict__").clear()
+    for name in halves(object.__getstate__(obj))[1].keys() - slots.keys():
         object.__delattr__(obj, name)
-    for name, value in slots.items():
-        object.__setattr__(obj, name, value)
+    set_attributes(obj, (own, slots))
 
 
 def reduce_array(array: Any) -> tuple[Any, ...] | None:

@@ -12,6 +12,7 @@ import torch
 
 from nbddp._transfer.memory import tensors
 from nbddp._transfer.pickling import reducers, sentinels, wrappers
+from nbddp._transfer.pickling.default_state import PICKLE_HOOKS, UNPICKLE_HOOKS
 from nbddp._transfer.pickling.pickler import Pickler
 from nbddp._transfer.state import code, glance
 from nbddp._transfer.table import kinds, opaque
@@ -19,8 +20,6 @@ from nbddp._transfer.table.kinds import ATOMS, Kind
 
 _Rule = Callable[[Any], Kind | None]
 
-_PICKLE_HOOKS = ("__reduce_ex__", "__reduce__", "__getstate__")
-_UNPICKLE_HOOKS = ("__setstate__", "__getnewargs__", "__getnewargs_ex__")
 _LOOKED_FOR = (torch.utils.data.DataLoader, torch.utils.data.Sampler)
 
 
@@ -137,9 +136,9 @@ def _is_value(cls: type) -> bool:
 
 
 def _pickles_plainly(cls: type) -> bool:
-    if any(getattr(cls, name) is not getattr(object, name) for name in _PICKLE_HOOKS):
+    if any(getattr(cls, name) is not getattr(object, name) for name in PICKLE_HOOKS):
         return False
-    if any(hasattr(cls, name) for name in _UNPICKLE_HOOKS) or cls in Pickler.dispatch_table:
+    if any(hasattr(cls, name) for name in UNPICKLE_HOOKS) or cls in Pickler.dispatch_table:
         return False
     if reducers.reducer_for(cls) not in (None, reducers.without_lookups) and not issubclass(
         cls, torch.utils.data.DataLoader

@@ -14,14 +14,15 @@ import xxhash
 
 from nbddp._transfer.bulk import block
 from nbddp._transfer.memory.buffers import Memory
-from nbddp._transfer.pickling import reducers, subclasses, wrappers
+from nbddp._transfer.pickling import subclasses, wrappers
+from nbddp._transfer.pickling.default_state import halves, set_attributes
 from nbddp._transfer.pickling.pickler import Pickler, Unpickler
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.kinds import ATOMS, Look
 
 _PLAIN_CONSTRUCTORS = {getattr(copyreg, name) for name in ("__newobj__", "__newobj_ex__", "_reconstructor")}
 _PLAIN_CONSTRUCTORS.add(subclasses.empty)
-_PLAIN_SETTERS = (None, reducers.set_attributes, subclasses.fill)
+_PLAIN_SETTERS = (None, set_attributes, subclasses.fill)
 _AT_ONCE = 4096
 _BY_VALUE = 2  # the last version of marshal whose bytes do not depend on reference counts
 
@@ -172,7 +173,7 @@ class Reduced(kinds.Opaque):
                 return
             attributes = {**attributes, **_derived(obj, attributes)}
         # Set only what differs: __getstate__ may have put None in place of a handle that is live here.
-        for before, after in zip(_halves(own), _halves(attributes), strict=True):
+        for before, after in zip(halves(own), halves(attributes), strict=True):
             for name in before.keys() - after.keys():
                 object.__delattr__(obj, name)
             for name, value in after.items():
@@ -197,11 +198,6 @@ def _derived(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
     scratch.__setstate__(dict(state))
     computed = {name: each for name, each in vars(scratch).items() if each is not state.get(name, scratch)}
     return {name: each for name, each in computed.items() if not callable(each)}
-
-
-def _halves(state: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    attributes, slots = state if isinstance(state, tuple) else (state, None)
-    return dict(attributes or {}), dict(slots or {})
 
 
 REDUCED = Reduced()
