@@ -7,6 +7,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Iterator
 
+from nbddp._compat import interruptible
 from nbddp._kernel.returns.results import Results
 from nbddp._run.job import Control, Job, waiting_for_a_run
 from nbddp._run.result import Result
@@ -49,7 +50,7 @@ class Background(Control):
     def _if_over(self) -> Iterator[Results | None]:
         """Gives the results that are yet to be collected, unless the run is still going."""
         if self._status.state != "running":
-            self._over.wait()
+            interruptible.wait(self._over)
         with self._concluding:
             yield self._results if self._over.is_set() else None
 
@@ -59,7 +60,7 @@ class Background(Control):
     def peek(self) -> Result | None:
         request = self._peek()
         try:
-            segment = request.result()
+            segment = interruptible.result(request)
         except KeyboardInterrupt:
             request.cancel()
             raise
@@ -84,7 +85,7 @@ class Background(Control):
                 results.load_values(self._outcome)
 
     def wait(self, timeout: float | None) -> None:
-        waiting_for_a_run(self._over.wait, timeout)
+        waiting_for_a_run(self._over, timeout)
         with self._if_over() as results, Interrupts() as interrupts:
             if results is not None:
                 outcome, self._outcome, self._results = self._outcome, Outcome(), None
@@ -99,7 +100,7 @@ class Background(Control):
     def stop(self) -> None:
         self._interrupts.insist(1)
         try:
-            self._over.wait()
+            interruptible.wait(self._over)
         except KeyboardInterrupt:
             self._interrupts.insist(2)
             raise KeyboardInterrupt("The ranks are killed. The notebook's objects are as they were.") from None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbddp._compat import interruptible
 from nbddp._run.description import Description
 from nbddp._run.result import Result
 from nbddp._run.status import Status
@@ -81,9 +82,9 @@ class Job:
         return f"{self.status.outcome} {self.result.addendum}".strip() if self.status.outcome else ""
 
 
-def waiting_for_a_run(is_over_within: Callable[[float | None], bool], timeout: float | None) -> None:
+def waiting_for_a_run(over: threading.Event, timeout: float | None) -> None:
     try:
-        is_over = is_over_within(timeout)
+        is_over = interruptible.wait(over, timeout)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(
             "The run goes on in the background. run.wait() waits again, and run.stop() stops it between two iterations."

@@ -2,6 +2,7 @@
 
 import pytest
 from cell_code import cell_text
+from kernels import ONCE_WAITING
 
 
 @cell_text
@@ -79,11 +80,42 @@ def test_a_failure_shows_in_its_cell_and_is_raised_by_wait(nb):
 def test_an_interrupt_of_another_cell_leaves_it_going(trainer):
     trainer.run(GATED)
     trainer.run("run = launch(gated, 'a', background=True)")
-    cell = trainer.start("print('waiting', flush=True); run.wait()")
-    trainer.wait_for_output(cell, "waiting")
-    trainer.interrupt()
-    assert trainer.finish(cell).error["ename"] == "KeyboardInterrupt"
+    assert trainer.interrupt_in("run.wait()").error["ename"] == "KeyboardInterrupt"
     trainer.run("open('a', 'w').close()\nassert run.wait().status == 'finished'")
+
+
+@pytest.mark.parametrize("handle", ["background", "detached", "loaded"])
+def test_no_wait_sleeps_through_an_interrupt(nb, registry, handle):
+    """`interrupt_main` is a signal that cuts no system call short, like one that came just before the call."""
+    nb.run(f"{ONCE_WAITING}\nhandle = {handle!r}")
+
+    @nb.run
+    def _():
+        import _thread
+        import signal
+
+        import psutil
+
+        def job():
+            nbddp.log(pid=os.getpid())
+            time.sleep(600)
+
+        run = launch(job, nprocs=1, background=True, detach=handle == "detached", run_dir="run")
+        while "pid" not in run.metrics:
+            time.sleep(0.01)
+        rank = psutil.Process(int(run.metrics["pid"][0]))
+        rank.send_signal(signal.SIGSTOP)  # so that it answers nothing
+        while rank.status() != psutil.STATUS_STOPPED:
+            time.sleep(0.01)
+        held = nbddp.load_run("run") if handle == "loaded" else run
+        while handle == "loaded" and not held._job.control._has_answered:
+            time.sleep(0.01)
+        for call, words in ((held.wait, "goes on"), (held.peek, None), (held.stop, "are killed")):
+            once_waiting(_thread.interrupt_main)  # noqa: F821
+            with pytest.raises(KeyboardInterrupt, match=words):
+                call()
+            assert call == held.stop or held.status == "running"
+        assert run.wait().status == "stopped" and "second interrupt" in run._job.outcome, run._job.outcome
 
 
 def test_rich_output_goes_to_the_runs_own_cell(nb):

@@ -40,10 +40,9 @@ def test_a_double_click_on_stop_is_one_interrupt(trainer):
 
 def test_an_interrupt_of_wait_leaves_the_run_going_and_says_so(trainer):
     first = trainer.run(f"GATE = 'gate'\n{WAITS}\nrun = launch(job, background=True)")
-    cell = trainer.start("print('waiting', flush=True); run.wait()")
-    trainer.read_until(lambda: "waiting" in cell.stdout and "going" in first.stdout)
-    trainer.interrupt()
-    assert "run.stop()" in trainer.finish(cell).error["evalue"] and "threading" not in cell.traceback
+    trainer.read_until(lambda: "going" in first.stdout)
+    cell = trainer.interrupt_in("run.wait()")
+    assert "run.stop()" in cell.error["evalue"] and "nbddp/" not in cell.traceback
     (trainer.folder / "gate").touch()
     trainer.read_until(lambda: "run.wait() brings" in first.pages[-1])
     trainer.run("run.wait();")

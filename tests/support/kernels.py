@@ -91,6 +91,24 @@ def TRAINING():
         return a.keys() == b.keys() and all(torch.equal(a[key].cpu(), b[key].cpu()) for key in a)
 
 
+# An interrupt that is sent as soon as a cell prints may land in IPython's own code, before the call that is tested.
+@cell_text
+def ONCE_WAITING():
+    global once_waiting
+    import threading
+    import traceback
+
+    def once_waiting(action):
+        waits, main = nbddp._compat.interruptible.wait.__code__, threading.main_thread().ident
+
+        def watch():
+            while not any(frame.f_code is waits for frame, _ in traceback.walk_stack(sys._current_frames()[main])):
+                time.sleep(0.01)
+            action()
+
+        threading.Thread(target=watch, daemon=True).start()
+
+
 def code_cells(name):
     """The source and the tags of each, in one of `notebooks/`. Importing nbformat would cost each worker seconds."""
     cells = json.loads((ROOT / "notebooks" / name).read_bytes())["cells"]
@@ -245,6 +263,15 @@ class Kernel:
 
     def interrupt(self):
         self.manager.interrupt_kernel()
+
+    def interrupt_in(self, call):
+        """Run a call that waits for a run, and interrupt it there."""
+        sign = self.temp / "waiting"
+        cell = self.start(f"{ONCE_WAITING}\nonce_waiting(lambda: open({str(sign)!r}, 'w').close())\n{call}")
+        wait_until(sign.exists, TIMEOUT)
+        sign.unlink()
+        self.interrupt()
+        return self.finish(cell)
 
     def fork_servers(self):
         if self.ray:

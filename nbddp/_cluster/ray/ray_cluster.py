@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from nbddp._cluster.base import Ranks, Request, Waiting
 from nbddp._cluster.fork_server import StartError
+from nbddp._compat import interruptible
 
 if TYPE_CHECKING:
     from nbddp._cluster.ray.ray_reservation import Reservation
@@ -200,7 +201,7 @@ def _connect(address: str | None) -> Any:
     # In a thread, Ray also leaves the kernel's signal handlers alone.
     threading.Thread(target=connect, name="nbddp-ray-init", daemon=True).start()
     try:
-        connected.result(_CONNECTING)
+        interruptible.result(connected, _CONNECTING)
     except TimeoutError:
         raise ConnectionError(
             f"{address} did not answer as a Ray cluster within {_CONNECTING:.0f} s. {_ADVICE}"

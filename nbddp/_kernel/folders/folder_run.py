@@ -13,6 +13,7 @@ import time
 import weakref
 from typing import Any
 
+from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading, stored_errors
 from nbddp._protocol.channel import Channel
 from nbddp._run.job import Control, Job, waiting_for_a_run
@@ -73,17 +74,20 @@ class FolderRun(Control):
 
     def _look(self, *, whole: bool) -> None:
         with self._lock:
-            if self._is_loaded or (self._over.is_set() and not whole):
-                return
-            self._is_loaded = True
-            if self._over.is_set():
-                return reading.read_ended(self._job.status, self.facts) if self._is_still_there() else None
-            self._connect()
-            deadline = time.monotonic() + _FIRST_ANSWER
-            while self._follower is not None and not self._has_answered and time.monotonic() < deadline:
-                self._pull()
-            if not self._has_answered:
-                self._read_files()
+            if not self._is_loaded and (whole or not self._over.is_set()):
+                self._load()
+
+    @interruptible.uninterrupted()
+    def _load(self) -> None:
+        self._is_loaded = True
+        if self._over.is_set():
+            return reading.read_ended(self._job.status, self.facts) if self._is_still_there() else None
+        self._connect()
+        deadline = time.monotonic() + _FIRST_ANSWER
+        while self._follower is not None and not self._has_answered and time.monotonic() < deadline:
+            self._pull()
+        if not self._has_answered:
+            self._read_files()
         if not self._over.is_set():
             run = contextvars.copy_context().run
             threading.Thread(target=run, args=(self._follow,), name="nbddp-watcher", daemon=True).start()
@@ -228,16 +232,16 @@ class FolderRun(Control):
         self.check_reach()
         if (follower := self._follower) is not None and (result := follower.peek()) is not None:
             return result
-        self._over.wait()  # for what it stores
+        interruptible.wait(self._over)  # for what it stores
         return None
 
     def await_end(self) -> None:
         self._look(whole=False)
-        self._over.wait()
+        interruptible.wait(self._over)
 
     def wait(self, timeout: float | None) -> None:
         self._look(whole=False)
-        waiting_for_a_run(self._over.wait, timeout)
+        waiting_for_a_run(self._over, timeout)
         for note in self.new_notes():
             print(f"nbddp: {note}", file=sys.stderr)
         if self._job.status.state == "failed":
@@ -259,7 +263,7 @@ class FolderRun(Control):
     def stop(self) -> None:
         self._ask_to_stop(1)
         try:
-            self._over.wait()
+            interruptible.wait(self._over)
         except KeyboardInterrupt:
             self._ask_to_stop(2)
             raise KeyboardInterrupt("The ranks are killed.") from None

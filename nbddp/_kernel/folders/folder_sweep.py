@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading
 from nbddp._kernel.folders.folder_run import FolderRun, open_run
 from nbddp._run.errors import WorkerError
@@ -69,7 +70,8 @@ class FolderSweep:
         while self.ending()[0] == "running":
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            (time.sleep if self.over is None else self.over.wait)(min(_EVERY, left))
+            pause = min(_EVERY, left)
+            time.sleep(pause) if self.over is None else interruptible.wait(self.over, pause)
         for run in self.runs():  # their watchers may not have heard yet
             control_of(run).await_end()
         return True

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from nbddp._compat.interruptible import uninterrupted
 from nbddp._kernel.capture.sending import notebook_lock
 from nbddp._kernel.options import Options
 from nbddp._kernel.returns import post_mortem, remote_errors, writeback
@@ -54,7 +55,7 @@ class Results:
 
     def load_weights(self, outcome: Outcome) -> None:
         """This changes nothing in the notebook, nor does `load_values`."""
-        with notebook_lock:
+        with notebook_lock, uninterrupted():
             if self._has_weights:
                 return
             self._has_weights, reply = True, outcome.with_weights
@@ -68,7 +69,7 @@ class Results:
                 self._result.others = {} if isinstance(others, Lost) else others
 
     def load_values(self, outcome: Outcome) -> None:
-        with notebook_lock:
+        with notebook_lock, uninterrupted():
             for rank, reply in outcome.returned.items():
                 if rank not in self._result.values:
                     self._result.values[rank] = self._value(reply.memory, reply.message.value)

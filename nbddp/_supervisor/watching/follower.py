@@ -9,7 +9,7 @@ from collections import deque
 from concurrent.futures import Future
 from typing import Any
 
-from nbddp._compat import cell_files
+from nbddp._compat import cell_files, interruptible
 from nbddp._compat.debug_log import log
 from nbddp._protocol.channel import Channel
 from nbddp._run.result import Result
@@ -89,7 +89,7 @@ class Follower:
         """None once the run is over."""
         self._peeks.append(answer := Future[Segment | None]())
         self._say(updates.PEEK)
-        if not self.is_open or (segment := answer.result()) is None:
+        if not self.is_open or (segment := interruptible.result(answer)) is None:
             return None
         with segment:
             return peeking.result_of(segment)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -65,22 +63,6 @@ def without_gc() -> Iterator[None]:
     finally:
         if enabled:
             gc.enable()
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Around a change of the table that takes a while, and of which a half would be of no use."""
-    handler, missed = signal.getsignal(signal.SIGINT), list[Any]()
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *arguments: missed.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in missed[:1]:
-            handler(*arguments)
 
 
 def below(starts: Iterable[Entry], enter: Callable[[Entry], bool] = lambda _: True) -> list[Entry]:

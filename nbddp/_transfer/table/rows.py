@@ -11,12 +11,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+from nbddp._compat.interruptible import uninterrupted
 from nbddp._transfer.bulk.block import MOST_NODES, Block, Index, Sort, index_of
 from nbddp._transfer.bulk.cache import Cache
 from nbddp._transfer.bulk.columns import Tensors
 from nbddp._transfer.memory.buffers import Memory
 from nbddp._transfer.table import kinds, opaque
-from nbddp._transfer.table.entries import Entry, Survey, below, uninterrupted
+from nbddp._transfer.table.entries import Entry, Survey, below
 from nbddp._transfer.table.kinds import Kind, Look
 
 _KINDS = {

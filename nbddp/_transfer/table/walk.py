@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from nbddp._compat import internals
+from nbddp._compat.interruptible import uninterrupted
 from nbddp._transfer.bulk import block as blocks
 from nbddp._transfer.bulk.block import Block, Index
 from nbddp._transfer.bulk.identity import is_at
@@ -17,7 +18,7 @@ from nbddp._transfer.memory.buffers import CPU, UNTOUCHED, Memory
 from nbddp._transfer.state import code
 from nbddp._transfer.table import kinds, opaque
 from nbddp._transfer.table.classify import Classifier
-from nbddp._transfer.table.entries import Entry, Survey, uninterrupted
+from nbddp._transfer.table.entries import Entry, Survey
 from nbddp._transfer.table.kinds import ATOMS, Look
 from nbddp._transfer.table.rows import Rows
 

@@ -1,0 +1,46 @@
+"""Where an interrupt lands: in any wait for another thread, and in no half-done change."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+_LOOK_EVERY = 0.01
+
+
+def wait(event: threading.Event, timeout: float | None = None) -> bool:
+    """It polls, since `Event.wait` sleeps through a signal that comes just before it blocks, or to another thread."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    while not event.is_set() and (left := deadline - time.monotonic()) > 0:
+        time.sleep(min(_LOOK_EVERY, left))
+    return event.is_set()
+
+
+def result(future: Future[_T], timeout: float | None = None) -> _T:
+    done = threading.Event()
+    future.add_done_callback(lambda _: done.set())
+    wait(done, timeout)
+    return future.result(0)
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Around a change of which a half would be of no use. An interrupt is raised after it."""
+    handler, missed = signal.getsignal(signal.SIGINT), list[Any]()
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: missed.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in missed[:1]:
+            handler(*arguments)
