@@ -32,7 +32,10 @@ def result(future: Future[_T], timeout: float | None = None) -> _T:
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Around a change of which a half would be of no use. An interrupt is raised after it."""
+    """Around a change of which a half would be of no use. An interrupt is raised after it.
+
+    Output is such a change: an interrupt in `Thread.is_alive` makes ipykernel take its sending thread for dead.
+    """
     handler, missed = signal.getsignal(signal.SIGINT), list[Any]()
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

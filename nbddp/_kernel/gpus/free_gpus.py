@@ -8,6 +8,7 @@ import sys
 import time
 from typing import NamedTuple
 
+from nbddp._compat.interruptible import uninterrupted
 from nbddp._devices import claims, nvidia, visible
 from nbddp._kernel.gpus import gpu_holders
 from nbddp._supervisor.plan import Options
@@ -54,13 +55,9 @@ def take(least: int, most: int, *, in_groups_of: int = 1) -> Taken:
             if found is not None and found != said and (not said or time.monotonic() > said_at + _SAY_EVERY):
                 said, said_at = found, time.monotonic()
                 wanted = f"{least} free GPU{'s' if least > 1 else ''}"
-                print(
-                    f"nbddp: Waiting for {wanted}. Interrupt to give up.",
-                    *found,
-                    sep="\n  ",
-                    file=sys.stderr,
-                    flush=True,
-                )
+                lines = f"nbddp: Waiting for {wanted}. Interrupt to give up.", *found
+                with uninterrupted():
+                    print(*lines, sep="\n  ", file=sys.stderr, flush=True)
             time.sleep(0.01 if found is None else _EVERY)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("Gave up waiting for free GPUs. Nothing was started.") from None
