@@ -71,6 +71,7 @@ def test_no_period_hides_from_the_sample():
         assert sum(step % period == 0 for step in sampled) / len(sampled) == pytest.approx(1 / period, rel=0.25)
 
 
+# On a busy machine a step takes up to 40 ms by itself, so a planted cause takes 100.
 @cell_text
 def PLANTED():
     global DataLoader, Slow, planted, slow_transfer, verdict
@@ -89,7 +90,7 @@ def PLANTED():
 
     def slow_transfer(_, bucket):
         averaged = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-        return averaged.then(lambda done: time.sleep(0.03) or done.value()[0] / nbddp.world_size())
+        return averaged.then(lambda done: time.sleep(0.1) or done.value()[0] / nbddp.world_size())
 
     def planted(data=(0, 0), compute=(0.005, 0.005), hook=None, make=None, steps=24, each=id, after=id):
         net = DDP((make() if make else nn.Linear(6, 1)).to(nbddp.device()))
@@ -109,10 +110,10 @@ def PLANTED():
 
 def test_planted_causes(nb):
     nb.run(PLANTED)
-    cell = nb.run("run = launch(planted, (0.03, 0.03))\nassert verdict(run) == ('data', None)")
+    cell = nb.run("run = launch(planted, (0.1, 0.1))\nassert verdict(run) == ('data', None)")
     assert "num_workers" in cell.pages[-1] and not cell.notes
     nb.run("assert verdict(launch(planted, kwargs=dict(hook=slow_transfer))) == ('communication', None)")
-    cell = nb.run("%%ddp 2 --devices cpu\nplanted(compute=(0.005, 0.04))")
+    cell = nb.run("%%ddp 2 --devices cpu\nplanted(compute=(0.005, 0.1))")
     assert "wait for rank 1" in cell.pages[-1]
     nb.run("assert verdict(nbddp.last_run()) == ('straggler', 1)")
     nb.run("%%ddp\nplanted(steps=8)")
@@ -134,9 +135,9 @@ def test_a_healthy_loop_stays_quiet_through_warm_up_evaluation_and_saving(nb):
             if step % 8 == 5:
                 nbddp.save({"ballast": torch.zeros(2_000_000)})
             if step % 8 == 7 and nbddp.is_main():
-                time.sleep(0.2)  # as with torch.save
+                time.sleep(0.4)  # as with torch.save
 
-        run = launch(planted, (0, 0), (0.04, 0.04), kwargs=dict(steps=40, after=chores), run_dir="run")
+        run = launch(planted, (0, 0), (0.1, 0.1), kwargs=dict(steps=40, after=chores), run_dir="run")
         assert verdict(run) == ("compute", None) and all(each["data"] < 0.1 for each in run.speed.shares)
 
     assert not any("of a step" in page for page in cell.pages) and len(cell.pages) > 2
@@ -158,9 +159,9 @@ def test_a_straggler_is_found_wherever_the_others_wait_for_it(nb):
             return nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))
 
         for options in (dict(each=dist.all_reduce), dict(make=with_statistics), dict(make=lambda: Checkpointed(6, 1))):
-            run = launch(planted, (0.04, 0), kwargs=options)
+            run = launch(planted, (0.1, 0), kwargs=options)
             assert verdict(run) == ("straggler", 0) and "its loader" in repr(run.speed), options
-        assert verdict(launch(planted, (0.02,), nprocs=1)) == ("data", None)
+        assert verdict(launch(planted, (0.1,), nprocs=1)) == ("data", None)
 
 
 @pytest.mark.slow
@@ -179,7 +180,7 @@ def test_with_workers_accumulation_ddps_options_and_the_compiler(nb):
                 with net.no_sync() if at % micro else contextlib.nullcontext():
                     forward(x).sum().backward()
                 if not at % micro:
-                    step(), opt.zero_grad(), time.sleep(0.04 * nbddp.rank())
+                    step(), opt.zero_grad(), time.sleep(0.1 * nbddp.rank())
 
         for options in (
             dict(micro=2, find_unused_parameters=True),

@@ -30,11 +30,10 @@ def test_scenario(nb, path):
 
 
 def test_a_double_click_on_stop_is_one_interrupt(trainer):
-    cell = trainer.start(
-        "launch(lambda: (train(1), print('going'), [train(1) or time.sleep(0.5) for _ in range(999)]))"
-    )
+    cell = trainer.start(f"GATE = 'gate'\n{WAITS}\nlaunch(lambda: (job(), train(10**9)), run_dir='run')")
     trainer.wait_for_output(cell, "going")
     trainer.interrupt(), time.sleep(0.1), trainer.interrupt()
+    (trainer.folder / "gate").touch()  # only now, or the second click could find the launch over
     assert "are updated" in trainer.finish(cell).error["evalue"]
 
 
