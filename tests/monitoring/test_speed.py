@@ -71,7 +71,7 @@ def test_no_period_hides_from_the_sample():
         assert sum(step % period == 0 for step in sampled) / len(sampled) == pytest.approx(1 / period, rel=0.25)
 
 
-# On a busy machine a step takes up to 40 ms by itself, so a planted cause takes 100.
+# On a busy machine a step takes up to 40 ms by itself, which a planted cause must outweigh.
 @cell_text
 def PLANTED():
     global DataLoader, Slow, planted, slow_transfer, verdict

@@ -41,7 +41,8 @@ def test_an_interrupt_of_wait_leaves_the_run_going_and_says_so(trainer):
     first = trainer.run(f"GATE = 'gate'\n{WAITS}\nrun = launch(job, background=True)")
     trainer.read_until(lambda: "going" in first.stdout)
     cell = trainer.interrupt_in("run.wait()")
-    assert "run.stop()" in cell.error["evalue"] and "nbddp/" not in cell.traceback
+    assert "run.stop()" in cell.error["evalue"] and "threading" not in cell.traceback
+    assert "nbddp/" not in cell.traceback
     (trainer.folder / "gate").touch()
     trainer.read_until(lambda: "run.wait() brings" in first.pages[-1])
     trainer.run("run.wait();")

@@ -267,7 +267,8 @@ class Kernel:
     def interrupt_in(self, call):
         """Run a call that waits for a run, and interrupt it there."""
         sign = self.temp / "waiting"
-        cell = self.start(f"{ONCE_WAITING}\nonce_waiting(lambda: open({str(sign)!r}, 'w').close())\n{call}")
+        self.run(ONCE_WAITING)
+        cell = self.start(f"once_waiting(lambda: open({str(sign)!r}, 'w').close())\n{call}")
         wait_until(sign.exists, TIMEOUT)
         sign.unlink()
         self.interrupt()
