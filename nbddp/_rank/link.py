@@ -119,10 +119,16 @@ class Link:
     def _put_off_the_dump(self) -> None:
         # C code that holds the GIL silences the reporter too. faulthandler's own thread needs no GIL, but it is
         # made anew at each call.
-        if time.monotonic() > self._armed_at + _DUMP_AFTER / 4:
+        if (now := time.monotonic()) > self._armed_at + _DUMP_AFTER / 4:
+            self._call_off_the_dump()
             faulthandler.dump_traceback_later(_DUMP_AFTER, file=self._stacks_fd)
-            self._armed_at = time.monotonic()
+            self._armed_at = now
             self._watching.set()
+
+    def _call_off_the_dump(self) -> None:
+        faulthandler.cancel_dump_traceback_later()  # which waits for one that has begun
+        if self._watching.is_set() and time.monotonic() >= self._armed_at + _DUMP_AFTER:
+            os.write(self._stacks_fd, messages.GOES_ON.encode())
 
     def _report(self) -> None:
         while self._watching.wait():
@@ -141,7 +147,7 @@ class Link:
                 self._put_off_the_dump()
                 self._send(self.heartbeat())
                 return True
-            faulthandler.cancel_dump_traceback_later()  # here, since it takes longer than a cell should wait
+            self._call_off_the_dump()  # here, since it takes longer than a cell should wait
             self._armed_at = -math.inf
             self._watching.clear()
             return False

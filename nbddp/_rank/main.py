@@ -45,6 +45,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
             setattr(sys, name, stream)
             setattr(sys, f"__{name}__", stream)
         faulthandler.enable(stacks_fd)  # all threads, since one of a library's may be the one that aborts
+        os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # a child's crash is not the rank's
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
         _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd).serve()

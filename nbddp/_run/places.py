@@ -12,6 +12,7 @@ from nbddp._compat import cell_files, library_files
 from nbddp._protocol.messages import Place
 
 BACKWARD = "backward()"
+CRASH = "Fatal Python error"  # how faulthandler begins the dump of one
 
 _DUMPED = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
@@ -49,7 +50,7 @@ def collective(stack: Sequence[Place]) -> str | None:
 
 def from_dump(text: str) -> list[Place]:
     """The stack of the thread that crashed, or else of the main one, which faulthandler writes last."""
-    threads = re.split(r"^(?=(?:Current t|T)hread 0x)", text.rpartition("Fatal Python error")[2], flags=re.MULTILINE)
+    threads = re.split(r"^(?=(?:Current t|T)hread 0x)", text.rpartition(CRASH)[2], flags=re.MULTILINE)
     found = _DUMPED.findall(next((each for each in threads if each.startswith("Current thread")), threads[-1]))
     return [Place(file, int(line), function) for file, line, function in reversed(found)]
 

@@ -22,7 +22,7 @@ class RankStatus:
     stack: list[messages.Place] = field(default_factory=list)
     heard: float = 0.0
     moved: float = 0.0
-    dump: str = ""  # by faulthandler, since the last heartbeat
+    dump: str = ""  # by faulthandler, while it holds the GIL or once it has crashed
     inspection: messages.Inspection | None = None  # since its counts last changed
     inspected: float = -math.inf
     is_unaveraged: bool = False  # see `messages.LastStep`
@@ -32,6 +32,7 @@ class RankStatus:
     step_times: tuple[messages.StepTime, ...] = ()  # the latest; replaced whole, since other threads read it
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
     _first: tuple[float, int] | None = None
+    _is_past_dump: bool = False
 
     def __post_init__(self) -> None:
         self.heard = self.moved = self.clock()
@@ -54,8 +55,10 @@ class RankStatus:
             self.rate = None
         if heartbeat.step_times:
             self.step_times = (*self.step_times, *heartbeat.step_times)[-_MOST_STEP_TIMES:]
-        state = "starting" if heartbeat.starting else "running"
-        self.state, self.heartbeat, self.stack, self.heard, self.dump = state, heartbeat, heartbeat.stack, now, ""
+        if self._is_past_dump and places.CRASH not in self.dump:
+            self.dump = ""
+        self.state, self.heartbeat, self.heard = "starting" if heartbeat.starting else "running", heartbeat, now
+        self.stack = self.stack if self.dump else heartbeat.stack
 
     def _count(self, now: float, iterations: int) -> None:
         if not iterations or (self._counts and self._counts[-1][1] == iterations):
@@ -71,6 +74,7 @@ class RankStatus:
         self.rate = (iterations - before) / (now - then) if now - then > 0.1 else None
 
     def end(self, done: messages.Done) -> None:
+        self._is_past_dump = True
         self.hear(done.heartbeat)
         self.state, self.moved = done.how, self.clock()
         if self._first is not None:
@@ -99,7 +103,8 @@ class RankStatus:
             self.inspection = inspection
 
     def read_dump(self, text: str) -> None:
-        self.dump += text
+        self._is_past_dump = text.endswith(messages.GOES_ON)
+        self.dump += text.replace(messages.GOES_ON, "")
         self.stack = places.from_dump(self.dump) or self.stack
 
     def collective(self, everyone: Sequence[RankStatus]) -> str | None:

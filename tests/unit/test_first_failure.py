@@ -57,6 +57,15 @@ def test_status_zero_is_no_success_and_the_last_output_is_quoted(kind):
     assert job.failure.text == "rank 1 exited with status 0 before it had finished.\nIts last output:\n    bye"
 
 
+@pytest.mark.parametrize("between", ["", messages.GOES_ON], ids=["a heartbeat", "the end of a stall"])
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_nothing_that_is_heard_during_or_after_a_crash_erases_its_stack(kind, between, has_finished):
+    pieces = ['Fatal Python error: Aborted\n\nCurrent thread 0x1:\n  File "tra', between, 'in.py", line 9 in step\n']
+    script = [(1 + at / 2, 1, "says", messages.Output("stack", text)) for at, text in enumerate(pieces) if text]
+    script += [(0, 1, "packs_for", 10), (2.2, 1, "finishes")] * has_finished
+    assert "train.py, line 9, in step" in play(kind, [*script, (2.5, 1, "dies", -signal.SIGABRT)]).failure.text
+
+
 def test_waiting_for_a_finished_rank_is_a_failure_and_working_on_alone_is_not(kind):
     job = play(kind, [(1, 0, "finishes"), (1, 1, "waits_in", "all_reduce", 7)])
     assert "rank 0 has finished" in job.failure.text and "all_reduce at train.py, line 7" in job.failure.text

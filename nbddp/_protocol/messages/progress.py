@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# In the "stack" stream, after a dump: the rank runs Python again. A heartbeat cannot say so, since it takes another way
+# and may be older than a dump that is read before it.
+GOES_ON = "\0"
+
 
 @dataclass
 class Output:
-    stream: str  # "stdout", "stderr", or "stack" for the dump of a rank that holds the GIL
+    stream: str  # "stdout", "stderr", or "stack" for faulthandler's dump of a rank that crashed or holds the GIL
     text: str
 
 

@@ -26,7 +26,7 @@ def death(exited: messages.RankExited, output: str, dump: str) -> str:
         )
     if accelerator.is_broken_by(output[-20_000:]):
         cause += f" Its device had reported an error. {accelerator.BROKEN_ADVICE}"
-    if "Fatal Python error" in dump and (stack := places.listing(places.from_dump(dump))):
+    if places.CRASH in dump and (stack := places.listing(places.from_dump(dump))):
         cause += f"\nIts Python stack, with the latest call last:\n{stack.rstrip()}"
     lines = output[-20_000:].splitlines()
     last = "\n".join(f"    {line}" for line in lines[-_LAST_LINES:] if line.strip())
