@@ -86,6 +86,7 @@ class Context:
     journal: Journal = field(default_factory=Journal)
     waits_in: str | None = None  # the helper of nbddp's that the job is in, if all ranks must call that
     awaits_all: bool = False  # at its start, which no rank leaves before all have come
+    meetings: int = 0  # how many such starts it has come to in this job
     pauses: int = 0  # how often the job has entered such a helper; a step with a save in it is not timed
     send: Callable[[Any], object] = id  # a message, to the supervisor
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
@@ -112,6 +113,7 @@ def waiting(helper: str | None = None, *, for_all: bool = False) -> Iterator[Non
         return
     before = rank.waits_in, rank.awaits_all
     rank.pauses += 1
+    rank.meetings += for_all
     rank.waits_in, rank.awaits_all = helper or rank.waits_in, for_all
     try:
         yield

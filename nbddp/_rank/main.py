@@ -133,7 +133,7 @@ class _Rank:
                 case messages.CheckLastStep():
                     loop.check_last_step()
                 case messages.Inspect():
-                    self._link.send(messages.Inspection(None, {}) if self._world is None else self._world.inspect())
+                    self._link.send(messages.Inspection(None) if self._world is None else self._world.inspect())
                 case messages.Answer():
                     self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
                 case messages.RunCell():
@@ -144,13 +144,19 @@ class _Rank:
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
 
     def _heartbeat(self) -> messages.Heartbeat:
-        loop, collectives = self._loop, {} if self._world is None else self._world.collectives()
+        loop, world, rank = self._loop, self._world, context.current
+        # The job runs on meanwhile. It awaits all with these counts only if it is at the same meeting before and after.
+        meetings, awaits_all = (0, False) if rank is None else (rank.meetings, rank.awaits_all)
+        collectives, sends = ({}, {}) if world is None else (world.collectives(), world.sends())
+        waits_in, arrived = (None, 0) if rank is None else (rank.waits_in, rank.meetings)
         if self._late is not None:
             self._late.check()
-        starting = self._world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
-        waits = (None, False) if context.current is None else (context.current.waits_in, context.current.awaits_all)
+        starting = world is None or (not loop.stopper.begun and accelerator.current() != accelerator.CPU)
+        waits = waits_in, awaits_all and arrived == meetings
         counts = loop.iterations, loop.draws, collectives
-        return messages.Heartbeat(*counts, usage.now(), *_where_the_job_is(), starting, *waits, loop.timer.take())
+        return messages.Heartbeat(
+            *counts, usage.now(), *_where_the_job_is(), starting, *waits, loop.timer.take(), arrived, sends
+        )
 
     def _abandon(self) -> None:
         try:

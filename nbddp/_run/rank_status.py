@@ -31,6 +31,7 @@ class RankStatus:
     rate: float | None = None  # iterations a second
     step_times: tuple[messages.StepTime, ...] = ()  # the latest; replaced whole, since other threads read it
     _counts: deque[tuple[float, int]] = field(default_factory=deque)
+    _beats: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # when the latest heartbeats came
     _first: tuple[float, int] | None = None
     _is_past_dump: bool = False
 
@@ -46,8 +47,18 @@ class RankStatus:
         """At the start of `save`, `restore` or `main_first`, which no rank leaves before all have come."""
         return self.state == "running" and self.heartbeat is not None and self.heartbeat.awaits_all
 
+    @property
+    def meetings(self) -> int:
+        """How many such starts it has come to."""
+        return 0 if self.heartbeat is None else self.heartbeat.meetings
+
+    def has_run_since(self, moment: float) -> bool:
+        """One heartbeat proves nothing: a rank that was held up may have made it long before it came."""
+        return len(self._beats) == self._beats.maxlen and self._beats[0] > moment
+
     def hear(self, heartbeat: messages.Heartbeat) -> None:
         old, now = self.heartbeat, self.clock()
+        self._beats.append(now)
         if old is None or _counts(old) != _counts(heartbeat):
             self.moved, self.inspection, self.inspected = now, None, -math.inf
             self._count(now, heartbeat.iterations)
@@ -119,14 +130,16 @@ class RankStatus:
 
     def waits_for(self, other: RankStatus) -> bool:
         """In a collective that the other has not begun."""
-        groups = self.is_ahead_of(other)
-        if not groups or self.inspection is None or self.heartbeat is None or self.state != "running":
+        own, theirs = self.heartbeat, other.heartbeat
+        if own is None or theirs is None or self.inspection is None or self.state != "running":
             return False
-        if self.inspection.pending is not None:
-            return not self.inspection.pending.keys().isdisjoint(groups)
-        own, sends = self.heartbeat.collectives, self.inspection.sends
-        return other.heartbeat is not None and any(
-            own[group] - sends.get(group, 0) > other.heartbeat.collectives[group] for group in groups
+        pending = self.inspection.pending
+        # Where torch cannot confirm the wait, the other's sends count as collectives, which errs towards no.
+        their_sends = {} if pending is None else theirs.sends
+        return any(
+            own.collectives[group] - own.sends.get(group, 0) > theirs.collectives[group] - their_sends.get(group, 0)
+            for group in self.is_ahead_of(other)
+            if pending is None or group in pending
         )
 
     def is_ahead_of(self, other: RankStatus) -> list[str]:

@@ -34,7 +34,8 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
                 nbddp.log(x=1), time.sleep(0.1)
 
     cell = nb.start("launch(job, nprocs=6);")
-    notice = re.search(r"No progress for \d s: (.*?)\.<", nb.wait_for_page(cell, "No progress"))[1]
+    page = nb.wait_for_page(cell, "in all_reduce")  # a slow start may get a notice of its own before
+    notice = re.search(r"No progress for \d s: (.*?)\.<", page)[1]
     assert re.sub(r"In\[\d+\]", "In[N]", notice).split("; ") == [
         "ranks 0, 5 wait in all_reduce at Cell In[N], line 15",
         "rank 1 is at line 7",
@@ -113,6 +114,34 @@ def test_working_on_after_the_others_have_finished_is_no_error(trainer, way):
                     torch.save(nbddp.prepare(model)(X), "outputs.pt")
 
     assert trainer.run(way).notes == []
+
+
+@pytest.mark.parametrize(
+    ("nprocs", "first", "then"),
+    [
+        (2, "pass", "dist.send(one, 0) if rank else dist.recv(one, 1)"),
+        (2, "pass", "dist.new_group([0, 1])"),
+        (3, "pass", "dist.send(one, 0) if rank == 2 else rank or dist.recv(one, 2)"),
+        (
+            3,
+            "dist.recv(one, 0) if rank == 2 else rank or dist.send(one, 2)",
+            "dist.gather(one, None if rank else [one.clone() for _ in range(3)])",
+        ),
+    ],
+    ids=["recv", "new_group", "recv beside a finished rank", "gather after a send"],
+)
+@pytest.mark.slow
+def test_waiting_for_a_slow_rank_that_then_finishes_is_no_error(nb, nprocs, first, then):
+    nb.run(f"""
+        def job():
+            one, rank = torch.ones(1), nbddp.rank()
+            {first}
+            time.sleep(2 * (rank == {nprocs - 1}))
+            {then}
+            time.sleep(0.5 * (rank == 0))
+
+        assert launch(job, nprocs={nprocs}).status == "finished"
+    """)
 
 
 @pytest.mark.slow

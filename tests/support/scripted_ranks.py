@@ -59,6 +59,7 @@ class Rank:
         self._steps, self._pace, self._lag = steps, 0.1, 0.001
         self.count, self.orders = 0, []
         self._collectives, self._pending, self._line = 0, None, 1
+        self._meetings, self._awaits_all, self._sends = 0, False, 0
         self._is_running = self._is_held = self._is_frozen = self._is_busy = self._is_starting = False
         self._is_stubborn = self._is_unaveraged = self._never_exits = False
         self._target, self._packing = FOREVER, 0.0
@@ -83,11 +84,17 @@ class Rank:
         self._is_busy, self._line = True, line
 
     def goes_on(self):
-        self._is_busy = False
+        self._is_busy = self._awaits_all = False
+        self._pending = None
+
+    def waits_in_save(self, line):
+        self.computes(line)
+        self._meetings, self._awaits_all = self._meetings + 1, True
 
     def waits_in(self, collective, line):
         self.computes(line)
         self._collectives, self._pending = self._collectives + 1, collective
+        self._sends += collective in ("send", "recv")
 
     def ignores_interrupts(self):
         self._is_stubborn = True
@@ -126,7 +133,9 @@ class Rank:
         if self._pending:
             stack.append(messages.Place(messages.__file__.replace("__init__", "distributed_c10d"), 1, self._pending))
         usage, collectives = messages.Usage(0), {"0": self._collectives}
-        return messages.Heartbeat(self.count, 0, collectives, usage, stack, None, self._is_starting)
+        waits = "nbddp.save" if self._awaits_all else None, self._awaits_all
+        counts = {"meetings": self._meetings, "sends": {"0": self._sends}}
+        return messages.Heartbeat(self.count, 0, collectives, usage, stack, None, self._is_starting, *waits, **counts)
 
     def _beat(self):
         if self._is_running:
@@ -169,7 +178,7 @@ class Rank:
             case messages.Interrupt(unblock) if not self._is_stubborn and (unblock or not self._pending):
                 self._end("interrupted")
             case messages.Inspect():
-                self.says(messages.Inspection({"0": self._pending} if self._pending else {}, {}))
+                self.says(messages.Inspection({"0": self._pending} if self._pending else {}))
             case messages.CheckLastStep():
                 self.says(messages.LastStep(self._is_unaveraged))
             case messages.Repair(source):

@@ -73,6 +73,23 @@ def test_waiting_for_a_finished_rank_is_a_failure_and_working_on_alone_is_not(ki
     assert play(kind, [(1, 0, "finishes"), (1, 1, "computes", 7), (30, 1, "finishes")]).failure is None
 
 
+@pytest.mark.parametrize("sequel", [("finishes",), ("waits_in", "all_reduce", 7)], ids=lambda each: each[0])
+def test_a_save_is_one_ranks_alone_only_if_the_other_has_not_come_to_it(kind, sequel):
+    alone = play(kind, [(1, 0, "waits_in_save", 5), (1.5, 1, *sequel)])
+    assert alone.failure.summary.startswith("rank 0 called nbddp.save, and rank 1 did not") and alone.seconds < 3
+    # Both leave the save together, but for two seconds all news from rank 0 says that it is still there.
+    together = [(at, rank, *step) for rank in (0, 1) for at, *step in [(1, "waits_in_save", 5), (2, "goes_on")]]
+    sequels = [(at, rank, *step) for rank in (0, 1) for at, step in [(2.1, sequel), (6, ["finishes"])]]
+    assert play(kind, [(0, 0, "lags", 2), *together, *sequels]).failure is None
+
+
+def test_a_message_is_awaited_in_vain_only_if_the_wait_outlasts_the_senders_end(kind):
+    waits = [(1, 0, "waits_in", "recv", 7), (4, 1, "finishes")]
+    in_vain = play(kind, waits)
+    assert "rank 1 has finished" in in_vain.failure.text and in_vain.seconds < 6
+    assert play(kind, [*waits, (4.3, 0, "goes_on"), (6, 0, "finishes")]).failure is None
+
+
 def test_collectives_of_different_sizes_name_each_ranks_place(kind):
     job = play(kind, [(1, 0, "waits_in", "broadcast", 4), (1.1, 1, "raises", "op.preamble.length <= op.nbytes")])
     assert "don't match: rank 0 was in broadcast at train.py, line 4; rank 1" in job.failure.summary

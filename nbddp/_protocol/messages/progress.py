@@ -126,6 +126,8 @@ class Heartbeat:
     waits_in: str | None = None  # a helper of nbddp's that all ranks must call
     awaits_all: bool = False  # at its start, which no rank leaves before all have come
     step_times: list[StepTime] = field(default_factory=list)  # since the last heartbeat
+    meetings: int = 0  # how many starts of such helpers it has come to in this job
+    sends: dict[str, int] = field(default_factory=dict)  # how many of `collectives` were only sends or receives
 
 
 @dataclass
@@ -143,7 +145,6 @@ class LastStep:
 @dataclass
 class Inspection:
     pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
-    sends: dict[str, int]  # by process group, how many of its counted collectives were only sends or receives
     sizes: dict[str, str] = field(default_factory=dict)  # of the tensors in each pending collective
 
 

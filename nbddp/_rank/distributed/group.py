@@ -88,6 +88,10 @@ class World:
         """Or a receive. gloo counts both as collectives, although the other ranks have no part in them."""
         self._sends[self._key(group.group_name)] += 1
 
+    def sends(self) -> dict[str, int]:
+        """How many of each group's `collectives` were sends or receives. Any thread may ask."""
+        return {} if backends.needs_own_device(self.backend) else dict(self._sends)
+
     def _key(self, group_name: str) -> str:
         return f"{self._generation}/{group_name}"
 
@@ -104,7 +108,7 @@ class World:
             names = {group: entry["profiling_name"].partition(":")[2].strip("_") for group, entry in oldest.items()}
             pending = names if entries else None
             sizes = {group: str(entry.get("input_sizes")) for group, entry in oldest.items()}
-        return messages.Inspection(pending, {} if backends.needs_own_device(self.backend) else dict(self._sends), sizes)
+        return messages.Inspection(pending, sizes)
 
     def be_patient(self, patient: bool) -> None:
         """For a job that may stop at a prompt. A collective's timeout cannot be changed once it waits."""

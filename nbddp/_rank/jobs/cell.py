@@ -118,7 +118,7 @@ class Cells:
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
         self._table.round, self._reached, self._in_reach = message.round, [], []
-        self._rank.job, imports.watches = self._rank.job + 1, True
+        self._rank.job, self._rank.meetings, imports.watches = self._rank.job + 1, 0, True
         self._rank.seed = self._rank.seed if message.seed is None else message.seed
         publishing.showing = message.shows
         self._rank.journal.next_step.update(message.next_steps)

@@ -115,7 +115,7 @@ def _patch_new_group(world: World) -> None:
 
 
 def _patch_sends(world: World) -> None:
-    """Without a flight recorder, only its counts show that a rank is stranded, and sends would falsify them."""
+    """Its counts of collectives show that a rank is stranded, and sends would falsify them."""
     for name in ("send", "recv", "recv_anysource"):
         before(dist.ProcessGroup, name, lambda group, *_, **__: world.note_send(group))
 

@@ -12,6 +12,7 @@ _NOTICE_AFTER = 5.0  # seconds without progress on any rank
 _START_TIME = 60.0  # while a rank imports torch, starts its device and its process group, or loads the job
 _SILENT_AFTER = 3.0
 _SUSPECT_AFTER = 0.3
+_ARRIVES_WITHIN = 1.0  # what a rank sent just before it finished
 _INSPECT_EVERY = 2.0
 _NEEDS_A_PEER = ("send", "recv", "send_object_list", "recv_object_list", "new_group")  # and has no count to compare
 MISMATCH = "The ranks' collectives don't match"
@@ -57,7 +58,7 @@ def stranded(views: Sequence[RankStatus]) -> tuple[int, int] | None:
         if (
             len(over) == len(views) - 1
             and places.collective(view.stack) in _NEEDS_A_PEER
-            and view.heard > view.moved + 1
+            and view.has_run_since(max(each.moved for each in views) + _ARRIVES_WITHIN)
         ):
             return over[0], rank
         for other in over:
@@ -67,10 +68,14 @@ def stranded(views: Sequence[RankStatus]) -> tuple[int, int] | None:
 
 
 def alone_at_checkpoint(views: Sequence[RankStatus]) -> tuple[int, int] | None:
-    """A rank that waits for all to come to `save` or `restore`, and one that never will."""
+    """A rank that waits for all to come to `save` or `restore`, and one that never will.
+
+    The news of the first may be old, so the other must be short of that very call, and not already past it.
+    """
     for rank, view in enumerate(views):
         for other, absent in enumerate(views) if view.awaits_all else ():
-            if view.heard > absent.moved + _SUSPECT_AFTER and (absent.state == "finished" or absent.waits_for(view)):
+            is_missing = absent.meetings < view.meetings and view.heard > absent.moved + _SUSPECT_AFTER
+            if is_missing and (absent.state == "finished" or absent.waits_for(view)):
                 return rank, other
     return None
 
