@@ -88,10 +88,8 @@ def test_after_a_rank_is_killed_the_next_cell_starts_new_ranks_and_says_what_was
 
 @pytest.mark.slow
 def test_a_rank_that_cannot_be_freed_is_ended(nb):
-    cell = nb.fail(
-        f"{DDP}import ctypes, signal\nsignal.signal(2, signal.SIG_IGN)\ntpyo if nbddp.rank() else time.sleep(600)",
-        "NameError",
-    )
+    deaf = "import signal\nsignal.signal(2, signal.SIG_IGN)\ndist.barrier()"
+    cell = nb.fail(f"{DDP}{deaf}\ntpyo if nbddp.rank() else time.sleep(600)", "NameError")
     assert "Could not stop rank 0" in cell.notes[0] and "nbddp/" not in cell.traceback
     nb.run("%%ddp\npass")
 

@@ -32,7 +32,10 @@ def test_last_expression_display_and_figures_in_order(nb):
     assert kinds == ["stream", "display_data", "stream", "display_data", "display_data", "display_data"]
     assert "<table" in cell.displays[0]["text/html"] and cell.displays[1]["text/html"] == "<i>three</i>"
     assert all("image/png" in bundle for bundle in cell.displays[2:]) and cell.result == "{'rank': 0}"
+    # On a busy machine no cell is sure to be over within the usual time.
+    nb.run("from nbddp._notebook.views import plain\nusual, plain._FIRST_AFTER = plain._FIRST_AFTER, 60")
     quiet = nb.run("%%ddp\n1 + 1;")
+    nb.run("plain._FIRST_AFTER = usual")
     assert (quiet.result, quiet.displays, quiet.stdout) == (None, [], "")
 
 
