@@ -39,7 +39,8 @@ def test_after_an_error_the_variables_are_there_and_the_replicas_equal(trainer, 
     trainer.run(f"STATIC = {static}")
     trainer.run(SETUP)
     ranks = trainer.ranks()
-    cell = trainer.fail(f"{DDP}progress = 1\n{FAILURES[failure]}", "NameError")
+    # Without the barrier, a rank that is late to begin would be interrupted before its first line.
+    cell = trainer.fail(f"{DDP}progress = 1\ndist.barrier()\n{FAILURES[failure]}", "NameError")
     assert "Raised on rank" in cell.traceback and cell.notes == []
     assert trainer.value("progress, nbddp.last_run().status") == (1, "failed")
     trainer.run(CHECK)

@@ -34,7 +34,7 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
                 nbddp.log(x=1), time.sleep(0.1)
 
     cell = nb.start("launch(job, nprocs=6);")
-    page = nb.wait_for_page(cell, "in all_reduce")  # a slow start may get a notice of its own before
+    page = nb.wait_for_page(cell, " s: ranks 0, 5 wait")  # a slow start may get a notice of its own before
     notice = re.search(r"No progress for \d s: (.*?)\.<", page)[1]
     assert re.sub(r"In\[\d+\]", "In[N]", notice).split("; ") == [
         "ranks 0, 5 wait in all_reduce at Cell In[N], line 15",
