@@ -6,7 +6,7 @@ from nbddp._protocol import messages
 from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.supervisor import Supervisor
 
-_ANSWER_WAIT = 1.0  # seconds for a rank that may be stuck
+_ANSWER_WAIT = 1.0  # seconds for a rank that may be stuck, before the next is asked; the last gets the tries left
 _MOST_TRIES = 3
 
 
@@ -18,16 +18,28 @@ def weights(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
     order = sorted(ranks.pids, key=lambda rank: (views[rank].is_running, bool(views[rank].dump), rank))
     unfit = supervisor.failures.with_broken_devices()
     sources = [rank for rank in order if rank in ranks.alive and rank not in unfit and not views[rank].is_unaveraged]
-    reply: Reply[messages.Salvaged] | None = None
-    for source in sources[:_MOST_TRIES]:
+    sources, clock = sources[:_MOST_TRIES], supervisor.status.clock
+    asked: set[int] = set()  # any of them may yet answer, since a rank that seems stuck may only be late
+    for at, source in enumerate(sources):
         group.send(messages.Salvage(), [source])
-        for ticks in (supervisor.ticks(_ANSWER_WAIT), supervisor.ticks_while_working()):
-            for _ in ticks:
-                if source in group.replies(messages.Salvaged) or source not in ranks.alive or interrupts.count > count:
-                    break
-            if source not in group.replies(messages.Salvaging):
+        asked.add(source)
+        is_last = source == sources[-1]
+        deadline = clock() + _ANSWER_WAIT * (_MOST_TRIES - at if is_last else 1)
+        for _ in supervisor.ticks_while_working():
+            if _has_weights(reply := _best_reply(supervisor)) or interrupts.count > count:
+                return reply
+            asked = (asked & ranks.alive) - group.replies(messages.Salvaged).keys()
+            is_awaited = clock() < deadline and (bool(asked) if is_last else source in asked)
+            if not is_awaited and asked.isdisjoint(group.replies(messages.Salvaging)):
                 break
-        reply = group.replies(messages.Salvaged).get(source, reply)
-        if interrupts.count > count or (reply is not None and not isinstance(reply.message.weights, str)):
-            break
-    return reply
+        else:
+            asked.clear()
+    return _best_reply(supervisor)
+
+
+def _best_reply(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
+    return max(supervisor.group.replies(messages.Salvaged).values(), key=_has_weights, default=None)
+
+
+def _has_weights(reply: Reply[messages.Salvaged] | None) -> bool:
+    return reply is not None and not isinstance(reply.message.weights, str)

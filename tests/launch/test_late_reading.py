@@ -77,5 +77,5 @@ def test_the_crash_of_a_ranks_child_is_not_taken_for_the_ranks(nb):
 
         launch(job, nprocs=1)
 
-    cause, _, output = cell.error["evalue"].partition("Its last output")
-    assert "status 3" in cause and "stack" not in cause and "Fatal Python error: Aborted" in output
+    cause, printed = cell.error["evalue"].partition("Its last output")[0], nb.value("nbddp.last_run().output(0)")
+    assert "status 3" in cause and "stack" not in cause and "Fatal Python error: Aborted" in printed

@@ -137,3 +137,16 @@ def test_one_interrupt_is_enough_unless_a_rank_freezes_over_its_results(kind):
             script.append((0.01, chance.randrange(size), "freezes"))
         job = play(kind, [*script, (3, USER, 1)], size=size, gpus=chance.choice([None, tuple(range(size))]))
         assert job.seconds < 3 + 5 + 3 + 5 + 4, (seed, script)  # patience, the check on GPUs, force, and salvage
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_a_survivor_that_is_slow_to_answer_still_gives_the_weights(size):
+    script = [(1, 0, "lags", 2.5), (1, 1, "dies"), *((1, rank, "freezes") for rank in range(2, size))]
+    job = play("launch", script, size=size)
+    assert job.outcome.with_weights.rank == 0 and job.outcome.with_weights.message.weights.delta == (0, 0)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5])
+def test_survivors_that_never_answer_get_three_seconds_in_all(size):
+    job = play("launch", [(1, 0, "dies"), *((1, rank, "freezes") for rank in range(1, size))], size=size)
+    assert job.outcome.with_weights is None and 4 <= job.seconds < 4.5
