@@ -68,8 +68,8 @@ class RankStatus:
             self.step_times = (*self.step_times, *heartbeat.step_times)[-_MOST_STEP_TIMES:]
         if self._is_past_dump and places.CRASH not in self.dump:
             self.dump = ""
-        self.state, self.heartbeat, self.heard = "starting" if heartbeat.starting else "running", heartbeat, now
-        self.stack = self.stack if self.dump else heartbeat.stack
+        state, stack = "starting" if heartbeat.starting else "running", self.stack if self.dump else heartbeat.stack
+        self.state, self.heartbeat, self.stack, self.heard = state, heartbeat, stack, now
 
     def _count(self, now: float, iterations: int) -> None:
         if not iterations or (self._counts and self._counts[-1][1] == iterations):
