@@ -1,9 +1,13 @@
 """NBDDP_LOG tells each process's story."""
 
 import collections
+import logging
 import re
+import sys
 
 import pytest
+
+from nbddp._compat import debug_log
 
 
 def stories(path):
@@ -41,3 +45,24 @@ def test_the_kernel_the_fork_server_and_each_rank_write_to_one_file(nb):
     size = log.stat().st_size  # the fork server that had the variable has ended by now
     nb.run("launch(job)")
     assert log.stat().st_size == size
+
+
+def test_a_line_from_another_thread_during_a_switch_stays_out_of_the_root_logger(tmp_path, monkeypatch):
+    def at_each_line(frame, *_):
+        if frame.f_code.co_filename != debug_log.__file__:
+            return None
+        debug_log.log.debug("meanwhile")
+        return at_each_line
+
+    leaked, root, usual = [], logging.Handler(), sys.gettrace()
+    root.emit = leaked.append
+    monkeypatch.setattr(logging.root, "handlers", [root])
+    sys.settrace(at_each_line)
+    try:
+        for name in (tmp_path / "first.log", tmp_path / "second.log", ""):
+            monkeypatch.setenv(debug_log.VARIABLE, str(name))
+            debug_log.switch("rank 0")
+    finally:
+        sys.settrace(usual)
+    assert leaked == [] and "meanwhile" in (tmp_path / "second.log").read_text()
+    assert debug_log.log.propagate and not debug_log.log.handlers
