@@ -10,8 +10,10 @@ from datetime import timedelta
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._jobs import executors
+from nbddp._jobs.collectors import WriteBack
+from nbddp._jobs.spec import Invocation, JobSpec
 from nbddp._kernel import arguments, options
-from nbddp._kernel.launch import Wishes, launch
 from nbddp._notebook.views import display as displays
 from nbddp._run import tracebacks
 from nbddp._run.run import Run
@@ -122,16 +124,26 @@ def spawn(
 
 def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> Run:
     options.check_platform()
-    wishes = Wishes(
-        pass_rank=pass_rank,
-        bring_back=options.check_bring_back(given.pop("bring_back"), given["in_place"]),
-        in_place=options.check_flag("in_place", given.pop("in_place")),
-        background=options.check_flag("background", given.pop("background")),
-        detach=options.check_flag("detach", given.pop("detach")),
-        watch=displays.choose(options.check_display(given.pop("display"))),
-        folder=options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
-        max_restarts=options.check_restarts(given.pop("max_restarts")),
-        log_to=trackers.check(given.pop("log_to")),
-    )
-    options.check_detachable(wishes.log_to if wishes.detach else ())
-    return launch(fn, args, {} if kwargs is None else kwargs, options.resolve(**given), wishes)
+    bring_back = options.check_bring_back(given.pop("bring_back"), given["in_place"])
+    collector = WriteBack(in_place=options.check_flag("in_place", given.pop("in_place")))
+    common = take_job_options(given)
+    ranks, kwargs = options.resolve(**given), {} if kwargs is None else kwargs
+    roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if pass_rank else "notebook_launch")
+    call = Invocation(fn, args, kwargs, roots, bring_back, pass_rank)
+    return executors.submit(JobSpec(arguments.name_of(fn), ranks, call=call, **common), collector)
+
+
+def take_job_options(given: dict[str, Any]) -> dict[str, Any]:
+    """Take out and check the options that a launch and a sweep share. Gives them as the fields of a `JobSpec`."""
+    executor = "background" if options.check_flag("background", given.pop("background")) else "foreground"
+    log_to = trackers.check(given.pop("log_to"))
+    if options.check_flag("detach", given.pop("detach")):
+        executor = "detached"
+        options.check_detachable(log_to)
+    return {
+        "watch": displays.choose(options.check_display(given.pop("display"))),
+        "folder": options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
+        "executor": executor,
+        "max_restarts": options.check_restarts(given.pop("max_restarts")),
+        "log_to": log_to,
+    }

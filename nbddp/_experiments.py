@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
-from nbddp._api import Display, with_clear_errors
+from nbddp._api import Display, take_job_options, with_clear_errors
 from nbddp._cluster import machine
 from nbddp._cluster.ray.ray_cluster import RayCluster
 from nbddp._devices import visible
+from nbddp._jobs import executors, sweeps
+from nbddp._jobs.collectors import Gather
+from nbddp._jobs.spec import Invocation, JobSpec, OnRanks
 from nbddp._kernel import arguments, options
-from nbddp._kernel.experiments import grid, pool, run_map, run_sweep
+from nbddp._kernel.experiments import grid, pool
+from nbddp._kernel.experiments.items import indexable
 from nbddp._notebook.views import display as displays
 from nbddp._notebook.views import sweep_view
 from nbddp._run.runs import Runs
-from nbddp._supervisor import trackers
 
 
 @with_clear_errors
@@ -62,19 +66,11 @@ def sweep(
 
     The other options are those of `notebook_launch`.
     """
+    given = dict(locals())
     options.check_platform()
     count, most = options.check_count("n_trials", n_trials), options.check_count("max_parallel", max_parallel)
-    mode = options.check_display(display)
-    wishes = run_sweep.Wishes(
-        watch=displays.choose(mode),
-        view=sweep_view.choose(mode),
-        folder=options.check_folder(run_dir, options.check_flag("resume", resume), overwrite),
-        background=options.check_flag("background", background),
-        detach=options.check_flag("detach", detach),
-        max_restarts=options.check_restarts(max_restarts),
-        log_to=trackers.check(log_to),
-    )
-    options.check_detachable(wishes.log_to if detach else ())
+    options.check_flag("resume", resume)
+    common, title = take_job_options(given), arguments.name_of(fn)
     if not grid.is_study(trials):
         count = len(trials := grid.spelled_out(fn, trials, count))
     elif count is None:
@@ -84,8 +80,11 @@ def sweep(
     else:
         arguments.check_call(fn, (None,), {}, launcher="sweep")
     shared = {"backend": backend, "timeout": timeout, "seed": seed, "deterministic": deterministic, "env": env}
-    common, places = pool.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
-    return run_sweep.sweep(fn, trials, count, common, places, wishes)
+    ranks, places = pool.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
+    listed = None if grid.is_study(trials) else trials
+    call = Invocation(OnRanks("nbddp._training.trials:run"), (fn, listed), {}, {title: fn, "trials": listed})
+    show = sweep_view.choose(options.check_display(display))
+    return sweeps.submit(JobSpec(title, ranks, call=call, **common), trials, count, places, show)
 
 
 @with_clear_errors
@@ -120,9 +119,11 @@ def parallel_map(
     options.check_platform()
     arguments.check_call(fn, (None,), {}, launcher="parallel_map")
     size, joins = options.check_count("batch_size", batch_size), options.check_flag("cat", cat)
-    watch, items = displays.choose(options.check_display(display)), run_map.indexable(items)
-    count = run_map.count_of(items, size)
+    watch, items = displays.choose(options.check_display(display)), indexable(items)
+    count, title = math.ceil(len(items) / (size or 1)), arguments.name_of(fn)
     if nprocs is None and cluster is None and (str(devices) == "cpu" or (devices is None and not visible.devices())):
         nprocs = max(1, min(count, machine.usable_cores()))
     wanted = options.resolve(nprocs, devices, "gloo", None, seed, deterministic, env, cluster)  # NCCL is slow to start
-    return run_map.parallel_map(fn, items, size, joins, wanted, watch)
+    call = Invocation(OnRanks("nbddp._training.mapping:run"), (fn, items, size), {}, {title: fn, "items": items})
+    collector = Gather(count, in_batches=size is not None, cat=joins)
+    return executors.submit(JobSpec(title, wanted, watch, call), collector).value

@@ -3,16 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _LOOK_EVERY = 0.01
+
+
+class Task:
+    """Work in a daemon thread. Its exception is kept for whoever waits, and its output goes to the current cell."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.over = threading.Event()
+        self.error: BaseException | None = None
+
+    def start(self, work: Callable[[], object]) -> None:
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=(self._do, work), name=self.name, daemon=True).start()
+
+    def _do(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.over.set()
 
 
 def wait(event: threading.Event, timeout: float | None = None) -> bool:

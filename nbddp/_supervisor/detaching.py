@@ -30,11 +30,10 @@ from nbddp._run.errors import WorkerError
 from nbddp._run.job import Job
 from nbddp._run.status import Status
 from nbddp._storage.folder import RunFolder
-from nbddp._supervisor import trackers
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.launching import Launch
 from nbddp._supervisor.plan import Plan
 from nbddp._supervisor.recording.recorder import Handed
+from nbddp._supervisor.runner import Runner, RunRequest
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching import registry, updates
 
@@ -100,43 +99,42 @@ def _take_on(surroundings: messages.Surroundings, cells: dict[str, Any]) -> None
     debug_log.switch("detached run")
 
 
-def for_another_process(plan: Plan) -> Plan:
-    options = dataclasses.replace(plan.options, cluster=plan.options.cluster._for_another_process())
-    return plan._replace(options=options)
-
-
-def without_folder(status: Status) -> Status:
-    """A copy. The folder's lock goes as a descriptor."""
-    status = copy.copy(status)
-    status.folder = None
-    return status
+def for_another_process(request: RunRequest) -> RunRequest:
+    options = request.plan.options
+    options = dataclasses.replace(options, cluster=options.cluster._for_another_process())
+    return request._replace(plan=request.plan._replace(options=options))
 
 
 @dataclass
-class DetachedLaunch:
+class DetachedJob:
+    """A launch that the kernel has prepared, on its way to the process that is to run it."""
+
     description: Description
     status: Status
     folder: str
     recorded: Handed
-    plan: Plan
-    call: messages.Call
-    log_to: Sequence[trackers.Target]
-    for_debugger: bool
+    request: RunRequest
+
+    @classmethod
+    def of(cls, supervisor: Supervisor, request: RunRequest) -> DetachedJob:
+        status = copy.copy(supervisor.status)
+        assert status.folder is not None
+        path, status.folder = str(status.folder.path), None  # its lock goes as a descriptor
+        supervisor.recorder.add_facts(detached=True)
+        handed = supervisor.recorder.hand_over()
+        return cls(supervisor.job.description, status, path, handed, for_another_process(request))
 
     def run(self, kernel: Channel, fds: Sequence[int], interrupts: Interrupts) -> None:
         payload, lock = fds
         supervisor = Supervisor(Job(self.description, self.status), interrupts)
         supervisor.recorder.take_over(self.recorded, RunFolder(self.folder).take_lock(lock))
-        launch = Launch(supervisor, self.plan, self.call, payload, for_debugger=self.for_debugger)
-        launch.service.add_starter(kernel)
-        supervisor.track(self.log_to)
-        with contextlib.closing(launch), contextlib.closing(supervisor.observers):
-            try:
-                launch.supervise()
-                launch.wind_down()
-            except BaseException:
-                supervisor.recorder.failure(f"nbddp's supervisor failed:\n{traceback.format_exc()}")
-                raise
-            launch.service.outcome = launch.outcome
-            self.plan.options.cluster.close()
-            fork_server.end()  # so that whoever hears of the end finds nothing left
+        with contextlib.closing(_DetachedRunner(supervisor, self.request, payload)) as runner:
+            runner.service.add_starter(kernel, runner.outcome)
+            runner.run()
+
+
+class _DetachedRunner(Runner):
+    def _release(self) -> None:
+        super()._release()
+        self._plan.options.cluster.close()
+        fork_server.end()  # so that whoever hears of the end finds nothing left

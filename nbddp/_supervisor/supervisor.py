@@ -13,6 +13,7 @@ import contextlib
 import functools
 import math
 import time
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
@@ -98,12 +99,16 @@ class Supervisor:
         self.status.set_hang(why)
         self.observers.refresh()
 
-    def open_folder(self, asked: FolderOptions, seed: Callable[[int | None], int]) -> None:
-        """`seed` is told that of the run which is resumed, if any, and gives this one's."""
-        self.status.set_seed(seed(self.recorder.open(asked)))
+    def open_folder(self, asked: FolderOptions) -> int | None:
+        """Take the job's folder, if it is to have one. Gives the seed of the run that is resumed."""
+        resumed = self.recorder.open(asked)
         self._images.open(asked)
         if asked.overwrite and self.status.folder is not None:
             sinks.clear(self.status.folder.path)
+        return resumed
+
+    def set_seed(self, seed: int) -> None:
+        self.status.set_seed(seed)
 
     def track(self, targets: Sequence[Target], *, apart: bool = False) -> None:
         """Before the ranks are attached. With `apart`, as for a sweep's trial, the job does not log into the notebook's
@@ -252,6 +257,11 @@ class Supervisor:
         log.debug("%s: %s. %s", self.job.description.title, state, outcome)
         self.status.end(state, outcome)
         self._peeks.end()
+
+    def crashed(self, error: BaseException) -> None:
+        """End the job for a fault of nbddp's own, so that the display and the folder say so."""
+        self.end("failed", f"nbddp itself failed: {type(error).__name__}: {error}")
+        self.recorder.failure("".join(traceback.format_exception(error)))
 
     def end_ranks(self) -> None:
         """Kill those that are left."""

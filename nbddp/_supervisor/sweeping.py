@@ -1,6 +1,6 @@
 """A sweep: many launches of one payload, each on the next place that falls free.
 
-    Sweep.supervise ──> a thread per running trial ──> Launch ──> the trial's folder
+    Sweep.supervise ──> a thread per running trial ──> Runner ──> the trial's folder
 
 All that a trial leaves is in its folder, so a sweep is read in the same way wherever it is supervised.
 """
@@ -18,17 +18,15 @@ from typing import Any
 
 from nbddp._cluster import fork_server
 from nbddp._compat.debug_log import log
-from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
 from nbddp._run.description import Description
 from nbddp._run.job import Job
 from nbddp._run.status import State, Status
 from nbddp._storage.folder import RunFolder, SweepFolder
-from nbddp._supervisor import trackers
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.launching import Launch, Outcome
 from nbddp._supervisor.observers import Observer
-from nbddp._supervisor.plan import FolderOptions, Options, Plan
+from nbddp._supervisor.plan import FolderOptions, Options
+from nbddp._supervisor.runner import Outcome, Runner, RunRequest, Verdict
 from nbddp._supervisor.supervisor import TICK, Supervisor
 
 FIRST_FEW = 3  # trials that end the sweep by all failing alike
@@ -67,10 +65,8 @@ class Source:
 class Sweep:
     folder: str
     facts: dict[str, Any]  # of sweep.json
-    plan: Plan
+    request: RunRequest  # of each trial, but for its place
     places: list[Options]
-    call: messages.Call
-    log_to: Sequence[trackers.Target] = ()
     source: Source = field(default_factory=Source)
     observers: Sequence[Observer] = ()  # of every trial
 
@@ -80,7 +76,7 @@ class Sweep:
         kernel.close()
         with contextlib.closing(SweepFolder(self.folder).take_lock(fds[1])) as folder:
             _Scheduler(self, folder, fds[0], interrupts).supervise()
-            self.plan.options.cluster.close()
+            self.request.plan.options.cluster.close()
             fork_server.end()
 
     def supervise(self, folder: SweepFolder, payload: int, interrupts: Interrupts) -> None:
@@ -113,7 +109,7 @@ class _Scheduler:
             while thread.is_alive():
                 self._must_stop()
                 thread.join(TICK)
-        self._sweep.plan.options.claim.release()
+        self._sweep.request.plan.options.claim.release()
         with contextlib.suppress(OSError):  # it then reads as failed
             self._folder.write_info({**facts, **self._verdict(), "seconds": time.monotonic() - began})
 
@@ -158,23 +154,29 @@ class _Scheduler:
     def _lead(self, trial: Trial, place: Options, interrupts: Interrupts) -> None:
         sweep, is_released = self._sweep, False
         description = Description(sweep.facts["title"], place.where, place.size, place.gpus, (), in_background=True)
-        supervisor = Supervisor(Job(description, Status(place.size)), interrupts, *sweep.observers)
-        supervisor.answerer = trial.answer
-        launch = Launch(supervisor, sweep.plan._replace(options=place), sweep.call, self._payload, for_debugger=False)
+        request = sweep.request._replace(plan=sweep.request.plan._replace(options=place))
+
+        def on_end(outcome: Outcome) -> None:
+            nonlocal is_released
+            trial.end(supervisor.status.state)
+            if supervisor.status.state == "failed":
+                self._causes[trial.index] = _cause(outcome)
+            # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
+            if is_released := bool(place.gpus is None and place.cluster._is_this_machine and outcome.returned):
+                self._free.put(place)
+
         try:
-            with contextlib.closing(launch), contextlib.closing(supervisor.observers):
-                try:
-                    self._open_folder(supervisor, trial)
-                    launch.supervise()
-                    self._judge(supervisor, trial, launch.outcome)
-                finally:
-                    trial.end(supervisor.status.state)
-                # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
-                if is_released := bool(
-                    place.gpus is None and place.cluster._is_this_machine and launch.outcome.returned
-                ):
-                    self._free.put(place)
-                launch.wind_down()
+            supervisor = Supervisor(
+                Job(description, Status(place.size, request.call.seed)), interrupts, *sweep.observers
+            )
+            try:
+                self._open_folder(supervisor, trial)
+            except Exception:
+                trial.end("failed")
+                raise
+            with contextlib.closing(_TrialRunner(supervisor, request, self._payload, trial)) as runner:
+                if (crash := runner.run(on_end).crash) is not None:
+                    raise crash
         except Exception as error:
             self._note_fault(error)
         finally:
@@ -182,26 +184,30 @@ class _Scheduler:
                 self._free.put(place)
 
     def _open_folder(self, supervisor: Supervisor, trial: Trial) -> None:
-        sweep = self._sweep
-        folder = RunFolder(self._folder.path / sweep.facts["trials"][trial.index]["folder"])
+        facts = self._sweep.facts
+        folder = RunFolder(self._folder.path / facts["trials"][trial.index]["folder"])
         goes_on = type(trial) is Trial and folder.checkpoints.last.exists()
-        asked = FolderOptions(str(folder.path), resume=goes_on, overwrite=not goes_on, is_needed=True)
-        supervisor.open_folder(asked, lambda _: sweep.call.seed)
-        supervisor.recorder.add_facts(sweep=sweep.facts["id"], params=trial.params, detached=sweep.facts["detached"])
-        supervisor.track(sweep.log_to, apart=True)
+        supervisor.open_folder(FolderOptions(str(folder.path), resume=goes_on, overwrite=not goes_on, is_needed=True))
+        supervisor.recorder.add_facts(sweep=facts["id"], params=trial.params, detached=facts["detached"])
 
-    def _judge(self, supervisor: Supervisor, trial: Trial, outcome: Outcome) -> None:
-        if supervisor.status.state == "finished" and not trial.is_pruned and (error := trial.complaint()) is not None:
-            outcome.error = error
-            supervisor.end("failed", str(error))
+
+class _TrialRunner(Runner):
+    def __init__(self, supervisor: Supervisor, request: RunRequest, payload: int, trial: Trial) -> None:
+        super().__init__(supervisor, request, payload)
+        self._trial, supervisor.answerer = trial, trial.answer
+
+    def _review(self, verdict: Verdict) -> Verdict:
+        trial, recorder = self._trial, self.supervisor.recorder
         if trial.is_pruned:  # also where one rank raised that, and left the others waiting
-            outcome.failure = None
-            supervisor.end("stopped", "Pruned.")
-            supervisor.recorder.add_facts(pruned=True)
-        elif supervisor.status.state == "failed":
-            self._causes[trial.index] = _cause(outcome)
-        elif supervisor.status.state == "finished":
-            supervisor.recorder.add_facts(value=trial.value)
+            self.outcome.failure = None
+            recorder.add_facts(pruned=True)
+            return "stopped", "Pruned."
+        if verdict[0] == "finished":
+            if (error := trial.complaint()) is not None:
+                self.outcome.error = error
+                return "failed", str(error)
+            recorder.add_facts(value=trial.value)
+        return verdict
 
 
 def _cause(outcome: Outcome) -> object:

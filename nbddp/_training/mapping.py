@@ -1,4 +1,4 @@
-"""`parallel_map`, on its ranks: take a stretch of the items, send its results, and ask for the next."""
+"""`parallel_map`, on its ranks: take a chunk of the items, send its results, and ask for the next."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from nbddp._protocol.chunks import ChunkResult
 from nbddp._rank import context
 from nbddp._training.batches import map_tensors
-from nbddp._transfer import map_results
+from nbddp._transfer import values
 
 _PLAIN = frozenset([int, float, str, bool, bytes, type(None)])
-_LONGEST = 0.25  # seconds on one stretch, after which the rest of it is handed back for any rank to take
+_LONGEST = 0.25  # seconds on one chunk, after which the rest of it is handed back for any rank to take
 
 
 def run(fn: Callable[[Any], Any], items: Any, batch_size: int | None) -> None:
@@ -48,16 +49,16 @@ class _Worker:
     def work(self) -> None:
         atexit.register(self._send_the_rest)  # when another rank has failed
         try:
-            report: tuple[int, int, bytes, float] | None = None
-            while (stretch := self._rank.ask(("next", report))) is not None:
-                if stretch[0] == stretch[1]:
+            report: ChunkResult | None = None
+            while (chunk := self._rank.ask(("next", report))) is not None:
+                if chunk[0] == chunk[1]:
                     report = None
                     time.sleep(0.005)
                     continue
-                self._start, self._results = stretch[0], []
+                self._start, self._results = chunk[0], []
                 began = time.monotonic()
-                self._apply(stretch[0], stretch[1], began + _LONGEST)
-                report = self._start, len(self._results), self._pack(), time.monotonic() - began
+                self._apply(chunk[0], chunk[1], began + _LONGEST)
+                report = ChunkResult(self._start, len(self._results), self._pack(), time.monotonic() - began)
         except BaseException:
             self._send_the_rest()
             raise
@@ -88,11 +89,11 @@ class _Worker:
 
     def _pack(self) -> bytes:
         try:
-            return map_results.dumps(self._results)
+            return values.dumps(self._results)
         except Exception:
             for count, result in enumerate(self._results):
                 try:
-                    map_results.dumps([result])
+                    values.dumps([result])
                 except Exception as error:
                     del self._results[count:]
                     error.add_note(f"The result for {self._name(self._start + count)} cannot be sent to the notebook.")
@@ -103,7 +104,7 @@ class _Worker:
         start, results = self._start, list(self._results)
         while results:
             try:
-                self._rank.tell(("done", (start, len(results), map_results.dumps(results), 0.0)))
+                self._rank.tell(("done", ChunkResult(start, len(results), values.dumps(results), 0.0)))
                 return
             except Exception:
                 del results[len(results) // 2 :]  # one of them cannot be sent

@@ -85,7 +85,7 @@ assert wandb.run is own
 # As in a sweep: several supervisors at once, with the same targets.
 trials = [Supervisor(Job(Description("trial", "here", 1), Status(1)), Interrupts()) for _ in range(2)]
 for number, trial in enumerate(trials):
-    trial.open_folder(FolderOptions(f"t{number}"), lambda _: 0)
+    trial.open_folder(FolderOptions(f"t{number}"))
     trial.track(trackers.check(["wandb", writer, own]), apart=True)
     trial.observers.tell(lambda each, number=number: each.metrics(0, [("loss", 0, number, 1.0)]))
 for trial in trials:

@@ -15,9 +15,9 @@ from nbddp._run.description import Description
 from nbddp._run.job import Job
 from nbddp._run.status import Status
 from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.launching import Launch
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import Options, Plan
+from nbddp._supervisor.runner import Runner, RunRequest
 from nbddp._supervisor.supervisor import CELL, Supervisor
 
 USER = "user"
@@ -289,11 +289,9 @@ class Play:
         return ranks
 
     def launch(self):
-        launch = Launch(self.supervisor, self._plan, messages.Call((0, 0), 0, in_place=True), None, for_debugger=True)
-        with contextlib.closing(launch), contextlib.closing(self.supervisor.observers):
-            launch.supervise()
-            launch.wind_down()
-        self.outcome = launch.outcome
+        request = RunRequest(self._plan, messages.Call((0, 0), 0, in_place=True), for_debugger=True)
+        with contextlib.closing(Runner(self.supervisor, request, None)) as runner:
+            self.outcome = runner.run()
         if self.outcome.error is not None:
             raise self.outcome.error
         self.failure, self.seconds = self.outcome.failure, self.status.elapsed

@@ -69,7 +69,7 @@ def test_each_kind_of_job_has_one_writer_of_its_result():
     kinds = {
         "launch": "_kernel/returns/results.py",
         "cell": "_kernel/cells/exchange.py",
-        "map": "_kernel/experiments/run_map.py",
+        "map": "_jobs/collectors.py",
         "stored": "_kernel/folders/folder_run.py",
     }
     assert writers("result", Result) == set(kinds.values())

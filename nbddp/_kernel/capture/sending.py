@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import re
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
 from torch.utils import data
 
-from nbddp._cluster import fork_server
-from nbddp._kernel.capture import carried, rewrapping, stale_ids, surroundings
+from nbddp._kernel.capture import carried, rewrapping, stale_ids
 from nbddp._kernel.capture.placeholder import Placeholder, explanation
-from nbddp._run.interrupted import Interrupted
-from nbddp._run.run import begin
-from nbddp._supervisor import sending_bar
-from nbddp._supervisor.plan import Options
-from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.bulk import cache
 from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
@@ -29,7 +22,6 @@ from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
 from nbddp._transfer.table.entries import Entry, Survey, held_by
-from nbddp._transfer.table.largest import Meter
 from nbddp._transfer.table.object_table import ObjectTable
 
 _LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
@@ -189,43 +181,3 @@ def add_names_looked_up(
             extra = table.survey(names=[name])
             if all(entry.error is None or (cell and type(entry.obj) is Placeholder) for entry in extra.entries):
                 survey.merge(extra)
-
-
-@contextlib.contextmanager
-def starting_ranks(supervisor: Supervisor, options: Options, max_restarts: int = 0) -> Iterator[None]:
-    """Before packing, if that needs no wait. Ranks that the supervisor has not taken by the block's end are killed."""
-    with contextlib.closing(supervisor.ahead):
-        if options.cluster._is_this_machine and fork_server.is_ready_for(()):
-            with notebook_lock:
-                plan = surroundings.plan(options, (), max_restarts)
-            supervisor.ahead.start(plan, supervisor.waiting)
-        yield
-
-
-@contextlib.contextmanager
-def showing_progress(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
-    """Around packing, with the notebook's lock. A job that is refused here is no run, and `last_run` stays."""
-    interrupts = supervisor.interrupts
-    supervisor.sending()
-    try:
-        with _bar(supervisor, outbox), interrupts.raising(), notebook_lock:
-            interrupts.check()
-            yield
-        interrupts.check()  # one that landed in a finalizer was swallowed
-    except BaseException:
-        outcome = "Stopped while sending. The notebook's objects are as they were." if interrupts.count else ""
-        supervisor.end("stopped" if outcome else "failed", outcome)
-        supervisor.observers.close()
-        if interrupts.count:
-            raise Interrupted(outcome, begin(supervisor.job)) from None
-        raise
-    supervisor.packed()
-
-
-@contextlib.contextmanager
-def _bar(supervisor: Supervisor, outbox: Outbox) -> Iterator[None]:
-    outbox.show_on(Meter(lambda shown: sending_bar.show(supervisor, *shown)))
-    try:
-        yield
-    finally:
-        outbox.show_on(None)

@@ -39,10 +39,6 @@ def opening_notes(options: Options) -> list[str]:
     return notes
 
 
-def draw_seed(given: int | None) -> int:
-    return int(torch.randint(2**31 - 1, (), device="cpu")) if given is None else given
-
-
 def read(options: Options) -> messages.Surroundings:
     filters = [
         (action, _pattern(message), f"{category.__module__}.{category.__qualname__}", _pattern(module), line)

@@ -26,7 +26,7 @@ class FolderSweep:
         """`params` are the trials' own values, where the folder has only their text."""
         self.facts, self._is_live = reading.facts_of(folder)
         self.view: Any = None  # the notebook's, while that is live
-        self.over: threading.Event | None = None  # if it is supervised in this process
+        self.task: interruptible.Task | None = None  # if it is supervised in this process
         self.interrupt: Callable[[int], None] = lambda count: folder.ask_to_stop(self.facts["id"], count)
         self._folder, self._params = folder, params
         self._runs: dict[int, Run] = {}
@@ -38,7 +38,7 @@ class FolderSweep:
 
     def ending(self) -> tuple[State, str]:
         with self._lock:
-            if self._is_live and (self.over is None or self.over.is_set()):
+            if self._is_live and (self.task is None or self.task.over.is_set()):
                 try:
                     facts, is_live = reading.facts_of(self._folder)
                 except (OSError, ValueError) as error:
@@ -71,7 +71,10 @@ class FolderSweep:
             if (left := deadline - time.monotonic()) <= 0:
                 return False
             pause = min(_EVERY, left)
-            time.sleep(pause) if self.over is None else interruptible.wait(self.over, pause)
+            if self.task is None:
+                time.sleep(pause)
+            else:
+                interruptible.wait(self.task.over, pause)
         for run in self.runs():  # their watchers may not have heard yet
             control_of(run).await_end()
         return True
@@ -85,6 +88,8 @@ class FolderSweep:
             raise TimeoutError(f"The sweep is still going after {timeout} s. Wait again, or call runs.stop().")
         if self.view is not None:
             self.view.close()
+        if self.task is not None and self.task.error is not None:
+            raise self.task.error
         state, outcome = self.ending()
         if state == "failed":
             blamed = self.by_index().get(self.facts.get("blamed", -1))

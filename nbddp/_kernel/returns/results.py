@@ -17,8 +17,8 @@ from nbddp._kernel.returns import post_mortem, remote_errors, writeback
 from nbddp._protocol import messages
 from nbddp._run.job import Job
 from nbddp._run.result import Lost
-from nbddp._supervisor.launching import Outcome
 from nbddp._supervisor.rank_group import Reply
+from nbddp._supervisor.runner import Outcome
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import metric_states, wrappers

@@ -1,4 +1,4 @@
-"""`%%ddp` and `%ddp`: their arguments and their output. `_kernel/cells/` does the work."""
+"""`%%ddp` and `%ddp`: their arguments and their output. `_jobs/cell_jobs.py` does the work."""
 
 from __future__ import annotations
 
@@ -14,8 +14,11 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._kernel import launch, options
-from nbddp._kernel.cells import actions, as_a_launch
+from nbddp._jobs import cell_jobs, executors
+from nbddp._jobs.collectors import WriteBack
+from nbddp._jobs.spec import Invocation, JobSpec
+from nbddp._kernel import options
+from nbddp._kernel.cells import as_a_launch
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import post_mortem
@@ -26,6 +29,7 @@ from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
 from nbddp._protocol import messages
 from nbddp._supervisor import trackers
+from nbddp._supervisor.plan import Options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -148,27 +152,20 @@ def run_cell(line: str, text: str) -> _Result | None:
         watch = display.choose(options.check_display(arguments.display))
     except (TypeError, ValueError) as error:
         _CELL.error(str(error))
+
+    def spec_on(ranks: Options, **more: Any) -> JobSpec:
+        ranks, shown = dataclasses.replace(ranks, seed=arguments.seed), listed or range(ranks.size)
+        return JobSpec("%%ddp", ranks, watch, folder=folder, shown=shown, log_to=log_to, **more)
+
     if arguments.detach:
         fn = as_a_launch.function_for(cell, needs)
-        wanted = free_gpus.choose(dataclasses.replace(wanted, seed=arguments.seed))
-        shown = listed or range(wanted.size)
-        wishes = launch.Wishes(watch, folder, bring_back=True, detach=True, shown=shown, log_to=log_to)
-        launch.launch(fn, (), {}, wanted, wishes)
+        call = Invocation(fn, (), {}, {"%%ddp": fn}, bring_back=True)
+        executors.submit(spec_on(free_gpus.choose(wanted), call=call, executor="detached"), WriteBack(in_place=True))
         return None
     if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(MarkAssignments())
     with cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh) as session:
-        view: Any = actions.run_cell(
-            session,
-            cell,
-            needs,
-            seed=arguments.seed,
-            shown=listed or range(session.options.size),
-            keep=arguments.keep,
-            folder=folder,
-            watch=watch,
-            log_to=log_to,
-        )
+        view = cell_jobs.run_cell(spec_on(session.options), session, cell, needs, arguments.keep)
     return view.result and _Result(view.result)
 
 
@@ -189,8 +186,8 @@ def run_line(line: str) -> Any:
     elif command == "status":
         _status()
     for name in names if command == "push" else ():
-        actions.push(name, Quiet)
-    parts = [actions.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
+        cell_jobs.push(name, Quiet)
+    parts = [cell_jobs.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
     return parts[0] if len(parts) == 1 else tuple(parts) if any(each is not None for each in parts) else None
 
 
@@ -214,7 +211,7 @@ def _debug(rank: int | None) -> None:
         raise RuntimeError("The debugger needs a front end that can ask for input, and this one cannot.")
     failure = post_mortem.latest()
     if failure is None:
-        return actions.debug(rank, Quiet)
+        return cell_jobs.debug(rank, Quiet)
     if rank not in (None, failure.rank):
         raise ValueError(
             f"Only the frames of rank {failure.rank}, which failed first, were kept. To look at rank {rank}, put "
@@ -231,7 +228,7 @@ def _status() -> None:
     if session is None or session.ranks is None:
         print("No ranks are up.")
         return
-    ranks, sync = actions.describe(Quiet), session.sync
+    ranks, sync = cell_jobs.describe(Quiet), session.sync
     lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
     for rank, each in enumerate(ranks):
         on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import operator
-import pickle
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
-import cloudpickle
 import torch
-from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank.link import Link
 from nbddp._rank.loop.models import States
 from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
-from nbddp._transfer import state_dicts
+from nbddp._transfer import state_dicts, values
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
-from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable
@@ -70,33 +65,7 @@ def send_states(link: Link, states: States | str, others: Mapping[str, Any]) -> 
 
 
 def send_value(link: Link, value: Any) -> None:
-    _send(link, messages.StoredValue, functools.partial(_write_value, value))
-
-
-def _write_value(value: Any, file: BinaryIO) -> None:
-    """Classes go by name where they can, so that the reader's own are used."""
-    for base in (pickle.Pickler, cloudpickle.Pickler):
-        module = types.ModuleType("pickle")
-        vars(module).update(vars(pickle), Pickler=_unwrapping(base))
-        try:
-            return torch.save(value, file, pickle_module=module)
-        except (pickle.PicklingError, AttributeError):
-            if base is cloudpickle.Pickler:
-                raise
-            file.seek(0)
-            file.truncate()
-
-
-def _unwrapping(base: Any) -> type:
-    class Unwrapping(base):  # type: ignore[misc]
-        def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, nn.Module) and (inner := wrappers.unwrap(obj)) is not obj:
-                return operator.getitem, ((inner,), 0)  # a stored file names nothing of nbddp's
-            if isinstance(obj, nn.Module) and (bare := wrappers.bare_state(obj))[0] is not type(obj):
-                return object.__new__, bare[:1], bare[1]
-            return getattr(super(), "reducer_override", lambda _: NotImplemented)(obj)
-
-    return Unwrapping
+    _send(link, messages.StoredValue, functools.partial(values.save, value))
 
 
 def _send(

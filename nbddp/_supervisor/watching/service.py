@@ -35,14 +35,16 @@ class Service(Observer):
     label = "Following the run from other kernels"
 
     def __init__(self, supervisor: Supervisor) -> None:
-        self.outcome: object = None  # for the kernel that started a detached run
+        self._outcome: object = None
         self._supervisor, self._status, self._recorder = supervisor, supervisor.status, supervisor.recorder
         self._entry: registry.Entry | None = None
         self._watchers: list[_Watcher] = []
         self._looked_at = self._checked_at = -math.inf
         self._is_closed = False
 
-    def add_starter(self, channel: Channel) -> None:
+    def add_starter(self, channel: Channel, outcome: object) -> None:
+        """Serve the kernel that started a detached run. It gets `outcome` as that is at the end."""
+        self._outcome = outcome
         self._watchers.append(_Watcher(channel, deque(maxlen=_MOST_EVENTS)))
 
     def _pass_on(self, method: str, *arguments: Any) -> None:
@@ -116,7 +118,7 @@ class Service(Observer):
         if watcher.events is None:
             update.cells = cell_files.export() if update.is_first else {}
         else:
-            update.events, update.outcome = list(watcher.events), self.outcome if is_last else None
+            update.events, update.outcome = list(watcher.events), self._outcome if is_last else None
             watcher.events.clear()
         segment, inside = updates.dump(update)
         with segment:

@@ -9,7 +9,9 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from nbddp._kernel.capture import log_records, placeholder, sending, surroundings
+from nbddp._jobs import preparation
+from nbddp._jobs.spec import JobSpec, Watch
+from nbddp._kernel.capture import placeholder, surroundings
 from nbddp._kernel.cells.exchange import Exchange, RanksLost
 from nbddp._kernel.cells.manager import cells, refuse_spread
 from nbddp._kernel.cells.session import Session
@@ -17,67 +19,42 @@ from nbddp._kernel.cells.sync_state import Needs, Shipment
 from nbddp._protocol import messages
 from nbddp._run import places
 from nbddp._run import run as runs
-from nbddp._run.description import Description
 from nbddp._run.interrupted import Interrupted
-from nbddp._run.job import Job
 from nbddp._run.result import Lost
-from nbddp._run.status import State, Status
-from nbddp._supervisor.interrupts import Interrupts
-from nbddp._supervisor.observers import Observer
-from nbddp._supervisor.plan import FolderOptions
+from nbddp._run.status import State
 from nbddp._supervisor.supervisor import Supervisor
-from nbddp._supervisor.trackers import Target
 from nbddp._supervisor.watching.service import Service
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
 
 _T = TypeVar("_T")
-Watch = Callable[[Job], Observer]
 
 
-def _job(title: str, session: Session, shown: Collection[int] = (0,)) -> Job:
-    where = session.options
-    description = Description(title, where.where, where.size, where.gpus, shown, is_cell=True)
-    return Job(description, Status(where.size, session.seed))
-
-
-def run_cell(
-    session: Session,
-    cell: CellCode,
-    needs: Needs,
-    *,
-    seed: int | None,
-    shown: Collection[int],
-    keep: Collection[str],
-    folder: FolderOptions,
-    watch: Watch,
-    log_to: Sequence[Target] = (),
-) -> Observer:
-    """Gives the cell's display."""
-    is_new, job = session.ranks is None, _job("%%ddp", session, shown)
-
-    def seed_for(resumed: int | None) -> int:
-        nonlocal seed
-        if is_new or seed is not None or resumed is not None:
-            seed = session.seed = surroundings.draw_seed(resumed if seed is None else seed)
-        return session.seed
-
-    with Interrupts() as interrupts, delta.Outbox(session.sync.table) as outbox, contextlib.ExitStack() as cleanup:
-        supervisor = Supervisor(job, interrupts, display := watch(job), log_records.Handlers())
+def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep: Collection[str]) -> Any:
+    """Run a cell on the session's ranks, and give its display. Ranks that are up are seeded only if asked."""
+    is_new, seed = session.ranks is None, None
+    with (
+        preparation.supervising(spec, seed=session.seed) as supervisor,
+        delta.Outbox(session.sync.table) as outbox,
+        contextlib.ExitStack() as cleanup,
+    ):
+        display = supervisor.job.display
         if is_new:
-            cleanup.enter_context(sending.starting_ranks(supervisor, session.options))
-        with sending.showing_progress(supervisor, outbox):
+            preparation.start_ranks_ahead(dataclasses.replace(spec, options=session.options), supervisor, cleanup)
+        with preparation.packing(supervisor, outbox):
             shipment = session.sync.prepare(needs)
             notes = cells.adopt_orphans(shipment, needs)
             refuse_spread(shipment)
             cell = dataclasses.replace(cell, preamble=shipment.preamble, imports=_submodules(cell, shipment))
             spans = session.sync.pack(shipment, outbox, cell)
-            supervisor.open_folder(cells.folder_for(folder), seed_for)
+            resumed = supervisor.open_folder(cells.folder_for(spec.folder))
+            if is_new or spec.options.seed is not None or resumed is not None:
+                seed = session.seed = preparation.settle_seed(spec, supervisor, resumed)
             next_steps = supervisor.recorder.next_steps() if is_new else {}
             supervisor.recorder.begin_attempt(session.options)
-        run = runs.begin(job)
-        supervisor.track(log_to)
+        run = runs.begin(supervisor.job)
+        supervisor.track(spec.log_to)
         supervisor.observers.add(Service(supervisor))
         session.sync.kept.names.update(keep)
         with contextlib.closing(supervisor.observers):
@@ -132,13 +109,12 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     session = cells.current()
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*cells.news, "No ranks are up. Run a %%ddp cell first."]))
-    job = _job("%ddp", session)
-    with Interrupts() as interrupts:
-        return _exchange(session, Supervisor(job, interrupts, watch(job), log_records.Handlers()), action)
+    with preparation.supervising(JobSpec("%ddp", session.options, watch), seed=session.seed) as supervisor:
+        return _exchange(session, supervisor, action)
 
 
 def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) -> Any:
-    """Gives the value of a part."""
+    """Bring a variable into the notebook or, with `steps`, give the value of a part of it."""
     if (session := cells.current()) is not None and not 0 <= rank < session.options.size:
         raise ValueError(f"There is no rank {rank}: the ranks are 0 to {session.options.size - 1}.")
     cells.tidy()

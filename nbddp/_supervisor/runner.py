@@ -1,15 +1,19 @@
-"""One call of a function on fresh ranks: its attempts, what is saved of a failure, and the ranks' end."""
+"""Runs one call of a function on fresh ranks: its attempts, what is saved of a failure, its result, and its end."""
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nbddp._protocol import messages
 from nbddp._run.status import State
-from nbddp._supervisor import salvage
+from nbddp._supervisor import salvage, trackers
 from nbddp._supervisor.decisions import liveness
 from nbddp._supervisor.decisions.failures import Failure
 from nbddp._supervisor.decisions.stopping import Stopping
+from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.plan import Plan
 from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.recording.endings import Stored
@@ -20,10 +24,19 @@ _EXIT_WAIT = 10.0  # seconds for the ranks' exit handlers
 _ABANDON_WAIT = 3.0  # and for those of a job that failed
 _LOCALS_WAIT = 1.0  # seconds for a failed rank to copy its frames' variables
 
-_Verdict = tuple[State, str]  # with the outcome in words
+Verdict = tuple[State, str]  # with the outcome in words
 UNTOUCHED = "The notebook's objects are as they were."
 _TOO_EARLY = f"Stopped before the function had started. {UNTOUCHED}"
 _UNAVERAGED = "Its last steps on rank 0 used gradients that were never averaged."
+
+
+class RunRequest(NamedTuple):
+    """All that a runner needs, beside the segment with the function. It can be sent to another process."""
+
+    plan: Plan
+    call: messages.Call
+    log_to: Sequence[trackers.Target] = ()
+    for_debugger: bool = False  # ask a rank that fails for its variables
 
 
 @dataclass
@@ -36,28 +49,58 @@ class Outcome:
     failure: Failure | None = None
     frames: Reply[messages.Locals] | None = None  # of that failure
     error: Exception | None = None  # the supervisor's own, as when no rank can be started
+    crash: Exception | None = None  # the same, if it was not foreseen
 
 
-class Launch:
-    """Any thread or process may lead one."""
+class Runner:
+    """Leads a launch, a map or a sweep's trial, in whichever thread or process calls `run`."""
 
-    def __init__(self, supervisor: Supervisor, plan: Plan, call: messages.Call, fd: int, *, for_debugger: bool) -> None:
-        """`fd` is of the segment that has the function. `for_debugger` asks for a failed rank's variables."""
+    def __init__(self, supervisor: Supervisor, request: RunRequest, payload: int) -> None:
+        """`payload` is the descriptor of the segment that has the function."""
         self.outcome = Outcome()
-        self.supervisor = supervisor
-        self._status, self._interrupts = supervisor.status, supervisor.interrupts
-        self._plan = plan
-        self._call, self._fd = call, fd
-        self._for_debugger = for_debugger
+        self.supervisor, self._status = supervisor, supervisor.status
+        self._plan, self._call, self._log_to, self._for_debugger = request
+        self._payload = payload
         self.service = Service(supervisor)
         supervisor.observers.add(self.service)
 
-    def supervise(self) -> None:
-        """Start the ranks, and watch them until the job has ended. Their processes are left to `wind_down`."""
-        self.supervisor.end(*self._attempts())
+    @property
+    def _interrupts(self) -> Interrupts:
+        return self.supervisor.interrupts
 
-    def _attempts(self) -> _Verdict:
+    def run(self, on_end: Callable[[Outcome], object] = id) -> Outcome:
+        """Run the job, store its result, end its ranks and close its observers.
+
+        `on_end` is called while the ranks exit. A fault of nbddp's own fails the job, and is the outcome's `error`.
+        """
+        supervisor = self.supervisor
+        with contextlib.closing(supervisor.observers):
+            try:
+                verdict = self._review(self._attempts())
+                supervisor.recorder.store(self._to_store(), self.outcome.failure, self.outcome.error)
+                supervisor.end(*verdict)
+                on_end(self.outcome)
+                self._let_ranks_exit()
+            except Exception as error:
+                self.outcome.error = self.outcome.crash = error
+                supervisor.crashed(error)
+            finally:
+                self._release()
+        return self.outcome
+
+    def _review(self, verdict: Verdict) -> Verdict:
+        """For a subclass to change how the job has ended, before that is stored."""
+        return verdict
+
+    def _release(self) -> None:
+        """Kill the ranks that are left, and free their GPUs and the folder."""
+        self.supervisor.end_ranks()
+        self._plan.options.claim.release()
+        self.supervisor.recorder.close()
+
+    def _attempts(self) -> Verdict:
         try:
+            self.supervisor.track(self._log_to, apart="sweep" in self.supervisor.recorder.facts)
             while (verdict := self._attempt()) is None:
                 self._plan = self._plan._replace(restarts=self._plan.restarts + 1)
                 self._status.restart()
@@ -68,19 +111,19 @@ class Launch:
             return "failed", f"{type(error).__name__}: {error}"
         return verdict
 
-    def _attempt(self) -> _Verdict | None:
-        """None asks for another."""
+    def _attempt(self) -> Verdict | None:
+        """Start ranks, and watch them to the end. None asks for another attempt."""
         supervisor = self.supervisor
         supervisor.recorder.begin_attempt(self._plan.options)
         supervisor.attach(supervisor.start_ranks(self._plan))
-        supervisor.group.send(self._call, range(len(self._status.ranks)), self._fd)
+        supervisor.group.send(self._call, range(len(self._status.ranks)), self._payload)
         if (verdict := self._judge(supervisor.watch(LAUNCH))) is None:
             self._abandon()
             supervisor.end_ranks()
             supervisor.release()
         return verdict
 
-    def _judge(self, ending: Ending) -> _Verdict | None:
+    def _judge(self, ending: Ending) -> Verdict | None:
         outcome, returned = self.outcome, self.supervisor.group.replies(messages.Returned)
         is_sound = not self._status.ranks[0].is_unaveraged
         if ending.how == "killed":
@@ -119,7 +162,7 @@ class Launch:
                     break
         return {}
 
-    def _after_failure(self, failure: Failure, stopping: Stopping | None) -> _Verdict | None:
+    def _after_failure(self, failure: Failure, stopping: Stopping | None) -> Verdict | None:
         plan, group, folder = self._plan, self.supervisor.group, self._status.folder
         if plan.restarts < plan.max_restarts and not self._interrupts.count:
             origin = "last checkpoint" if folder is not None and folder.checkpoints.last.exists() else "start"
@@ -128,12 +171,14 @@ class Launch:
             )
             return None
         has_frames, interrupts = failure.raised is not None and self._for_debugger, self._interrupts.count
-        group.send(messages.SendLocals(), [failure.rank] if has_frames else [])
+        if has_frames:
+            group.send(messages.SendLocals(), [failure.rank])
         self._salvage()
-        for _ in self.supervisor.ticks(_LOCALS_WAIT) if has_frames else ():
-            self.outcome.frames = group.replies(messages.Locals).get(failure.rank)
-            if self.outcome.frames or failure.rank not in group.ranks.alive or self._interrupts.count > interrupts:
-                break
+        if has_frames:
+            for _ in self.supervisor.ticks(_LOCALS_WAIT):
+                self.outcome.frames = group.replies(messages.Locals).get(failure.rank)
+                if self.outcome.frames or failure.rank not in group.ranks.alive or self._interrupts.count > interrupts:
+                    break
         if stopping is not None and stopping.unblocked:
             return "stopped", f"Stopped, but then {failure.summary}. {UNTOUCHED}"
         self.outcome.failure = failure
@@ -148,20 +193,13 @@ class Launch:
         self.outcome.why_no_weights = "no rank still held them"
         return self.outcome.with_weights is not None
 
-    def wind_down(self) -> None:
-        """Let ranks that have returned run their exit handlers, and kill the rest."""
-        supervisor = self.supervisor
-        try:
-            supervisor.recorder.store(self._to_store(), self.outcome.failure, self.outcome.error)
-            if len(self.outcome.returned) == len(self._status.ranks):
-                self._await_exits()
-                supervisor.group.ranks.preload(self.outcome.returned[0].message.imported)
-            elif supervisor.has_ranks and self._interrupts.count < 2:
-                self._abandon()
-        finally:
-            supervisor.end_ranks()
-            self._plan.options.claim.release()
-            supervisor.recorder.close()
+    def _let_ranks_exit(self) -> None:
+        """Wait for the exit handlers of the ranks that can run them."""
+        if len(self.outcome.returned) == len(self._status.ranks):
+            self._await_exits()
+            self.supervisor.group.ranks.preload(self.outcome.returned[0].message.imported)
+        elif self.supervisor.has_ranks and self._interrupts.count < 2:
+            self._abandon()
 
     def _to_store(self) -> Stored | None:
         outcome = self.outcome
@@ -200,6 +238,6 @@ class Launch:
                 break
 
     def close(self) -> None:
-        """The outcome's segments are closed too."""
+        """Close the outcome's segments."""
         self.supervisor.end_ranks()
         self.supervisor.release()

@@ -1,0 +1,14 @@
+"""What a map's ranks send of their work."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class ChunkResult(NamedTuple):
+    """The results of consecutive items."""
+
+    start: int
+    size: int
+    payload: bytes
+    seconds: float
