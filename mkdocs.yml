@@ -22,6 +22,7 @@ nav:
       - checkpoints.md
       - frameworks.md
       - clusters.md
+      - security.md
   - API reference: reference.md
   - Development:
       - architecture.md

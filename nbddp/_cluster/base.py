@@ -48,6 +48,7 @@ class Seat(NamedTuple):
     cores: int
     workarounds: list[nccl.Workaround]
     home: Home | None = None
+    store_address: tuple[str, int] | None = None  # on the first node, if there are several
 
     def adapt(self, surroundings: messages.Surroundings) -> messages.Surroundings:
         return (

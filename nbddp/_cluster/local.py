@@ -28,6 +28,14 @@ _MOST_READS = 16  # per pipe and poll: a rank that prints without pause must not
 _REAPING = 5.0  # seconds; a rank stuck in a GPU driver can outlast SIGKILL
 
 
+def _bind(host: str) -> socket.socket:
+    """A socket on a port that the system chooses."""
+    bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    bound.setblocking(True)  # whatever socket.setdefaulttimeout says
+    bound.bind((host, 0))
+    return bound
+
+
 class _Pipe:
     def __init__(self, stream: str) -> None:
         self.stream = stream
@@ -73,10 +81,14 @@ class ThisMachine:
 
 
 class LocalRanks:
-    def __init__(self, request: Request, waiting: Callable[[], None], address: str | None) -> None:
-        """Start the ranks. The first serves the store at `address`, unless that is None."""
+    def __init__(
+        self, request: Request, waiting: Callable[[], None], address: str | None, *, serves_store: bool = False
+    ) -> None:
+        """Start the ranks. The first node of a job has an `address`, and `serves_store` there if it has peers."""
         self.seats: list[Seat] = []
         self.rendezvous: dict[str, str] = {}
+        self.store_address: tuple[str, int] | None = None
+        self._master_port: socket.socket | None = None
         self.holds_gpus = True  # whose memory must be free when `close` returns
         self.size = request.nprocs
         self.alive: set[int] = set()
@@ -91,9 +103,14 @@ class LocalRanks:
         self._closed = False
         try:
             self._selector.register(self._group, selectors.EVENT_READ)
+            if address is not None:
+                # Nothing listens on it. It is only kept from other jobs, for programs that the ranks may start.
+                self._master_port = _bind(address)
+                self._master_port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                self.rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(self._master_port.getsockname()[1])}
             for rank in range(self.size):
                 with contextlib.ExitStack() as handed_over:
-                    self._start(rank, address if rank == 0 else None, handed_over)
+                    self._start(rank, address if serves_store and rank == 0 else None, handed_over)
                     # On macOS, which starts ranks by exec, our copies must stay open until then: see `Channel.send`.
                     while uses_exec() and rank in self.alive and rank not in self.pids:
                         if self._group.wait(0.1):
@@ -103,7 +120,7 @@ class LocalRanks:
             self.close()
             raise
 
-    def _start(self, rank: int, address: str | None, handed_over: contextlib.ExitStack) -> None:
+    def _start(self, rank: int, store_host: str | None, handed_over: contextlib.ExitStack) -> None:
         self._channels[rank], theirs = Channel.pair()
         self._outgoing[rank] = Outgoing(self._channels[rank])
         handed_over.callback(os.close, theirs)
@@ -112,11 +129,10 @@ class LocalRanks:
             pipes.append(_Pipe(stream))
             handed_over.callback(os.close, pipes[-1].theirs)
         fds = [theirs, *(pipe.theirs for pipe in pipes)]
-        if address is not None:
-            family = socket.AF_INET6 if ":" in address else socket.AF_INET
-            listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
-            handed_over.enter_context(listener).setblocking(True)
-            self.rendezvous = {"MASTER_ADDR": address, "MASTER_PORT": str(listener.getsockname()[1])}
+        if store_host is not None:
+            listener = handed_over.enter_context(_bind(store_host))
+            listener.listen(socket.SOMAXCONN)
+            self.store_address = store_host, listener.getsockname()[1]
             fds.append(listener.fileno())
         self._group.send(messages.StartRank(rank), fds)
         self.alive.add(rank)
@@ -201,6 +217,8 @@ class LocalRanks:
                 outgoing.close()
             for channel in (*self._channels.values(), self._group):
                 channel.close()
+            if self._master_port is not None:
+                self._master_port.close()
             for pipes in self._pipes.values():
                 for pipe in pipes:
                     os.close(pipe.fd)

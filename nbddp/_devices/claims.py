@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from nbddp._security import private_folders
+
 _FOLDER = "/tmp"  # the same for all users, whatever their TMPDIR
 
 
@@ -39,7 +41,14 @@ class Claim:
 
 
 def _open(name: str) -> int:
-    path = os.path.join(_FOLDER, f"nbddp-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock")
+    file_name = f"nbddp-{re.sub(r'[^A-Za-z0-9-]', '_', name)}.lock"
+    try:
+        return _open_lock(os.path.join(_FOLDER, file_name))
+    except OSError:  # another user has put something else there; this user's own runs can still agree
+        return _open_lock(os.path.join(private_folders.runtime(), file_name))
+
+
+def _open_lock(path: str) -> int:
     flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
     with contextlib.suppress(FileExistsError):  # with O_CREAT alone, Linux refuses another user's file in /tmp
         os.fchmod(fd := os.open(path, flags | os.O_CREAT | os.O_EXCL, 0o644), 0o644)

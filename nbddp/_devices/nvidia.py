@@ -7,6 +7,8 @@ import ctypes
 import functools
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,6 +16,19 @@ if TYPE_CHECKING:
     import torch
 
 _FIRST_SOUND_DRIVER = (550, 40, 7)
+_RTX_40 = re.compile(r"RTX 40[5-9]0")  # not the RTX 4000, which is of another family
+_IDLE = 64 << 20  # bytes; an idle GPU shows a few MiB in use, and the smallest context about 100
+_LARGEST_CONTEXT = 1 << 30  # bytes that a process holds beyond torch's allocator
+_RESERVED = 0.04  # at most this share of a GPU's memory is the driver's own
+_LIST_UUIDS = """
+import ctypes, uuid
+driver, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+assert driver.cuInit(0) == 0 == driver.cuDeviceGetCount(ctypes.byref(count))
+for index in range(count.value):
+    device, found = ctypes.c_int(), ctypes.create_string_buffer(16)
+    assert driver.cuDeviceGet(ctypes.byref(device), index) == 0 == driver.cuDeviceGetUuid(found, device)
+    print(f"GPU-{uuid.UUID(bytes=found.raw)}")
+"""
 
 
 def driver_started() -> bool:
@@ -64,9 +79,39 @@ def _handle(device: torch.device) -> Any:
 
 
 def _named(name: str) -> Any:
+    """The handle of the GPU that has this name in CUDA_VISIBLE_DEVICES: an index or a UUID."""
     if name.isdecimal():
-        return _ask("nvmlDeviceGetHandleByIndex", int(name))
+        in_cudas_order = _uuids_if_mixed(os.environ.get("CUDA_DEVICE_ORDER"))
+        if int(name) >= len(in_cudas_order):
+            return _ask("nvmlDeviceGetHandleByIndex", int(name))
+        name = in_cudas_order[int(name)]
     return _ask("nvmlDeviceGetHandleByUUID", name.encode())  # older bindings take and give bytes
+
+
+@functools.cache
+def _uuids_if_mixed(order: str | None) -> list[str]:
+    """All GPUs by CUDA's index, or none if NVML's is the same. NVML goes by bus, and CUDA puts the fastest model first.
+
+    A child asks, since that starts the driver.
+    """
+    handles = [_ask("nvmlDeviceGetHandleByIndex", index) for index in range(_ask("nvmlDeviceGetCount") or 0)]
+    if order == "PCI_BUS_ID" or len({_ask("nvmlDeviceGetName", handle) for handle in handles}) < 2:
+        return []
+    env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    child = subprocess.run([sys.executable, "-ISc", _LIST_UUIDS], env=env, capture_output=True, text=True, check=False)
+    return child.stdout.split() if child.returncode == 0 else []
+
+
+def uuid_of(name: str) -> str | None:
+    """`name` is an index or a UUID. None if NVML cannot tell."""
+    uuid = _ask("nvmlDeviceGetUUID", _named(name))
+    return None if uuid is None else os.fsdecode(uuid)
+
+
+def cuda_version() -> tuple[int, int] | None:
+    """The latest CUDA that the driver supports."""
+    number = _ask("nvmlSystemGetCudaDriverVersion")
+    return None if number is None else (number // 1000, number % 1000 // 10)
 
 
 def load(device: torch.device) -> int | None:
@@ -84,20 +129,44 @@ def claims_links_that_it_lacks(gpus: Sequence[str]) -> bool:
     driver = tuple(map(int, re.findall(r"\d+", str(_ask("nvmlSystemGetDriverVersion")))))
     if not driver or driver >= _FIRST_SOUND_DRIVER:
         return False
-    return any("RTX 40" in str(_ask("nvmlDeviceGetName", _named(each))) for each in gpus)
+    return any(_RTX_40.search(str(_ask("nvmlDeviceGetName", _named(each)))) for each in gpus)
 
 
 class Occupancy(NamedTuple):
     uuid: str
-    model: str
-    processes: dict[int, int]  # those that compute on it, with their bytes
+    processes: dict[int, int]  # others that compute on it, with their bytes
+    unlisted: int  # bytes in use by processes that NVML does not list, as those of other containers
 
 
 def occupancy(name: str) -> Occupancy | None:
-    """`name` is an index or a UUID. None if NVML cannot tell."""
-    handle = _named(name)
-    uuid, processes = _ask("nvmlDeviceGetUUID", handle), _ask("nvmlDeviceGetComputeRunningProcesses", handle)
-    if uuid is None or processes is None:
+    """Who uses a GPU, beside this process and the desktop. `name` is an index or a UUID. None if NVML cannot tell."""
+    handle, uuid = _named(name), uuid_of(name)
+    computing = _ask("nvmlDeviceGetComputeRunningProcesses", handle)
+    if uuid is None or computing is None:
         return None
-    sizes = {each.pid: each.usedGpuMemory or 0 for each in processes}
-    return Occupancy(os.fsdecode(uuid), str(_ask("nvmlDeviceGetName", handle)), sizes)
+    drawing = _ask("nvmlDeviceGetGraphicsRunningProcesses", handle) or []
+    listed = {each.pid: each.usedGpuMemory or 0 for each in (*drawing, *computing)}
+    unlisted = _used(handle) - sum(listed.values())
+    if not listed.get(os.getpid()):
+        unlisted -= _most_held_here(uuid)
+    others = {each.pid: listed[each.pid] for each in computing if each.pid != os.getpid()}
+    return Occupancy(uuid, others, unlisted if unlisted > _IDLE else 0)
+
+
+def _used(handle: Any) -> int:
+    """Bytes that processes hold. Only the second form of the answer tells them from what the driver keeps."""
+    if (memory := _ask("nvmlDeviceGetMemoryInfo", handle, getattr(_nvml(), "nvmlMemory_v2", None))) is not None:
+        return int(memory.used)
+    memory = _ask("nvmlDeviceGetMemoryInfo", handle)
+    return 0 if memory is None else int(memory.used - _RESERVED * memory.total)
+
+
+def _most_held_here(uuid: str) -> int:
+    """Bytes of this process, for where NVML does not tell them."""
+    torch = sys.modules.get("torch")
+    if torch is None or not torch.cuda.is_initialized():
+        return 0
+    for index in range(torch.cuda.device_count()):
+        if torch.cuda.max_memory_reserved(index) and uuid == f"GPU-{torch.cuda.get_device_properties(index).uuid}":
+            return int(torch.cuda.memory_reserved(index)) + _LARGEST_CONTEXT
+    return 0

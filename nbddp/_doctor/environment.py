@@ -49,8 +49,8 @@ def gpus() -> Iterator[Finding]:
     if names := visible.devices():
         backend = backends.for_devices()
         yield Finding("GPUs", f"{len(names)} visible, {visible.platform()}, over {backend}")
-        for workaround in nccl.workarounds(names) if backends.is_nccl(backend) else ():
-            yield Finding("NCCL", workaround.note, "None is needed: nbddp sets this for its ranks.")
+        for workaround in nccl.apart_from(os.environ, nccl.workarounds(names)) if backends.is_nccl(backend) else ():
+            yield Finding("NCCL", workaround.note, "None is needed." if workaround.env else "Enlarge /dev/shm.")
     else:
         yield Finding("GPUs", *(visible.why_none() or ("None, so ranks run on the CPU.", "", False)))
 
@@ -65,7 +65,7 @@ def limits() -> Iterator[Finding]:
     if os.path.isdir("/dev/shm"):
         size = shutil.disk_usage("/dev/shm").total
         fix = (
-            "nbddp does without it, but GPUs with no direct link are slower. In Docker, pass --shm-size=8g."
+            "nbddp does without it, but GPUs with no direct link may need it. In Docker, pass --shm-size=8g."
             if size < 2**30
             else ""
         )

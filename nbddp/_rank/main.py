@@ -25,6 +25,7 @@ from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel, Received
 from nbddp._rank import context, failure, peek, setup, usage
 from nbddp._rank.distributed.group import World
+from nbddp._rank.distributed.stores import Stores
 from nbddp._rank.jobs import frame_locals
 from nbddp._rank.jobs.call import CallJob
 from nbddp._rank.jobs.cell import Cells
@@ -32,6 +33,7 @@ from nbddp._rank.late_variables import LateVariables
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
 from nbddp._rank.loop.training_loop import Loop
+from nbddp._security import signing
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.table.object_table import ObjectTable
 
@@ -48,7 +50,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
         os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # a child's crash is not the rank's
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
-        _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd).serve()
+        _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd, scratch).serve()
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -57,9 +59,9 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
 
 
 class _Rank:
-    def __init__(self, channel: Channel, stacks_fd: int, listener_fd: int | None) -> None:
+    def __init__(self, channel: Channel, stacks_fd: int, listener_fd: int | None, scratch: str) -> None:
         self._channel = channel
-        self._listener_fd = listener_fd
+        self._listener_fd, self._scratch = listener_fd, scratch
         self._world: World | None = None
         self._link = Link(channel, stacks_fd, self._heartbeat)
         self._table = ObjectTable(in_kernel=False)
@@ -92,7 +94,9 @@ class _Rank:
     def _handle(self, message: messages.Order, fds: list[int]) -> None:
         if isinstance(message, messages.Setup):
             with self._link.reporting():
-                self._world = setup.set_up(message, self._listener_fd, self._link, self._loop)
+                signing.use(message.secret)
+                stores = Stores(message, self._listener_fd, self._scratch)
+                self._world = setup.set_up(message, stores, self._link, self._loop)
             if message.rank == 0 and message.gpu is not None:
                 self._late = LateVariables(self._link)
             self._cells = Cells(message, self._table, self._link, self._loop, self._world)

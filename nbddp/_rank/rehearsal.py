@@ -16,7 +16,7 @@ import torch.distributed as dist
 from nbddp._compat import library_files
 from nbddp._devices import driver_start, nvidia
 from nbddp._rank import usage
-from nbddp._rank.distributed import ddp, transports
+from nbddp._rank.distributed import ddp
 from nbddp._transfer.state import settings
 from nbddp._transfer.table import delta
 from nbddp._transfer.table.object_table import ObjectTable
@@ -83,5 +83,4 @@ def _rehearse_set_up() -> None:
     for function in (dist.init_process_group, torch.nn.parallel.DistributedDataParallel.__init__):
         inspect.signature(function)
     settings.read()
-    with transports.without_dns("127.0.0.1"):
-        usage.now()
+    usage.now()

@@ -20,7 +20,8 @@ from nbddp._devices import accelerator, flags
 from nbddp._protocol import messages
 from nbddp._rank import context, imports
 from nbddp._rank.display import rich_output
-from nbddp._rank.distributed import group, transports
+from nbddp._rank.distributed import group
+from nbddp._rank.distributed.stores import Stores
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches import (
@@ -29,6 +30,7 @@ from nbddp._rank.patches import (
     patch_lightning,
     patch_multiprocessing,
     patch_prompts,
+    patch_tcp_store,
     patch_torch,
     patch_tqdm,
     patch_transformers,
@@ -38,7 +40,7 @@ from nbddp._rank.remote_store import RemoteStore
 from nbddp._transfer.state import library_settings, settings
 
 
-def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loop) -> group.World:
+def set_up(setup: messages.Setup, stores: Stores, link: Link, loop: Loop) -> group.World:
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     sys.modules["__main__"] = main
@@ -74,9 +76,9 @@ def set_up(setup: messages.Setup, listener_fd: int | None, link: Link, loop: Loo
     patch_prompts.install(link, loop)
     for framework in (patch_accelerate, patch_lightning, patch_transformers):
         framework.install(link)
-    with transports.without_dns(os.environ["MASTER_ADDR"]):
-        world = group.World(setup, listener_fd)
-        world.start()
+    patch_tcp_store.install(stores)
+    world = group.World(setup, stores)
+    world.start()
     log.debug("the process group is up")
     patch_waits.install(loop.timer, setup.world_size)
     patch_torch.install(world, loop)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import uuid
 from collections.abc import Iterable
 
@@ -39,9 +40,9 @@ def start_ranks(plan: Plan, waiting: Waiting) -> Ranks:
     except fork_server.StartError as error:
         raise WorkerError(str(error)) from None
     try:
-        run_id = uuid.uuid4().hex
+        run_id, secret = uuid.uuid4().hex, secrets.token_bytes()
         for rank in range(ranks.size):
-            ranks.send(rank, _setup(plan, rank, ranks.seats[rank], run_id))
+            ranks.send(rank, _setup(plan, rank, ranks.seats[rank], run_id, secret))
     except BaseException:
         ranks.close()
         raise
@@ -54,10 +55,10 @@ def notes_on(plan: Plan, ranks: Ranks) -> list[str]:
 
 def _workarounds(plan: Plan, seat: Seat) -> list[nccl.Workaround]:
     given = {*(plan.surroundings if seat.home is None else seat.home).env, *plan.options.env}
-    return [each for each in seat.workarounds if backends.is_nccl(plan.options.backend) and given.isdisjoint(each.env)]
+    return nccl.apart_from(given, seat.workarounds) if backends.is_nccl(plan.options.backend) else []
 
 
-def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
+def _setup(plan: Plan, rank: int, seat: Seat, run_id: str, secret: bytes) -> messages.Setup:
     options, around = plan.options, seat.adapt(plan.surroundings)
     local_rank, given = rank % options.nprocs, {**around.env, **options.env}
     threads = (
@@ -84,6 +85,8 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str) -> messages.Setup:
         env={**env, **shown},
         surroundings=around,
         authkey=plan.authkey if seat.home is None else None,
+        store_address=seat.store_address,
+        secret=secret,
     )
 
 
@@ -110,7 +113,7 @@ def _torchrun_env(plan: Plan, rank: int, run_id: str) -> dict[str, str]:
         "TORCHELASTIC_RUN_ID": run_id,
         "TORCHELASTIC_RESTART_COUNT": str(plan.restarts),
         "TORCHELASTIC_MAX_RESTARTS": str(plan.max_restarts),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",  # whoever opens the store again joins it as a client
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # no agent listens on MASTER_PORT: see `patch_tcp_store.py`
         "NBDDP_RANK_OF": str(os.getpid()),
         "MPLBACKEND": "agg",
     }

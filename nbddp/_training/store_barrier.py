@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import pickle
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ import torch.distributed as dist
 
 from nbddp._compat import internals
 from nbddp._rank import context
+from nbddp._security import signing
 from nbddp._training import collectives, ranks
 
 _TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
@@ -63,7 +63,7 @@ def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
     store, job = get_store(), 0 if context.current is None else context.current.job
     number = _barriers[job] = _barriers[job] + 1
     keys = [f"nbddp/barrier/{job}/{number}/{rank}" for rank in range(ranks.world_size())]
-    store.set(keys[ranks.rank()], pickle.dumps(obj))
+    store.set(keys[ranks.rank()], bytes(signing.dumps(obj)))
     since = time.monotonic()
     while not store.check(keys):  # the store's own wait cannot be interrupted
         waited = time.monotonic() - since
@@ -71,4 +71,4 @@ def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
             raise TimeoutError("Some ranks did not come to nbddp.save or nbddp.restore. Call it on all of them.")
         time.sleep(min(0.02, 0.0002 + waited / 10))
     store.delete_key(f"nbddp/barrier/{job}/{number - 1}/{ranks.rank()}")  # all have read it, as all are here
-    return [pickle.loads(store.get(key)) for key in keys]
+    return [signing.loads(store.get(key), f"rank {rank}") for rank, key in enumerate(keys)]

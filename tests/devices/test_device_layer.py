@@ -1,8 +1,6 @@
 """The parts of the device layer that need no kernel."""
 
-import os
 import random
-import shutil
 import subprocess
 import sys
 
@@ -11,8 +9,7 @@ import pytest
 import torch
 from kernels import ROOT
 
-from nbddp._devices import checksum, nccl
-from nbddp._kernel.returns import remote_errors
+from nbddp._devices import checksum
 
 
 def on_a_device(data):
@@ -43,37 +40,6 @@ def test_the_checksum_does_not_depend_on_the_size_of_its_chunks(monkeypatch):
     expected = on_a_device(data)
     monkeypatch.setattr(checksum.accelerator, "allocated", lambda _: 1 << 40)
     assert on_a_device(data) == expected
-
-
-def test_with_dockers_dev_shm_nccl_uses_sockets(monkeypatch):
-    usage = shutil.disk_usage("/dev/shm")
-    for free, expected in ((64 << 20, [{"NCCL_SHM_DISABLE": "1"}]), (8 << 30, [])):
-        monkeypatch.setattr(shutil, "disk_usage", lambda _, free=free: usage._replace(free=free))
-        assert [each.env for each in nccl.workarounds(["0", "1"])] == expected and not nccl.workarounds(["0"])
-
-
-def test_nccls_error_about_dev_shm_does_not_blame_the_loader():
-    advice = remote_errors._advice_on("Error while creating shared memory segment /dev/shm/nccl-Xk2 (size 9637888)")
-    assert "NCCL_SHM_DISABLE" in advice and "loader" not in advice
-
-
-@pytest.mark.parametrize(
-    ("name", "driver", "expected"),
-    [
-        ("GeForce RTX 4090", "535.104.05", True),
-        ("GeForce RTX 4090", "550.40.07", False),
-        ("Tesla T4", "535.104.05", False),
-    ],
-)
-def test_rtx_40_cards_with_an_old_driver_get_no_peer_to_peer(tmp_path, name, driver, expected):
-    library = ["-Wl,-soname,libnvidia-ml.so.1", "-o", tmp_path / "libnvidia-ml.so.1"]
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", *library, ROOT / "tests" / "support" / "stub_driver.c"], check=True, timeout=60
-    )
-    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "STUB_GPU_NAME": name, "STUB_DRIVER_VERSION": driver}
-    code = "from nbddp._devices import nccl; print([each.env for each in nccl.workarounds(['0', '1'])])"
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, timeout=60, check=True)
-    assert ("{'NCCL_P2P_DISABLE': '1', 'NCCL_IB_DISABLE': '1'}" in done.stdout) == expected
 
 
 def test_only_the_device_layer_names_a_kind_of_accelerator():

@@ -2,22 +2,18 @@
 
 import os
 import pathlib
-import subprocess
 import uuid
 
 import pytest
-from kernels import ROOT
+import stub_driver
 
 pytestmark = pytest.mark.gpu(count=2, simulated=True)
 
 
 @pytest.fixture
 def stub(tmp_path):
-    name, source = "libnvidia-ml.so.1", ROOT / "tests" / "support" / "stub_driver.c"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", tmp_path / name, source], check=True, timeout=60
-    )
-    own = uuid.uuid4().hex
+    stub_driver.build(tmp_path)
+    own = uuid.uuid4().hex[:8]
     yield {"LD_LIBRARY_PATH": str(tmp_path), "STUB_PROCESSES": str(tmp_path), "STUB_UUID": own}
     for lock in pathlib.Path("/tmp").glob(f"nbddp-GPU-{own}-*.lock"):
         lock.unlink()
@@ -29,6 +25,11 @@ def test_kernels_share_out_the_free_gpus(new_kernel, stub, tmp_path):
     (tmp_path / "1").write_text(str(first.process.pid))  # a kernel does not wait for itself
     assert "1 rank on GPU 1" in first.value("repr(launch(nbddp.rank, nprocs=None, devices='free'))")
     assert "1 rank on GPU 1" in first.value("repr(nbddp.sweep(lambda x: x, {'x': [1, 2]}, devices='free')[1])")
+    (tmp_path / "1.unlisted").write_text("512")
+    cell = first.start("launch(nbddp.rank, nprocs=1, devices='free')")
+    first.wait_for_output(cell, "GPU 1: processes out of sight, as in other containers, 0.5 GiB")
+    (tmp_path / "1.unlisted").unlink()
+    assert "1 rank on GPU 1" in first.finish(cell).result
     assert "only 2 are visible" in first.fail("launch(nbddp.rank, nprocs=3, devices='free')", "ValueError").traceback
 
     cell = first.start("nbddp.parallel_map(abs, [-1], nprocs=2, devices='free')")

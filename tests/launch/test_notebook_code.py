@@ -13,7 +13,7 @@ def test_ranks_have_torchruns_variables_and_the_notebooks_surroundings(nb, tmp_p
             assert {env[name] for name in ("RANK", "LOCAL_RANK", "ROLE_RANK")} == {str(rank)}
             assert {env[name + "WORLD_SIZE"] for name in ("", "LOCAL_", "ROLE_")} == {"3"}
             assert (env["GROUP_RANK"], env["GROUP_WORLD_SIZE"], env["MASTER_ADDR"]) == ("0", "1", "127.0.0.1")
-            assert env["TORCHELASTIC_USE_AGENT_STORE"] == "True" and env["TORCHELASTIC_RUN_ID"]
+            assert env["TORCHELASTIC_USE_AGENT_STORE"] == "False" and env["TORCHELASTIC_RUN_ID"]
             assert (env["SET_IN_NOTEBOOK"], env["EXTRA"], folder, backend) == ("yes", "1", os.getcwd(), "gloo")
         assert launch(lambda: os.environ.get("SET_IN_NOTEBOOK")).value is None and "RANK" not in os.environ
 

@@ -26,7 +26,7 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
     trainer.wait_for_output(cell, "all are listening")
     sockets = [each for process in trainer.descendants() for each in process.net_connections("all")]
     on_the_network = [each for each in sockets if each.family != socket.AF_UNIX]
-    assert sum(each.status == "LISTEN" for each in on_the_network) >= 3  # the store, and gloo in each rank
+    assert sum(each.status == "LISTEN" for each in on_the_network) >= 2  # gloo, in each rank
     for each in on_the_network:
         address = ipaddress.ip_address(each.laddr.ip)
         assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, each

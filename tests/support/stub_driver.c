@@ -1,4 +1,4 @@
-/* Stands in for libcuda.so.1 and libnvidia-ml.so.1. It reports two GPUs, and appends the id of each
+/* Stands in for libcuda.so.1, libnvidia-ml.so.1 and libnccl.so.2. It reports two GPUs, and appends the id of each
    process that starts the driver to the file named by STUB_DRIVER_LOG. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -61,8 +61,38 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
     return 0;
 }
 
+/* A UUID begins with STUB_UUID, which is eight hexadecimal digits, and ends with NVML's index. */
+static const char *stem(void) { return getenv("STUB_UUID") ? getenv("STUB_UUID") : "00000000"; }
+
 int nvmlDeviceGetUUID(char *handle, char *text, unsigned size) {
-    snprintf(text, size, "GPU-%s-%d", getenv("STUB_UUID") ? getenv("STUB_UUID") : "stub", (int)(handle - handles));
+    snprintf(text, size, "GPU-%s-0000-0000-0000-00000000000%d", stem(), (int)(handle - handles));
+    return 0;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, void **handle) {
+    return nvmlDeviceGetHandleByIndex_v2(uuid[strlen(uuid) - 1] - '0', handle);
+}
+
+/* With STUB_FASTER_GPU, NVML's second GPU has that name, and is CUDA's first. */
+int cuDeviceGet(int *device, int index) {
+    *device = getenv("STUB_FASTER_GPU") ? 1 - index : index;
+    return 0;
+}
+
+int cuDeviceGetUuid(unsigned char *uuid, int device) {
+    memset(uuid, 0, 16);
+    sscanf(stem(), "%2hhx%2hhx%2hhx%2hhx", uuid, uuid + 1, uuid + 2, uuid + 3);
+    uuid[15] = device;
+    return 0;
+}
+
+int nvmlSystemGetCudaDriverVersion(int *version) {
+    *version = getenv("STUB_CUDA_VERSION") ? atoi(getenv("STUB_CUDA_VERSION")) : 13000;
+    return 0;
+}
+
+int ncclGetVersion(int *version) {
+    *version = atoi(getenv("STUB_NCCL_VERSION"));
     return 0;
 }
 
@@ -72,17 +102,49 @@ struct process {
     unsigned instance, compute_instance;
 };
 
-/* A GPU has one process of 2 GiB if the folder STUB_PROCESSES has a file named by its index, with that process's id. */
-int nvmlDeviceGetComputeRunningProcesses_v3(char *handle, unsigned *count, struct process *found) {
+/* The number in the file of the folder STUB_PROCESSES that is named by a GPU's index and a suffix, or 0. */
+static unsigned number_in(char *handle, const char *suffix) {
     char path[4096];
-    unsigned pid;
-    snprintf(path, sizeof path, "%s/%d", getenv("STUB_PROCESSES") ? getenv("STUB_PROCESSES") : "", (int)(handle - handles));
+    unsigned number = 0;
+    const char *folder = getenv("STUB_PROCESSES") ? getenv("STUB_PROCESSES") : "";
+    snprintf(path, sizeof path, "%s/%d%s", folder, (int)(handle - handles), suffix);
     FILE *file = fopen(path, "r");
-    *count = file && fscanf(file, "%u", &pid) == 1;
+    if (file && fscanf(file, "%u", &number) != 1) number = 0;
     if (file) fclose(file);
+    return number;
+}
+
+static int list(unsigned pid, unsigned *count, struct process *found) {
+    *count = pid != 0;
     if (*count && !found) return 7; /* NVML_ERROR_INSUFFICIENT_SIZE */
     if (*count) *found = (struct process){pid, 2ULL << 30, 0, 0};
     return 0;
 }
 
-int nvmlDeviceGetName(void *handle, char *text, unsigned size) { return tell("STUB_GPU_NAME", "Stub", text, size); }
+/* The file `0` has the id of a process that computes with 2 GiB of GPU 0, and `0.desktop` that of one that draws. */
+int nvmlDeviceGetComputeRunningProcesses_v3(char *handle, unsigned *count, struct process *found) {
+    return list(number_in(handle, ""), count, found);
+}
+
+int nvmlDeviceGetGraphicsRunningProcesses_v3(char *handle, unsigned *count, struct process *found) {
+    return list(number_in(handle, ".desktop"), count, found);
+}
+
+struct memory {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
+/* `0.unlisted` has the MiB that another container holds. */
+int nvmlDeviceGetMemoryInfo_v2(char *handle, struct memory *memory) {
+    unsigned long long listed = !!number_in(handle, "") + !!number_in(handle, ".desktop");
+    memory->total = 16ULL << 30;
+    memory->reserved = 400 << 20;
+    memory->used = (listed * 2048 + number_in(handle, ".unlisted") + 3) << 20;
+    memory->free = memory->total - memory->reserved - memory->used;
+    return 0;
+}
+
+int nvmlDeviceGetName(char *handle, char *text, unsigned size) {
+    return tell(handle > handles && getenv("STUB_FASTER_GPU") ? "STUB_FASTER_GPU" : "STUB_GPU_NAME", "Stub", text, size);
+}

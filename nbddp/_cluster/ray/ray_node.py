@@ -54,11 +54,13 @@ class Node:
         fork_server.keeps_spares = True
         fork_server.warm()
 
-    def start(self, request: Request, address: str, serves: bool) -> Seat:
+    def start(self, request: Request, address: str, node: int, nodes: int) -> Seat:
         with self._delivering:
             self._early, self._next = {}, 0
         env = dict(os.environ)
-        self._ranks = LocalRanks(request._replace(inherited=env), lambda: None, address if serves else None)
+        ranks = self._ranks = LocalRanks(
+            request._replace(inherited=env), lambda: None, address if node == 0 else None, serves_store=nodes > 1
+        )
         # Left to itself, gloo listens wherever the host's name leads, which is often loopback.
         names = ("GLOO_SOCKET_IFNAME", nccl.INTERFACE) if address == "127.0.0.1" else ("GLOO_SOCKET_IFNAME",)
         network = {name: interface for name in names if name not in env and (interface := _interface_of(address))}
@@ -66,7 +68,7 @@ class Node:
         total = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == _node_id()) if gpus else {}
         cores = int(machine.usable_cores() * len(gpus) / total["GPU"]) if gpus else request.nprocs
         home = Home(os.getcwd(), [entry for entry in sys.path if os.path.exists(entry)], env)
-        return Seat({**network, **self._ranks.rendezvous}, gpus, cores, nccl.workarounds(gpus), home)
+        return Seat({**network, **ranks.rendezvous}, gpus, cores, nccl.workarounds(gpus), home, ranks.store_address)
 
     def deliver(self, number: int, rank: int, message: bytes, stored: list[Any]) -> None:
         """`stored` has the reference of the message's segment, in a list, so that Ray leaves the fetching to us."""

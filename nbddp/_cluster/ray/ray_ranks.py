@@ -28,11 +28,15 @@ class RayRanks:
         self._give_back: Callable[[], None] | None = give_back
         self._nprocs = request.nprocs
         addresses = reservation.addresses if len(agents) > 1 else ["127.0.0.1"]
-        starts = [agent.call.remote("start", request, addresses[at], at == 0) for at, agent in enumerate(agents)]
+        starts = [
+            agent.call.remote("start", request, addresses[at], at, len(agents)) for at, agent in enumerate(agents)
+        ]
         seats = results(starts, waiting)
         rendezvous = {name: value for name, value in seats[0].network.items() if name.startswith("MASTER_")}
         self.seats = [
-            seat._replace(network={**seat.network, **rendezvous}) for seat in seats for _ in range(self._nprocs)
+            seat._replace(network={**seat.network, **rendezvous}, store_address=seats[0].store_address)
+            for seat in seats
+            for _ in range(self._nprocs)
         ]
         self.size = len(self.seats)
         self.alive = set(range(self.size))

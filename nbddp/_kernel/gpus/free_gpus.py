@@ -1,4 +1,4 @@
-"""`devices="free"`: claims GPUs on which no other process computes, and waits until there are enough."""
+"""`devices="free"`: claims GPUs that no other process uses, and waits until there are enough."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ from nbddp._supervisor.plan import Options
 
 _EVERY = 0.5  # seconds
 _SAY_EVERY = 30.0  # at most, and only after a change
+_TURN_WAIT = 2.0  # for another kernel to choose, which may be suspended
 
 
 class Taken(NamedTuple):
-    names: dict[int, str]  # by index among the visible ones, as the ranks are to know each
+    names: dict[int, str]  # UUIDs, by index among the visible ones; so the ranks get the very GPUs that were checked
     claim: claims.Claim
 
 
@@ -45,11 +46,13 @@ def choose(wanted: Options) -> Options:
 def take(least: int, most: int, *, in_groups_of: int = 1) -> Taken:
     names = candidates(least)
     said: list[str] = []
-    said_at = -_SAY_EVERY
+    said_at, tried_at = -_SAY_EVERY, time.monotonic()
     try:
         while True:
+            found = None
             with claims.turn() as may_choose:
-                found = _try(names, least, most) if may_choose else None
+                if may_choose or time.monotonic() > tried_at + _TURN_WAIT:
+                    found, tried_at = _try(names, least, most), time.monotonic()
             if isinstance(found, Taken):
                 return _whole_groups(found, in_groups_of)
             if found is not None and found != said and (not said or time.monotonic() > said_at + _SAY_EVERY):
@@ -79,15 +82,15 @@ def _try(names: list[str], least: int, most: int) -> Taken | list[str]:
             'devices="free" asks NVIDIA\'s NVML who uses each GPU, and gets no answer here. List the GPUs, as in '
             "devices=[0, 1]."
         )
-    # CUDA puts the fastest model first, and NVML does not, so among several models an index could mean another GPU.
-    is_mixed = len({gpu.model for gpu in known}) > 1
     taken, held = Taken({}, claims.Claim()), []
     for index, gpu in enumerate(known):
-        if others := {pid: size for pid, size in gpu.processes.items() if pid != os.getpid()}:
-            holders = (f"{gpu_holders.name_of(pid)}, {size / 2**30:.1f} GiB" for pid, size in others.items())
+        holders = [f"{gpu_holders.name_of(pid)}, {size / 2**30:.1f} GiB" for pid, size in gpu.processes.items()]
+        if gpu.unlisted:
+            holders.append(f"processes out of sight, as in other containers, {gpu.unlisted / 2**30:.1f} GiB")
+        if holders:
             held.append(f"GPU {index}: {'; '.join(holders)}")
         elif len(taken.names) < most and taken.claim.take(gpu.uuid):
-            taken.names[index] = gpu.uuid if is_mixed else names[index]
+            taken.names[index] = gpu.uuid
         else:
             held.append(f"GPU {index}: claimed by another run, or by %%ddp ranks")
     if len(taken.names) >= least:

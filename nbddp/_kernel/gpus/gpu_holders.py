@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from nbddp._devices import accelerator, visible
+from nbddp._devices import accelerator, nvidia, visible
 from nbddp._protocol.messages import GpuMemory
 from nbddp._supervisor.watching import registry
 
@@ -40,9 +40,10 @@ def explain(
         for name, size in sorted(sizes.items(), key=lambda item: -item[1])
         if size >= 2**26
     ]
-    own_name = visible.devices()[gpu : gpu + 1] if here else []
+    own_names = visible.devices()[gpu : gpu + 1] if here else []
+    own_names += filter(None, [nvidia.uuid_of(name) for name in own_names])  # as devices="free" names it
     for run in _detached():
-        if set(own_name) & set(run["gpus"]) and not {*held, *pids.values()} & set(run["pids"]):
+        if set(own_names) & set(run["gpus"]) and not {*held, *pids.values()} & set(run["pids"]):
             lines.append(f"Among the others is {_describe(run)}.")
     return "\n".join(
         [f"GPU {gpu} has {memory.total / 2**30:.1f} GiB, of which {memory.free / 2**30:.1f} are free:", *lines]

@@ -17,7 +17,7 @@ class OpenGroup:
 
 @dataclass
 class StartRank:
-    """Attached: the rank's channel, pipes for stdout, stderr and stack dumps and, for rank 0, the store's socket."""
+    """Attached: the rank's channel, pipes for stdout, stderr and stack dumps and, if it serves the store, a socket."""
 
     rank: int
 

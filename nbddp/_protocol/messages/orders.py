@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._protocol.messages.peeks import Peek
@@ -51,6 +51,8 @@ class Setup:
     env: dict[str, str]  # on top of the kernel's
     surroundings: Surroundings
     authkey: bytes | None  # the kernel's, which a multiprocessing.Manager asks for
+    store_address: tuple[str, int] | None  # where rank 0 serves the store, if there are several nodes
+    secret: bytes = field(repr=False)  # of this group of ranks, with which they sign what they send each other
 
 
 @dataclass

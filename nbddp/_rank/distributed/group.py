@@ -1,16 +1,14 @@
-"""The default process group, and the store through which its ranks find each other."""
+"""The default process group."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
@@ -19,6 +17,7 @@ from nbddp._devices import backends
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.distributed import transports
+from nbddp._rank.distributed.stores import Stores
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
@@ -28,7 +27,7 @@ _PATIENCE = timedelta(days=1)
 
 
 class World:
-    def __init__(self, setup: messages.Setup, listener_fd: int | None) -> None:
+    def __init__(self, setup: messages.Setup, stores: Stores) -> None:
         self.rank = setup.rank
         self.size = setup.world_size
         self.backend = setup.backend
@@ -38,16 +37,8 @@ class World:
         self._sends: Counter[str] = Counter()
         self._patient = False
         self.connections = transports.Connections()
-        # Left to itself the store would listen on every interface, so rank 0 is handed a bound socket.
-        self._store = dist.TCPStore(
-            os.environ["MASTER_ADDR"],
-            int(os.environ["MASTER_PORT"]),
-            is_master=listener_fd is not None,
-            timeout=_STORE_TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener_fd,
-            use_libuv=torch.__version__ >= "2.8",  # before that, libuv's server cannot take a socket
-        )
+        self._store = stores.open("groups", _STORE_TIMEOUT)
+        self._store_port = stores.port
 
     def start(self, backend: str | None = None, **options: Any) -> None:
         """Make the default group. Each one has keys of its own, or it would read its predecessor's."""
@@ -127,7 +118,7 @@ class World:
             thread.start()
         for thread in aborts:
             thread.join()
-        self.connections.shut_down(except_port=self._store.port)
+        self.connections.shut_down(except_port=self._store_port)
 
     def replace(self) -> None:
         """A new default group, in place of all groups. All ranks must call this."""

@@ -1,16 +1,14 @@
-"""What torch's transports do not offer: to close their connections, to share a core, to be quiet, and to skip DNS."""
+"""What torch's transports do not offer: to close their connections, to share a core, and to be quiet."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import re
 import socket
 import stat
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -33,7 +31,7 @@ class Connections:
             now = _sockets()
             self._sockets = (self._sockets & now) | (now - before)
 
-    def shut_down(self, *, except_port: int) -> None:
+    def shut_down(self, *, except_port: int | None) -> None:
         for fd, _ in self._sockets & _sockets():
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(fd)) as sock:
                 # This fails for gloo's listening socket, whose shutdown would abort the process.
@@ -81,21 +79,3 @@ def without_greeting() -> Iterator[None]:
             os.dup2(stdout.fileno(), 1)
             held.seek(0)
             stdout.write(re.sub(rb"\[Gloo\] Rank \d+ is connected to .*\n", b"", held.read()))
-
-
-@contextlib.contextmanager
-def without_dns(address: str) -> Iterator[None]:
-    """The store asks DNS for the name of ::ffff:127.0.0.1, for a log line. Offline, that stalls and warns."""
-    configure = getattr(ctypes.CDLL(None), "__nss_configure_lookup", None)  # glibc's
-    try:
-        sources = re.search(rb"^hosts:([^#\n]+)", Path("/etc/nsswitch.conf").read_bytes(), re.MULTILINE)
-    except OSError:
-        sources = None
-    if configure is None or address != "127.0.0.1":
-        yield
-        return
-    configure(b"hosts", b"files")
-    try:
-        yield
-    finally:
-        configure(b"hosts", sources[1].strip() if sources else b"files dns")

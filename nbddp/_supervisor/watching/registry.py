@@ -11,24 +11,19 @@ import json
 import os
 import re
 import socket
-import stat
 import weakref
 from pathlib import Path
 from typing import Any
 
+from nbddp._security import private_folders
 from nbddp._storage import files
 
-VARIABLE = "NBDDP_RUNTIME_DIR"
+VARIABLE = private_folders.RUNTIME_VARIABLE
 _LONGEST = 60  # of the folder's path; with a run's id, a socket's path may have 103 bytes
 
 
 def folder() -> Path:
-    """Not under TMPDIR, which differs between a user's kernels and terminals."""
-    path = Path(os.environ.get(VARIABLE) or f"/tmp/nbddp-{os.getuid()}").absolute()
-    path.mkdir(0o700, parents=True, exist_ok=True)
-    status = path.lstat()
-    if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{path} must be a folder that only you can enter. Set {VARIABLE} to one that is.")
+    path = private_folders.runtime()
     if len(os.fsencode(path)) > _LONGEST:
         raise OSError(f"{path} is too long a path for sockets. Set {VARIABLE} to one of at most {_LONGEST} bytes.")
     return path

@@ -1,0 +1,1 @@
+"""What keeps other users of a machine or a network out of a run."""
