@@ -18,6 +18,7 @@ from nbddp._compat import internals
 
 OF_EVERY_PICKLED_MODEL = {"_modules", "_parameters"}
 NOT_TORCHS = {
+    "_study_id",
     *("_replace", "_asdict", "_make", "_getframe", "_current_frames", "_current_exceptions", "_run_exitfuncs"),
     *("_clear", "_shutdown", "_config", "_repr_mimebundle_", "_private", "_registry"),
 }

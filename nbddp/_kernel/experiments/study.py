@@ -1,11 +1,18 @@
-"""An Optuna study as the source of a sweep's trials. It stays in the kernel, and is used through ask and tell."""
+"""An Optuna study as the source of a sweep's trials. It stays in the kernel, and is used through ask and tell.
+
+What `Study.optimize` does around a trial has no public way in, so this reaches for the study's storage.
+"""
 
 from __future__ import annotations
 
+import copy
+import inspect
 import math
 import threading
 from typing import Any
 
+from nbddp._compat import internals
+from nbddp._compat.debug_log import log
 from nbddp._kernel.experiments import grid
 from nbddp._run.status import State
 from nbddp._supervisor.sweeping import Source, Trial
@@ -22,10 +29,66 @@ class StudySource(Source):
             return None if self.is_exhausted else _StudyTrial(index, self)
 
 
+def _ask(study: Any) -> Any:
+    """The next trial, which may be one that was stopped. First, as in `optimize`, those of dead processes fail."""
+    import optuna
+
+    inspect.unwrap(optuna.storages.fail_stale_trials)(study)  # without the warning that it is experimental
+    local = internals.find(study, "_thread_local", threading.local())
+    local.in_optimize_loop = True  # or `ask` warns that nobody records heartbeats
+    try:
+        trial = study.ask()
+    finally:
+        local.in_optimize_loop = False
+    if (known := internals.find(trial, "_cached_frozen_trial")) is not None and known.intermediate_values:
+        # It starts over. Optuna would ignore its reports for these steps, and prune it by the last of them.
+        trial._cached_frozen_trial = copy.copy(known)
+        trial._cached_frozen_trial.intermediate_values = {}
+    return trial
+
+
+def _put_back(study: Any, trial: Any) -> None:
+    """Into the study's queue, with its values. To a sampler, FAIL would mean that those have been tried."""
+    import optuna
+
+    study._storage.set_trial_state_values(trial._trial_id, optuna.trial.TrialState.WAITING)
+    # The storage in memory looks for waiting trials only from the last that it found.
+    internals.find(study._storage, "_prev_waiting_trial_number", {})[study._study_id] = 0
+
+
+class _Heartbeat:
+    """Tells a storage that has a `heartbeat_interval` that a trial is alive, until `stop`."""
+
+    def __init__(self, storage: Any, trial_id: int) -> None:
+        self._storage, self._trial_id = storage, trial_id
+        self._stopped = threading.Event()
+        self._thread: threading.Thread | None = None
+        if (interval := internals.find(storage, "get_heartbeat_interval", lambda: None)()) is not None:
+            self._beat()  # at once, since a trial that has none is never stale
+            self._thread = threading.Thread(target=self._run, args=[interval], name="nbddp-heartbeat", daemon=True)
+            self._thread.start()
+
+    def _run(self, interval: float) -> None:
+        while not self._stopped.wait(interval):
+            self._beat()
+
+    def _beat(self) -> None:
+        try:
+            self._storage.record_heartbeat(self._trial_id)
+        except Exception as error:  # as of a database that is busy; the grace period allows for the next
+            log.debug("a trial's heartbeat was not recorded", exc_info=error)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if self._thread is not None:
+            self._thread.join()
+
+
 class _StudyTrial(Trial):
     def __init__(self, index: int, source: StudySource) -> None:
         super().__init__(index, {})
-        self._source, self._trial = source, source.study.ask()
+        self._source, self._trial = source, _ask(source.study)
+        self._heartbeat = _Heartbeat(source.study._storage, self._trial._trial_id)
         self._verdicts: dict[int, bool] = {}  # of each call to should_prune
 
     def answer(self, rank: int, question: tuple[Any, ...]) -> Any:
@@ -56,9 +119,12 @@ class _StudyTrial(Trial):
         import optuna
 
         study, states = self._source.study, optuna.trial.TrialState
+        self._heartbeat.stop()
         with self._source.lock:
             try:
-                if state == "finished" and not any(map(math.isnan, self._values())):
+                if state == "stopped" and not self.is_pruned:
+                    _put_back(study, self._trial)
+                elif state == "finished" and not any(map(math.isnan, self._values())):
                     study.tell(self._trial, self._values())
                 else:
                     study.tell(self._trial, state=states.PRUNED if self.is_pruned else states.FAIL)
