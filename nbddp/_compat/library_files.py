@@ -33,4 +33,20 @@ def _has_dist_info(file: pathlib.Path) -> bool:
     top = file
     while (top.parent / "__init__.py").exists() and top.parent != top:
         top = top.parent
-    return file.suffix == ".py" and any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info"))
+    if file.suffix != ".py":
+        return False
+    if any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info")):
+        return True
+    # The project may have another name, as PIL's has, and the package may lie in namespaces, as google.protobuf does.
+    records = ((folder, each) for folder in top.parents[:3] for each in folder.glob("*.dist-info/RECORD"))
+    return any(file.relative_to(folder).as_posix() in _recorded_in(record) for folder, record in records)
+
+
+@functools.cache
+def _recorded_in(record: pathlib.Path) -> frozenset[str]:
+    """The sources that pip has installed."""
+    try:
+        lines = record.read_text(errors="replace").splitlines()
+    except OSError:
+        return frozenset()
+    return frozenset(line.partition(",")[0] for line in lines if ".py," in line)

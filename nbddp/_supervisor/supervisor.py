@@ -116,8 +116,19 @@ class Supervisor:
         if targets:
             folder, note = self.recorder.folder, self.observers.note
             self.observers.add(
-                Tracking(self.job, targets, apart=apart, folder=folder, note=note, interrupts=self._count_interrupts)
+                Tracking(
+                    self.job,
+                    targets,
+                    apart=apart,
+                    folder=folder,
+                    params=self._params,
+                    note=note,
+                    interrupts=self._count_interrupts,
+                )
             )
+
+    def _params(self) -> dict[str, Any]:
+        return dict(self.recorder.facts.get("params") or {})
 
     def _count_interrupts(self) -> int:
         return self.interrupts.count

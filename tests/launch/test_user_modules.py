@@ -2,6 +2,8 @@
 
 import pytest
 
+from nbddp._compat import library_files
+
 
 @pytest.fixture
 def name(request):
@@ -124,6 +126,15 @@ def test_a_package_installed_into_a_folder_is_a_library(nb, tmp_path):
     (tmp_path / "installed_here-1.0.dist-info").mkdir()
     nb.run("import installed_here, written_here\ncall = lambda: (installed_here.call(), written_here.call())")
     assert nb.value("call(), launch(call).value") == ((1, 1), (1, 2))
+
+
+def test_so_is_one_in_a_namespace_or_with_another_name(tmp_path):
+    """Or protobuf, which wandb imports, would count as the user's, and each of its registries would get a line."""
+    files = "google/protobuf/__init__.py", "google/protobuf/symbol_database.py", "PIL/__init__.py", "google/mine.py"
+    for name in (*files, "some_project-1.0.dist-info/RECORD"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text("".join(f"{each},sha256=0,0\n" for each in files[:3]))
+    assert [library_files.is_library(str(tmp_path / name)) for name in files] == [True, True, True, False]
 
 
 def test_settings_of_libraries_and_names_in_strings(nb):

@@ -2,9 +2,12 @@
 
 import io
 import json
+import os
 import pathlib
 import struct
+import time
 
+import optuna
 import psutil
 import torch
 import wandb
@@ -21,6 +24,7 @@ from nbddp._supervisor import trackers
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.plan import FolderOptions
 from nbddp._supervisor.supervisor import Supervisor
+from nbddp._supervisor.trackers import sinks
 
 BLOCK = 32768
 
@@ -73,6 +77,14 @@ def curves_in_wandb(folder):
     return runs
 
 
+def facts_in_wandb(path):
+    """The value of `n` in its config, its exit code and its id."""
+    records = list(records_in(path))
+    config = {item.key: item.value_json for each in records for item in each.config.update}
+    (code,) = (each.exit.exit_code for each in records if each.HasField("exit"))
+    return config.get("n"), code, next(each.run.run_id for each in records if each.HasField("run"))
+
+
 expected = {"loss": [(step, step + 0.5) for step in range(6)], "val/acc": [(0, 2), (1, 5)], "sample": [(0, 2), (1, 5)]}
 writer, own = SummaryWriter("own"), wandb.init(name="own")
 options = dict(nprocs=2, devices="cpu", run_dir="run", overwrite=True, display="none")
@@ -90,7 +102,43 @@ for number, trial in enumerate(trials):
     trial.observers.tell(lambda each, number=number: each.metrics(0, [("loss", 0, number, 1.0)]))
 for trial in trials:
     trial.observers.close()
-own.finish(), writer.close(), wandb.teardown()
+own.finish(), writer.close()
+
+
+def until_told():
+    nbddp.log(loss=1)
+    while not os.path.exists("go on"):
+        time.sleep(0.01)
+    nbddp.log(loss=2)
+
+
+def objective(trial):
+    nbddp.log(loss=1)
+    assert trial.suggest_int("n", 1, 2) == 1
+    return 0
+
+
+# The script's own wandb.init, by its default and by a notebook's, beside a run in the background.
+background = nbddp.notebook_launch(until_told, nprocs=1, devices="cpu", run_dir="b", log_to="wandb", background=True)
+while not sinks._wandb_ids or sinks._opening.locked():
+    time.sleep(0.01)
+for reinit in ("default", "finish_previous"):
+    with wandb.init(name="beside", dir="beside", reinit=reinit) as beside:
+        assert beside.name == "beside"
+pathlib.Path("go on").touch()
+background.wait()
+wandb.teardown()
+
+os.environ["WANDB_RUN_ID"] = "given"
+study = optuna.create_study(sampler=optuna.samplers.GridSampler({"n": [1, 2]}))
+nbddp.sweep(objective, study, n_trials=2, devices="cpu", max_parallel=2, run_dir="sweep", log_to="wandb")
+nbddp.notebook_launch(lambda: nbddp.log(loss=1), nprocs=1, devices="cpu", run_dir="named", log_to="wandb")
+wandb.teardown()
+
+assert curves_in_wandb("b") == {"until_told-b": {"loss": [(0, 1), (1, 2)]}}
+first, second = sorted(map(facts_in_wandb, pathlib.Path("sweep").glob("*/wandb/offline-run-*/*.wandb")))
+assert (first[:2], second[:2]) == (("1", 0), ("2", 1)) and len({first[2], second[2], "given"}) == 3
+assert [facts_in_wandb(path) for path in pathlib.Path("named").glob("wandb/offline*/*.wandb")] == [(None, 0, "given")]
 apart = {f"trial-t{number}": {"loss": [(0, number)]} for number in range(2)}
 assert {name: curves_in_tensorboard(f"own/{name}") for name in apart} == apart
 assert {**curves_in_wandb("t0"), **curves_in_wandb("t1")} == apart

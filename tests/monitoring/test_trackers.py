@@ -158,3 +158,4 @@ def test_tensorboard_and_wandb(loopback_only, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=170)
     assert done.returncode == 0 and "all is there" in done.stdout, done.stdout + done.stderr
     assert "is slow" not in done.stderr and "not affected" not in done.stderr
+    assert "The ranks do not have" not in done.stderr, done.stderr

@@ -5,15 +5,19 @@ from __future__ import annotations
 import importlib
 import os
 import threading
+import uuid
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from nbddp._compat import internals
 from nbddp._run.images import LoggedImage
 from nbddp._supervisor.trackers.means import Point
 from nbddp._supervisor.trackers.targets import Target, takes_the_run
 
 _EVENTS = "tensorboard"  # in the run's folder
 _opening = threading.Lock()  # `wandb.init` is not for two threads at once, nor are its first imports
+_wandb_ids: set[str] = set()  # of the runs that nbddp has open
 
 
 class Place(NamedTuple):
@@ -22,6 +26,8 @@ class Place(NamedTuple):
     name: str
     run_dir: Path | None  # there is one if a target is given by name
     is_apart: bool  # the notebook's writer or wandb run only says beside what to open another
+    params: Callable[[], Mapping[str, Any]]  # a trial's; those of a study grow as it runs
+    has_failed: Callable[[], bool]
 
 
 class Sink:
@@ -93,18 +99,29 @@ class _Wandb(Sink):
     """wandb drops what is logged before its last step. So it counts by itself, and each name gets its own axis."""
 
     def __init__(self, run: Any, place: Place) -> None:
-        self._wandb = wandb = importlib.import_module("wandb")
-        self._is_own = run is None or place.is_apart
-        if self._is_own:
-            where: dict[str, Any] = {"dir": place.run_dir}
-            if run is not None:
-                where = {"project": run.project, "entity": run.entity or None, "group": run.group or run.name or run.id}
-                where.update(mode=run.settings.mode, dir=run.settings.root_dir)
-            # The kernel's output is not this run's, and a run that the notebook has open must stay so.
-            settings = wandb.Settings(console="off", silent=True)
-            run = wandb.init(name=place.name, reinit="create_new", settings=settings, **where)
-        self._run = run
+        self._wandb = importlib.import_module("wandb")
+        self._place, self._is_own = place, run is None or place.is_apart
+        self._run = self._open(beside=run) if self._is_own else run
+        self._config: dict[str, Any] = {}
         self._named: set[str] = set()
+
+    def _open(self, beside: Any) -> Any:
+        wandb, library = self._wandb, self._wandb.setup()
+        where: dict[str, Any] = {"dir": self._place.run_dir}
+        if beside is not None:
+            where = {"project": beside.project, "entity": beside.entity or None, "mode": beside.settings.mode}
+            where.update(group=beside.group or beside.name or beside.id, dir=beside.settings.root_dir)
+        # WANDB_RUN_ID names one run. A trial is never that one, and nor is a job that finds it open.
+        named = os.environ.get("WANDB_RUN_ID") or library.settings.run_id
+        if named and (self._place.is_apart or named in _wandb_ids or named == getattr(wandb.run, "id", None)):
+            where.update(id=f"{named}-{uuid.uuid4().hex[:8]}", resume="allow")
+        # The kernel's output is not this run's, and a run that the notebook has open must stay so.
+        settings = wandb.Settings(console="off", silent=True)
+        run = wandb.init(name=self._place.name, reinit="create_new", settings=settings, **where)
+        _wandb_ids.add(run.id)
+        # The user's own `wandb.init()` finishes every run in this list, or in a script returns the latest.
+        internals.find(library, "remove_active_run", id)(run)
+        return run
 
     def _log(self, values: dict[str, Any], step: int) -> None:
         for name in values.keys() - self._named:
@@ -120,6 +137,12 @@ class _Wandb(Sink):
     def image(self, image: LoggedImage) -> None:
         self._log({image.name: self._wandb.Image(image.open(), caption=f"step {image.step}")}, image.step)
 
+    def flush(self) -> None:
+        if self._is_own and (params := dict(self._place.params())) != self._config:
+            self._config = params
+            self._run.config.update(params, allow_val_change=True)
+
     def close(self) -> None:
         if self._is_own:
-            self._run.finish()
+            _wandb_ids.discard(self._run.id)
+            self._run.finish(exit_code=int(self._place.has_failed()))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from nbddp._run.images import LoggedImage
 from nbddp._run.job import Job
@@ -31,12 +32,13 @@ class Tracking(Observer):
         *,
         apart: bool,
         folder: Callable[[], RunFolder],
+        params: Callable[[], Mapping[str, Any]],
         note: Callable[[str], None],
         interrupts: Callable[[], int],
     ) -> None:
-        """`folder` makes one if the run has none. `interrupts` counts them so far."""
+        """`folder` makes one if the run has none. `params` gives a trial's, and `interrupts` counts them so far."""
         self._job, self._targets, self._apart = job, targets, apart
-        self._folder, self._note, self._interrupts = folder, note, interrupts
+        self._folder, self._params, self._note, self._interrupts = folder, params, note, interrupts
         self._means = Means(job.description.size)
         self._feeds: list[Feed] = []
         self._due = 0.0
@@ -48,7 +50,8 @@ class Tracking(Observer):
             return
         folder = self._folder() if any(each.by_name for each in self._targets) else self._job.status.folder
         name = f"{self._job.description.title}-{uuid.uuid4().hex[:6] if folder is None else folder.path.name}"
-        place = Place(name, None if folder is None else folder.path, self._apart)
+        run_dir, status = None if folder is None else folder.path, self._job.status
+        place = Place(name, run_dir, self._apart, self._params, lambda: status.state == "failed")
         self._feeds = [Feed(target, place) for target in self._targets]
         for feed in self._feeds:
             if feed.place.is_apart and not self._apart and feed.target.kind != "callable":
