@@ -135,9 +135,9 @@ class _Rank:
                     if unblock and self._world is not None:
                         self._world.unblock()
                 case messages.CheckLastStep():
-                    loop.check_last_step()
+                    loop.prepare_for_an_abort()
                 case messages.Inspect():
-                    self._link.send(messages.Inspection(None) if self._world is None else self._world.inspect())
+                    self._link.send(self._inspect())
                 case messages.Answer():
                     self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
                 case messages.RunCell():
@@ -146,6 +146,10 @@ class _Rank:
                 case _:
                     self._inbox.put(received)
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
+
+    def _inspect(self) -> messages.Inspection:
+        with self._loop.gate.outside_captures(timeout=0) as may_ask:  # NCCL's record queries events on the device
+            return self._world.inspect() if may_ask and self._world is not None else messages.Inspection(None)
 
     def _heartbeat(self) -> messages.Heartbeat:
         loop, world, rank = self._loop, self._world, context.current
@@ -159,7 +163,7 @@ class _Rank:
         waits = waits_in, awaits_all and arrived == meetings
         counts = loop.iterations, loop.draws, collectives
         return messages.Heartbeat(
-            *counts, usage.now(), *_where_the_job_is(), starting, *waits, loop.timer.take(), arrived, sends
+            *counts, usage.now(), *_where_the_job_is(), starting, *waits, loop.timer.take(), arrived, sends, loop.steps
         )
 
     def _abandon(self) -> None:

@@ -32,9 +32,9 @@ def answer(link: Link, loop: Loop, sent: Sent) -> None:
 
 def _write(segment: Segment, loop: Loop, sent: Sent) -> str | None:
     """Gives the reason why not, if any."""
-    accelerator.select_in_thread()
     with contextlib.ExitStack() as between_steps, open(segment.fd, "wb", closefd=False) as file:
         between_steps.enter_context(loop.gate.closed())
+        accelerator.select_in_thread()
         accelerator.wait_for_all_streams(accelerator.current())
         names, trained, retired = loop.models.to_send(sent())
         for model, name in names.items():

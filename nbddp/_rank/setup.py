@@ -27,6 +27,7 @@ from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches import (
     patch_accelerate,
     patch_alerts,
+    patch_graphs,
     patch_lightning,
     patch_multiprocessing,
     patch_prompts,
@@ -82,6 +83,7 @@ def set_up(setup: messages.Setup, stores: Stores, link: Link, loop: Loop) -> gro
     log.debug("the process group is up")
     patch_waits.install(loop.timer, setup.world_size)
     patch_torch.install(world, loop)
+    patch_graphs.install(loop)
     return world
 
 

@@ -34,6 +34,7 @@ class RankStatus:
     _beats: deque[float] = field(default_factory=lambda: deque(maxlen=3))  # when the latest heartbeats came
     _first: tuple[float, int] | None = None
     _is_past_dump: bool = False
+    _is_aborted: bool = False
 
     def __post_init__(self) -> None:
         self.heard = self.moved = self.clock()
@@ -103,8 +104,15 @@ class RankStatus:
     def note_prompt(self, is_waiting: bool) -> None:
         self.is_at_a_prompt = is_waiting
 
-    def note_last_step(self, is_queued: bool) -> None:
-        self.is_unaveraged, self.step_checked = is_queued, self.clock()
+    def note_last_step(self, is_sound: bool) -> None:
+        """After an abort every queued step gets done, so an answer that comes then says nothing."""
+        if not self._is_aborted:
+            self.is_unaveraged, self.step_checked = not is_sound, self.clock()
+
+    def note_abort(self, asked_at: float) -> None:
+        """A rank that has not answered the question of that time counts as unsound."""
+        self.is_unaveraged |= self.step_checked < asked_at
+        self._is_aborted = True
 
     def note_inspection(self, inspection: messages.Inspection | None) -> None:
         """None says that one was asked for."""

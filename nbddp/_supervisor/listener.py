@@ -72,8 +72,8 @@ class Listener:
                 view.end(message)
             case messages.Working():
                 self.worked_at = self._status.clock()
-            case messages.LastStep(is_queued):
-                view.note_last_step(is_queued)
+            case messages.LastStep(is_sound):
+                view.note_last_step(is_sound)
             case messages.Inspection():
                 view.note_inspection(message)
             case messages.Prompt():

@@ -6,12 +6,13 @@ import operator
 import os
 import sys
 import time
+import warnings
 from collections.abc import Mapping
 from typing import Any, Never
 
 import torch
 
-from nbddp._devices import accelerator
+from nbddp._devices import accelerator, graphs
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._training import ranks, standalone
@@ -23,6 +24,8 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
     `step` defaults to a count per name. The kernel averages what the ranks logged at the same step, so
     ranks need not all call this. Outside a launch the values go to the folder that NBDDP_RUN_DIR names, if any.
     """
+    if torch.compiler.is_compiling():  # it would trace the journal, and compile anew for each step
+        return torch.compiler.disable(log)(values, *_, step=step, **scalars)  # type: ignore[no-any-return]
     if _ or not (values is None or isinstance(values, Mapping)):
         raise TypeError("log needs a name for each value, as in log(loss=loss) or log({'val/acc': acc}, step=10).")
     if values is not None:
@@ -34,9 +37,25 @@ def log(values: Mapping[str, Any] | None = None, /, *_: Never, step: int | None 
     if context.current is not None and context.current.pid != os.getpid():
         return
     for name, value in readings:
-        journal.add(name, step, value)
+        if isinstance(value, float) or not accelerator.is_capturing(value.device):
+            journal.add(name, step, value)
+        else:
+            _log_at_each_replay(journal, name, step, value)
     if context.current is None:
         standalone.checkpoint_store().after_log()
+
+
+def _log_at_each_replay(journal: context.Journal, name: str, step: int | None, value: torch.Tensor) -> None:
+    """A copy to the CPU that is captured would be repeated into the same place, which by then is another value's."""
+    if graphs.capture is None:
+        warnings.warn(
+            f"{name} is not logged: outside a launch, call log after replay(), not in the graph.", stacklevel=3
+        )
+        return
+    kept = value.detach().clone()  # the rest of the graph may change the value, or reuse its memory
+    if step is not None:
+        journal.next_step[name] = step
+    graphs.capture.after_replay.append(lambda: journal.add(name, None, kept))
 
 
 def log_image(name: str, image: Any, *, step: int | None = None) -> None:

@@ -77,7 +77,6 @@ def test_nodes_with_no_secret_in_common_still_exchange_plain_data(signed_by_a_st
         signing.loads(signed_by_a_stranger(fractions.Fraction(1, 3)), "rank 1")
 
 
-@pytest.mark.anywhere
 def test_the_helpers_refuse_a_rank_that_has_not_the_secret(nb):
     @nb.run
     def cell():

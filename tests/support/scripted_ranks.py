@@ -180,7 +180,7 @@ class Rank:
             case messages.Inspect():
                 self.says(messages.Inspection({"0": self._pending} if self._pending else {}))
             case messages.CheckLastStep():
-                self.says(messages.LastStep(self._is_unaveraged))
+                self.says(messages.LastStep(not self._is_unaveraged))
             case messages.Repair(source):
                 self.says(messages.Returned(f"repaired from rank {source}"))
             case messages.Salvage():

@@ -73,6 +73,15 @@ def test_on_gpus_a_step_with_unaveraged_gradients_is_never_kept():
     assert "never averaged" in job.status.outcome and not job.outcome.returned and job.outcome.with_weights is None
 
 
+@pytest.mark.parametrize("trouble", [("lags", 3.5), ("freezes",)], ids=["late", "never"])
+def test_a_rank_that_does_not_answer_before_the_abort_is_unsound(trouble):
+    blocked = [(1, rank, "waits_in", "all_reduce", 5) for rank in range(2)] + [(2, USER, 1)]
+    job = play("launch", [*blocked, (6, 0, *trouble)], gpus=(0, 1))
+    assert [view.is_unaveraged for view in job.status.ranks] == [True, False]
+    source = job.outcome.with_weights
+    assert source.rank == 1 or source.message.value == "repaired from rank 1"
+
+
 def test_after_an_error_a_cell_frees_the_other_ranks_and_keeps_them():
     job = play("cell", [(1, 0, "raises", "typo"), (1, 1, "waits_in", "all_reduce", 5)])
     assert (job.ending.how, job.ending.stopping.unblocked, job.ranks.alive) == ("answered", True, {0, 1})

@@ -108,7 +108,7 @@ class Inspect:
 
 @dataclass
 class CheckLastStep:
-    """Answer with a `LastStep`. All ranks do so before any aborts, since that frees the others too."""
+    """Begin no further step, and answer with a `LastStep`. All ranks do so before any aborts, which frees them all."""
 
 
 @dataclass

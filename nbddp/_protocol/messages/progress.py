@@ -128,6 +128,7 @@ class Heartbeat:
     step_times: list[StepTime] = field(default_factory=list)  # since the last heartbeat
     meetings: int = 0  # how many starts of such helpers it has come to in this job
     sends: dict[str, int] = field(default_factory=dict)  # how many of `collectives` were only sends or receives
+    steps: int = 0  # of all optimizers, in this job
 
 
 @dataclass
@@ -137,9 +138,9 @@ class Working:
 
 @dataclass
 class LastStep:
-    """Whether an optimizer's step still waits on the device. After an abort it would use unaveraged gradients."""
+    """Whether every step that the rank has begun is done. After an abort, another would use unaveraged gradients."""
 
-    is_queued: bool
+    is_sound: bool
 
 
 @dataclass

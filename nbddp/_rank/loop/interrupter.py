@@ -7,6 +7,7 @@ import signal
 import threading
 import types
 from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 from nbddp._compat import library_files
 
@@ -50,6 +51,10 @@ class Interrupter:
         if self._is_at_the_jobs_edge(frame) or self._is_uninterruptible(frame):
             threading.Timer(_AGAIN_AFTER, self._signal).start()
             return
+        self.strike()
+
+    def strike(self) -> NoReturn:
+        """For the job's thread."""
         self._wanted, self.struck = False, True
         raise KeyboardInterrupt
 
@@ -68,8 +73,12 @@ class Interrupter:
 
 
 def is_in_a_step(frame: types.FrameType | None) -> bool:
+    return steps_on_stack(frame) > 0
+
+
+def steps_on_stack(frame: types.FrameType | None) -> int:
     """Torch wraps every optimizer's `step` in this function."""
-    return any(
+    return sum(
         each.f_globals.get("__name__") == "torch.optim.optimizer"
         and each.f_code.co_qualname.startswith("Optimizer.profile_hook_step.")
         for each in _outwards(frame)

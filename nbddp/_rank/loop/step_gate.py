@@ -1,4 +1,4 @@
-"""Lets another thread see the weights between two optimizer steps, by holding the job before its next."""
+"""Lets another thread see the weights between two steps, by holding the job before its next step or capture."""
 
 from __future__ import annotations
 
@@ -25,6 +25,33 @@ class StepGate:
     def __init__(self) -> None:
         self.hold: _Hold | None = None
         self._one_at_a_time = threading.Lock()
+        self._changed = threading.Condition()
+        self._is_capturing = False
+        self._visitors = 0  # other threads that are using the device
+
+    def begin_capture(self) -> None:
+        """For the job. Another thread's call to the device would ruin its graph, so this waits for those."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._visitors)
+            self._is_capturing = True
+
+    def end_capture(self) -> None:
+        with self._changed:
+            self._is_capturing = False
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def outside_captures(self, timeout: float | None = None) -> Iterator[bool]:
+        """For another thread. No graph is captured during this block, unless it gives False after the timeout."""
+        with self._changed:
+            is_free = self._changed.wait_for(lambda: not self._is_capturing, timeout)
+            self._visitors += 1
+        try:
+            yield is_free
+        finally:
+            with self._changed:
+                self._visitors -= 1
+                self._changed.notify_all()
 
     def pass_through(self, *, leads: bool) -> None:
         """For the job, before a step."""
@@ -34,7 +61,7 @@ class StepGate:
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        """No optimizer is in the middle of a step during this block."""
+        """No optimizer is in the middle of a step during this block, and no graph is being captured."""
         with self._one_at_a_time:
             hold = self.hold = _Hold()
             try:
@@ -42,7 +69,8 @@ class StepGate:
                     hold.at_any_step, job = True, threading.main_thread().ident or 0
                     while is_in_a_step(sys._current_frames().get(job)) and not hold.reached.wait(_LOOK_EVERY):
                         pass
-                yield
+                with self.outside_captures():
+                    yield
             finally:
                 self.hold = None
                 hold.over.set()

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import os
 import threading
-import time
 import types
 import weakref
 from collections.abc import Iterable, Iterator
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from nbddp._devices import accelerator
+from nbddp._devices import accelerator, graphs
 from nbddp._protocol import channel, messages
 from nbddp._rank import context, failure
 from nbddp._rank.distributed import recovery
@@ -26,12 +25,12 @@ from nbddp._rank.loop.interrupter import Interrupter
 from nbddp._rank.loop.models import Models
 from nbddp._rank.loop.reclaiming import Reclaimer
 from nbddp._rank.loop.step_gate import StepGate
+from nbddp._rank.loop.step_ledger import StepLedger
 from nbddp._rank.loop.stopper import Stopper
 from nbddp._rank.loop.timing import StepTimer
 from nbddp._transfer.state import code
 
 _MOST_STEPS_BETWEEN = 16  # of other optimizers; beyond that, the leading one's phase is over
-_STEP_WAIT = 2.0  # seconds for the device to catch up with the job's last step
 _DEBUGS = frozenset(["breakpoint", "set_trace", "input"])
 
 
@@ -53,13 +52,15 @@ class Loop:
         """For the control thread, in order with the requests to stop that follow."""
         self.stopper.reset()
         self.interrupter.reset()
-        self.iterations = self.draws = 0
+        self.iterations = self.steps = self.draws = 0
         self.how = "failed"
         self._leader: Any = lambda: None
         self._since_leader = 0
         self.wants_after_step = False
         self._times_this_step = False
-        self._last_step: Any = None  # an event on the device
+        self._ledger = StepLedger()
+        self._is_in_job = False
+        self._unseen_optimizer: torch.optim.Optimizer | None = None
 
     def expect(self, world: World, objects: Iterable[Any]) -> None:
         """The next job uses these objects."""
@@ -76,9 +77,10 @@ class Loop:
     def job(self) -> Iterator[None]:
         """Around the user's code. A stop ends the block without an exception."""
         self.diagnostics.reset()
-        self.stopper.begun = True
+        self.stopper.begun = self._is_in_job = True
         self.has_begun.set()
         try:
+            self._ledger.begin_job()
             with self.interrupter.job():
                 yield
                 _wait_for_the_gpu()
@@ -94,6 +96,12 @@ class Loop:
             failure.mention(error, self._link)
         finally:
             if self._link.is_open:
+                self._is_in_job = False
+                self._ledger.refuse_steps(False)  # as in a debugger
+                self.end_capture()
+                if self._unseen_optimizer is not None:
+                    self.models.before_step(self._unseen_optimizer)  # an earlier cell may have compiled it
+                    self._unseen_optimizer = None
                 self.timer.end_job()
                 # Only a failure or a stop is urgent. Otherwise this goes along with the results.
                 tell = self._link.post if self.how == "finished" else self._link.send
@@ -116,6 +124,8 @@ class Loop:
         """A DDP model is called."""
         if not torch.is_grad_enabled():
             return
+        if not self.stopper.has_optimizer:
+            self._ledger.has_unseen_steps = True  # the loop may change the weights by itself
         self.diagnostics.fed(wrapper, (inputs, named))
         if (sample := self.timer.sample) is not None and wrapper.require_backward_grad_sync:
             sample.watch_backward(wrapper)
@@ -125,6 +135,9 @@ class Loop:
 
     def before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if not self._link.is_open:
+            return
+        if graphs.capture is not None:  # the step is made at each replay, and not now
+            graphs.capture.optimizer = graphs.capture.optimizer or weakref.ref(optimizer)
             return
         if (leader := self._leader()) is None or self._since_leader > _MOST_STEPS_BETWEEN:
             leader, self._leader = optimizer, weakref.ref(optimizer)
@@ -149,24 +162,60 @@ class Loop:
         if self.gate.hold is not None and not accelerator.is_capturing(accelerator.current()):
             self.timer.skip_this_step()
             self.gate.pass_through(leads=leads)
+        # Last, since all of the above may wait for the device, and be freed by an abort.
+        if accelerator.current() is not accelerator.CPU and not self._ledger.begin_step():
+            self.iterations -= leads
+            recovery.forget_scaling(optimizer)
+            self.interrupter.strike()
+        self.steps += 1
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._link.is_open:
+        if not self._link.is_open or graphs.capture is not None:
             return
-        if (device := accelerator.current()) is not accelerator.CPU:
-            self._last_step = accelerator.mark(device)
+        if accelerator.current() is not accelerator.CPU:
+            self._ledger.end_step()
         if self._times_this_step and self._leader() is optimizer:
             self._times_this_step = False
             self.timer.after_step(self.iterations)
 
+    def note_unseen_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """For a step inside a compiled graph. The compiler repeats these assignments after each call of that."""
+        self._ledger.has_unseen_steps = True
+        self._unseen_optimizer = optimizer
+
+    def begin_capture(self) -> graphs.Capture:
+        self.gate.begin_capture()
+        self.timer.skip_this_step()
+        graphs.capture = graphs.Capture()
+        return graphs.capture
+
+    def end_capture(self) -> None:
+        graphs.capture = None
+        self.gate.end_capture()
+
+    @contextlib.contextmanager
+    def replaying(self, capture: graphs.Capture) -> Iterator[None]:
+        """Around a graph's replay. One that has an optimizer's step in it counts as that step."""
+        optimizer = None if capture.optimizer is None else capture.optimizer()
+        if optimizer is not None:
+            self.before_step(optimizer)
+        elif capture.optimizer is not None:
+            self._ledger.has_unseen_steps = True
+        yield
+        if optimizer is not None:
+            self.after_step(optimizer)
+        for action in capture.after_replay:
+            action()
+
+    def prepare_for_an_abort(self) -> None:
+        """For the control thread."""
+        self._ledger.refuse_steps(self._is_in_job)
+        self._link.send(messages.LastStep(self._ledger.is_sound(waits_for_the_job=self._is_in_job)))
+
     def check_last_step(self) -> None:
-        """Any thread may call. NCCL queues its collectives, and an abort lets the steps behind them run."""
-        deadline, step, is_queued = time.monotonic() + _STEP_WAIT, self._last_step, False
-        with contextlib.suppress(RuntimeError):  # a broken device, which has its own report
-            accelerator.select_in_thread()
-            while (is_queued := step is not None and not step.query()) and time.monotonic() < deadline:
-                time.sleep(0.005)
-        self._link.send(messages.LastStep(is_queued))
+        """After a failure, for which no abort may be needed."""
+        if accelerator.current() is not accelerator.CPU:
+            self._link.send(messages.LastStep(self._ledger.is_sound(waits_for_the_job=False)))
 
 
 def _wait_for_the_gpu() -> None:

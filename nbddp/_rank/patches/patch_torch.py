@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_compiling
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -23,7 +24,7 @@ from nbddp._devices import accelerator, backends
 from nbddp._rank.distributed import ddp
 from nbddp._rank.distributed.group import World
 from nbddp._rank.loop.training_loop import Loop
-from nbddp._rank.patches.patching import after, before
+from nbddp._rank.patches.patching import after, before, compiles_one_graph
 from nbddp._transfer.memory import pages, tensors, workers
 
 _init = dist.init_process_group
@@ -123,17 +124,40 @@ def _patch_sends(world: World) -> None:
 def _patch_training(loop: Loop) -> None:
     """Stopping between iterations and noticing silent mistakes need to see the loop, and torch has one hook for it."""
 
+    @torch.compiler.assume_constant_result
+    def meet_while_compiling(cls: type[torch.optim.Optimizer]) -> bool:
+        """Only a constant can be passed, so this takes all optimizers of the class."""
+        for optimizer in [each for each in gc.get_objects() if type(each) is cls]:
+            loop.models.before_step(optimizer)
+        return True
+
+    # These three are compiled with their caller, so they ask only what the compiler can follow.
+    def stepping(optimizer: Any, *_: Any) -> None:
+        if is_compiling() and compiles_one_graph():
+            meet_while_compiling(type(optimizer))
+            loop.note_unseen_step(optimizer)
+        else:
+            before_step(optimizer)
+
     def stepped(optimizer: Any, *_: Any) -> None:
+        if is_compiling() and compiles_one_graph():
+            return
         if loop.wants_after_step:  # leaving the compiler's reach costs more than all else here
             after_step(optimizer)
 
-    after_step = torch.compiler.disable(loop.after_step)
-    register_optimizer_step_pre_hook(torch.compiler.disable(loop.before_step))
+    def forwarding(*args: Any, **kwargs: Any) -> None:
+        if not (is_compiling() and compiles_one_graph()):
+            on_forward(*args, **kwargs)
+
+    before_step, after_step, on_forward = map(
+        torch.compiler.disable, (loop.before_step, loop.after_step, loop.on_forward)
+    )
+    register_optimizer_step_pre_hook(stepping)
     register_optimizer_step_post_hook(stepped)
     after(internals.find(dataloader, "_BaseDataLoaderIter"), "__next__", loop.on_batch)
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
     after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.diagnostics.epoch_set(sampler))
-    after(DistributedDataParallel, "_pre_forward", torch.compiler.disable(loop.on_forward))
+    after(DistributedDataParallel, "_pre_forward", forwarding)
 
 
 def _patch_resizing() -> None:
@@ -150,7 +174,16 @@ def _patch_resizing() -> None:
 
 def _patch_for_the_device(loop: Loop) -> None:
     """At these places a job drops what is large, or is about to need the room. See `reclaiming.py`."""
-    reclaimer, uncompiled, collect = loop.reclaimer, torch.compiler.disable, gc.collect
+    reclaimer, collect = loop.reclaimer, gc.collect
+    prune, reclaim = torch.compiler.disable(reclaimer.prune), torch.compiler.disable(reclaimer.reclaim)
+
+    def zeroed(owner: Any, *_: Any, **__: Any) -> None:
+        if not is_compiling():  # it is not worth a break in the graph
+            prune(once_for=owner)
+
+    def forwarding(wrapper: Any, *_: Any, **__: Any) -> None:
+        if not (is_compiling() and compiles_one_graph()):
+            reclaim(once_for=wrapper)
 
     @functools.wraps(collect)
     def collect_ours_too(*args: Any, **kwargs: Any) -> int:
@@ -158,10 +191,10 @@ def _patch_for_the_device(loop: Loop) -> None:
 
     gc.collect = collect_ours_too
     for cls in (torch.optim.Optimizer, torch.nn.Module):
-        after(cls, "zero_grad", uncompiled(lambda owner, *_, **__: reclaimer.prune(once_for=owner)))
-    after(torch.optim.Optimizer, "load_state_dict", uncompiled(lambda *_, **__: reclaimer.prune()))
+        after(cls, "zero_grad", zeroed)
+    after(torch.optim.Optimizer, "load_state_dict", lambda *_, **__: prune())
     before(DistributedDataParallel, "__init__", lambda *_, **__: reclaimer.reclaim())
-    after(DistributedDataParallel, "_pre_forward", uncompiled(lambda net, *_, **__: reclaimer.reclaim(once_for=net)))
+    after(DistributedDataParallel, "_pre_forward", forwarding)
 
 
 def _patch_loader_workers() -> None:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from nbddp._compat import internals
 
 
@@ -34,6 +36,20 @@ def before(cls: type | None, name: str, first: Callable[..., object]) -> None:
         return method(self, *args, **kwargs)
 
     setattr(cls, name, preceded)
+
+
+@torch.compiler.assume_constant_result
+def compiles_one_graph() -> bool:
+    """Whether the code that is being compiled allows no graph break, as with `fullgraph=True`.
+
+    A hook that leaves the compiler's reach would then be an error. The compiler calls this once, and keeps the answer.
+    """
+    current = internals.find(torch, "_dynamo.symbolic_convert.InstructionTranslator.current_tx")
+    try:
+        translator = current()
+    except (AttributeError, TypeError):  # it is not this compiler, or another form of it
+        return False
+    return any(getattr(translator, name, False) for name in ("one_graph", "error_on_graph_break"))
 
 
 def _method(cls: type | None, name: str) -> Any:

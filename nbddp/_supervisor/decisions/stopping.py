@@ -64,6 +64,9 @@ class Stopping:
                 group.send(messages.Interrupt(unblock=False))
         elif now >= self._forced_at + _UNBLOCK_AFTER and not self.unblocked and self._last_steps_are_known(now):
             self.unblocked, self._forced_at = True, now - _UNBLOCK_AFTER
+            if self._checked_at is not None:
+                for view in self._views:
+                    view.note_abort(self._checked_at)
             group.send(messages.Interrupt(unblock=True))
 
     def _last_steps_are_known(self, now: float) -> bool:

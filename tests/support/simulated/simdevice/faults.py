@@ -1,9 +1,11 @@
 """What goes wrong on a real device: a stream that waits, and a context that an assert has broken."""
 
+import threading
 import time
 
 queued = None  # while the stream is stalled, what it has yet to do
 is_broken = False
+capturing = None  # the graph that is being captured
 
 
 def stall():
@@ -35,7 +37,7 @@ class Event:
         in_order(lambda: done.append(time.perf_counter()))
 
     def query(self):
-        check()
+        check(), check_no_capture()
         return bool(self._done)
 
     def elapsed_time(self, end):
@@ -48,6 +50,17 @@ class Event:
 
     def synchronize(self):
         resume()
+
+
+def is_capturing():
+    return capturing is not None and capturing.thread == threading.get_ident()
+
+
+def check_no_capture():
+    """As in CUDA's default mode, a wait or a query in any thread ruins a capture."""
+    if capturing is not None:
+        capturing.is_ruined = True
+        raise RuntimeError("sim error: operation not permitted when stream is capturing")
 
 
 def check():

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from simdevice import faults
+from simdevice import faults, graph
 from simdevice.memory import _capacity, _counts, _index, _slot, _state, _thread, _use, device_count, held_by_others
 from simdevice.operators import _generator
 
@@ -44,12 +44,13 @@ vars(sim).update(
     device=lambda device: torch.accelerator.device_index(_index(device)),
     get_device_name=lambda device=None: "Simulated device",
     get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-    synchronize=lambda device=None: _use() or faults.resume(),
+    synchronize=lambda device=None: _use() or faults.check_no_capture() or faults.resume(),
     Stream=lambda device=None, priority=0: torch.Stream(device="sim"),
     Event=faults.Event,
     current_stream=lambda device=None: torch.Stream(device="sim"),
     stream=lambda stream: torch.accelerator.device_index(None),
-    is_current_stream_capturing=lambda: False,
+    is_current_stream_capturing=faults.is_capturing,
+    Graph=graph.Graph,
     empty_cache=lambda: None,
     memory_allocated=torch.accelerator.memory_allocated,
     memory_reserved=torch.accelerator.memory_reserved,
