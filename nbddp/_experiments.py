@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
@@ -17,7 +16,7 @@ from nbddp._jobs.collectors import Gather
 from nbddp._jobs.spec import Invocation, JobSpec, OnRanks
 from nbddp._kernel import arguments, options
 from nbddp._kernel.experiments import grid, pool
-from nbddp._kernel.experiments.items import indexable
+from nbddp._kernel.experiments.items import count_calls, indexable
 from nbddp._notebook.views import display as displays
 from nbddp._notebook.views import sweep_view
 from nbddp._run.runs import Runs
@@ -43,6 +42,7 @@ def sweep(
     run_dir: str | os.PathLike[str] | None = None,
     resume: bool = False,
     overwrite: bool = False,
+    allow_code_change: bool = False,
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
     log_to: Any = None,
@@ -61,7 +61,8 @@ def sweep(
     max_parallel: the most trials at once. Default: as many as the pool, or else the cores, can take.
     n_trials: how many to run. A study needs it.
     run_dir: the sweep's folder, with a run folder for each trial. Default: a new one under nbddp-runs/.
-    resume: skip the trials in `run_dir` that have finished with the same values.
+    resume: skip the trials in `run_dir` that have finished with the same values. It is refused if their code changed.
+    allow_code_change: with `resume`, keep the finished trials and the checkpoints even so.
     cluster: a `RayCluster`, on whose nodes Ray places the trials.
 
     The other options are those of `notebook_launch`.
@@ -70,11 +71,15 @@ def sweep(
     options.check_platform()
     count, most = options.check_count("n_trials", n_trials), options.check_count("max_parallel", max_parallel)
     options.check_flag("resume", resume)
+    if options.check_flag("allow_code_change", allow_code_change) and not resume:
+        raise ValueError("allow_code_change=True keeps the trials of a sweep that is resumed. Add resume=True.")
     common, title = take_job_options(given), arguments.name_of(fn)
     if not grid.is_study(trials):
         count = len(trials := grid.spelled_out(fn, trials, count))
     elif count is None:
         raise ValueError("A study has no end of its own. Say how many trials to run, as in n_trials=40.")
+    elif count > grid.MOST_TRIALS:
+        raise ValueError(f"That is over {grid.MOST_TRIALS:,} trials. Lower n_trials.")
     elif detach:
         raise ValueError("A study stays in the kernel, so its sweep cannot be detached. Use background=True.")
     else:
@@ -84,7 +89,8 @@ def sweep(
     listed = None if grid.is_study(trials) else trials
     call = Invocation(OnRanks("nbddp._training.trials:run"), (fn, listed), {}, {title: fn, "trials": listed})
     show = sweep_view.choose(options.check_display(display))
-    return sweeps.submit(JobSpec(title, ranks, call=call, **common), trials, count, places, show)
+    spec = JobSpec(title, ranks, call=call, **common)
+    return sweeps.submit(spec, fn, trials, count, places, show, allow_code_change=allow_code_change)
 
 
 @with_clear_errors
@@ -120,7 +126,7 @@ def parallel_map(
     arguments.check_call(fn, (None,), {}, launcher="parallel_map")
     size, joins = options.check_count("batch_size", batch_size), options.check_flag("cat", cat)
     watch, items = displays.choose(options.check_display(display)), indexable(items)
-    count, title = math.ceil(len(items) / (size or 1)), arguments.name_of(fn)
+    count, title = count_calls(items, size), arguments.name_of(fn)
     if nprocs is None and cluster is None and (str(devices) == "cpu" or (devices is None and not visible.devices())):
         nprocs = max(1, min(count, machine.usable_cores()))
     wanted = options.resolve(nprocs, devices, "gloo", None, seed, deterministic, env, cluster)  # NCCL is slow to start

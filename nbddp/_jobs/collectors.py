@@ -60,9 +60,8 @@ class Gather(WriteBack):
         return dataclasses.replace(super().attach(job), sends_back=False)
 
     def collect(self, outcome: Outcome) -> BaseException | None:
-        result, finished = self.results.job.result, dict[int, Any]()
-        for chunk in self._chunks.take_results():
-            finished.update(enumerate(pickle.loads(chunk.payload), chunk.start))
+        result, unit = self.results.job.result, "batch" if self._in_batches else "item"
+        finished, unloadable = self._load()
         result.values[0] = finished
         self._kept = f"nbddp.last_run().value has the {len(finished):,} results that were finished, by index."
         why = "a map brings back only its results"
@@ -70,8 +69,11 @@ class Gather(WriteBack):
         failure = outcome.failure
         if error is not None and failure is not None and failure.raised is None and failure.rank in self._chunks.held:
             start, end = self._chunks.held[failure.rank]
-            unit = "batch" if self._in_batches else "item"
             error.add_note(f"The rank was at {unit} {start}{f' or one up to {end - 1}' if end > start + 1 else ''}.")
+        if unloadable and not self._interrupts.count:
+            error = error or next(iter(unloadable.values()))
+            named = ", ".join(map(str, list(unloadable)[:10])) + (" and more" if len(unloadable) > 10 else "")
+            error.add_note(f"The result for {unit} {named} could not be loaded in the notebook.")
         self.is_complete = len(finished) == self._count
         if error is None and self.is_complete and not self._interrupts.count:
             try:
@@ -81,6 +83,21 @@ class Gather(WriteBack):
         if error is not None:
             error.add_note(self._kept)
         return error
+
+    def _load(self) -> tuple[dict[int, Any], dict[int, Exception]]:
+        """Give the results by index, and the error of each that does not load."""
+        finished: dict[int, Any] = {}
+        unloadable: dict[int, Exception] = {}
+        for chunk in self._chunks.take_results():
+            if isinstance(chunk.payload, bytes):
+                finished.update(enumerate(pickle.loads(chunk.payload), chunk.start))
+                continue
+            for index, packed in enumerate(chunk.payload, chunk.start):
+                try:
+                    finished[index] = pickle.loads(packed)
+                except Exception as error:
+                    unloadable[index] = error
+        return finished, unloadable
 
     def interruption(self, run: Run) -> Interrupted:
         return Interrupted(f"Stopped. {self._kept}", run)

@@ -185,13 +185,12 @@ class Detached(Background):
             supervisor.end("failed", f"{type(error).__name__}: {error}")
             self._ended = Outcome(error=error)
             return False
-        finally:
-            folder.close()
+        folder.close()
         self._follower = self._cleanup.enter_context(contextlib.closing(Follower(self._status, channel)))
         while self._ended is None and (self._status.phase == "starting" or keyboard.count):
             self._interrupts.insist(keyboard.count)
             self._pull(eagerly=True)
-        if self._ended is not None and (keyboard.count or self._ended.error is not None):
+        if self._ended is not None and (keyboard.count or (self._ended.error and not self._ended.returned)):
             return False
         where = short_path(folder.path)
         supervisor.observers.note(

@@ -12,14 +12,17 @@ from nbddp._jobs import collectors
 from nbddp._jobs.preparation import PreparedJob, prepare
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel.capture import log_records
-from nbddp._kernel.experiments import grid, sweep_folder
+from nbddp._kernel.experiments import grid
 from nbddp._kernel.experiments.study import StudySource
+from nbddp._kernel.experiments.sweep_folder import Layout
 from nbddp._kernel.folders.folder_sweep import FolderSweep
+from nbddp._protocol.channel import Channel
 from nbddp._run.errors import WorkerError
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.runs import Runs
 from nbddp._storage.folder import SweepFolder
 from nbddp._supervisor import detaching
+from nbddp._supervisor.decisions.giving_up import choose_probes
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.plan import Options
 from nbddp._supervisor.supervisor import TICK
@@ -35,37 +38,42 @@ class View(Protocol):
     def close(self) -> None: ...
 
 
-def submit(spec: JobSpec, trials: Any, count: int, places: list[Options], show: Callable[[FolderSweep], View]) -> Runs:
+def submit(
+    spec: JobSpec,
+    fn: Callable[..., Any],
+    trials: Any,
+    count: int,
+    places: list[Options],
+    show: Callable[[FolderSweep], View],
+    *,
+    allow_code_change: bool,
+) -> Runs:
     """Run `count` trials, which are spelled out or a study, each on the next of `places` that falls free."""
     listed = None if grid.is_study(trials) else trials
-    keys = [f"study-{index}" for index in range(count)] if listed is None else grid.keys(listed)
-    taken: list[tuple[SweepFolder, dict[str, Any]]] = []
+    layout = Layout(spec.title, fn, listed, count)
 
     def take_folder(cleanup: contextlib.ExitStack) -> int | None:
-        taken.append(sweep_folder.take(spec.folder, spec.title))
-        cleanup.callback(taken[0][0].close)
-        return taken[0][1].get("seed")
+        return layout.take(spec.folder, spec.options.seed, cleanup, allow_code_change=allow_code_change)
 
     try:
         with prepare(spec, take_folder=take_folder) as job:
-            keyboard, (folder, earlier) = job.supervisor.interrupts, taken[0]
+            keyboard, folder = job.supervisor.interrupts, layout.folder
             job.supervisor.end("finished")
             job.supervisor.observers.close()
-            params = [{name: grid.for_json(each) for name, each in trial.items()} for trial in listed or [{}] * count]
-            more = {"title": spec.title, "seed": job.request.call.seed, "detached": spec.executor == "detached"}
+            more = {"seed": job.request.call.seed, "detached": spec.executor == "detached", "where": _where(places)}
             if listed is None:
                 more["directions"] = [each.name.lower() for each in trials.directions]
-            facts = sweep_folder.lay_out(folder, earlier, keys, params, where=_where(places), **more)
             request = job.request._replace(call=collectors.stored(job.request.call), for_debugger=False)
-            work = Sweep(str(folder.path), facts, request, places)
             if listed is None:
-                work.source = StudySource(trials)
+                work = Sweep(str(folder.path), layout.write(**more), request, places, None, StudySource(trials))
+            else:
+                work = Sweep(str(folder.path), layout.write(**more), request, places, choose_probes(layout.digests))
             watched = FolderSweep(folder, listed or ())
             view = watched.view = show(watched)
-            for note in job.notes:
+            for note in (*job.notes, *layout.notes):
                 view.note(note)
             if spec.executor == "detached":
-                _detach(job, work, folder)
+                _detach(job, work, folder, watched)
             else:
                 _start_thread(job, work, folder, watched)
             view.start()
@@ -93,23 +101,31 @@ def _where(places: list[Options]) -> str:
     return f"{len(places)} at a time, {ranks} each, on {devices if places[0].cluster._is_this_machine else 'Ray'}"
 
 
-def _detach(job: PreparedJob, work: Sweep, folder: SweepFolder) -> None:
+def _detach(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderSweep) -> None:
     work.request = detaching.for_another_process(work.request)
     work.places = [dataclasses.replace(each, cluster=work.request.plan.options.cluster) for each in work.places]
-    fds, waiting = [job.sent.segment.fd, folder.lock], job.supervisor.interrupts.check
-    with contextlib.closing(detaching.detach(work, job.request.plan, fds, waiting)) as channel:
-        folder.close()
+    try:
+        fds = [job.sent.segment.fd, folder.lock]
+        channel = detaching.detach(work, job.request.plan, fds, job.supervisor.interrupts.check)
         if channel.receive() is None:
+            channel.close()
             raise WorkerError("The sweep's process could not be started. Set NBDDP_LOG=nbddp.log to see why.")
+    except BaseException as error:
+        state = "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
+        folder.write_ending({**work.facts, "status": state, "outcome": f"It was never detached. {error}".strip()})
+        raise
+    folder.close()
+    watched.follow(channel)
 
 
 def _start_thread(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderSweep) -> None:
-    interrupts, cleanup = Interrupts(in_background=True), job.cleanup.pop_all()
-    work.observers = [log_records.Handlers()]
-    watched.interrupt, watched.task = interrupts.insist, interruptible.Task("nbddp-sweep")
+    ours, theirs = Channel.pair()
+    work.observers, cleanup = [log_records.Handlers()], job.cleanup.pop_all()
+    watched.follow(ours)
+    watched.task = interruptible.Task("nbddp-sweep")
 
     def supervise() -> None:
         with cleanup:
-            work.supervise(folder, job.sent.segment.fd, interrupts)
+            work.supervise(Channel.from_fd(theirs), folder, job.sent.segment.fd, Interrupts(in_background=True), tuple)
 
     watched.task.start(supervise)

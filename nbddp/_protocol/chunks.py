@@ -10,5 +10,5 @@ class ChunkResult(NamedTuple):
 
     start: int
     size: int
-    payload: bytes
+    payload: bytes | list[bytes]  # one pickle of them all if they are plain, or else one each, so that each loads alone
     seconds: float

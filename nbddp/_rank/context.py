@@ -92,6 +92,9 @@ class Context:
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
     ask: Callable[[Any], Any] = id  # the sweep or the map that this job is part of
     tell: Callable[[Any], object] = id  # the same, with no answer
+    # For a function's job. They let a checkpoint say which of its models were trained, and a resume count those.
+    is_trained: Callable[[torch.nn.Module], bool] | None = None
+    note_restored: Callable[[list[torch.nn.Module]], object] = id
     is_alone: bool = False  # in a map, where no rank waits for another
     _done: list[Callable[[], object]] = field(default_factory=list)
 

@@ -25,4 +25,5 @@ class Result:
     weights: StateDicts | Lost = Lost("the run did not get far enough")  # by the model's name
     others: dict[str, Any] = field(default_factory=dict)  # the states of optimizers and their like, by name
     trained: list[str] = field(default_factory=list)  # the models that an optimizer stepped
+    left_out: dict[str, str] = field(default_factory=dict)  # what the job had and this lacks, by name, with the reason
     addendum: str = ""  # to the status's outcome, on what became of the notebook's objects

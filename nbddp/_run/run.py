@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -147,14 +148,26 @@ class Run:
     def load_into(self, **objects: Any) -> None:
         """Load the run's states into these objects, all or none: `run.load_into(model=model, opt=opt)`.
 
-        The names are those that the notebook had for them. A run's only model matches under any name.
+        The names are those that the notebook had for them. A name that the run never used stands for its one
+        trained model.
         """
         try:
             result = self._states()
+            for name in objects.keys() - _weights_in(result).keys() - result.others.keys():
+                if (why := result.left_out.get(name) or self._only_in_a_checkpoint(name)) is not None:
+                    raise KeyError(f"This run's result lacks {name!r}: {why.rstrip('.')}. Nothing was loaded.")
             loading_into.load(objects, _weights_in(result), result.trained, result.others)
         except BaseException as error:
             tracebacks.hide_own_frames(error)
             raise
+
+    def _only_in_a_checkpoint(self, name: str) -> str | None:
+        """Say so if the job saved another model than the trained one under this name."""
+        with contextlib.suppress(OSError, ValueError):
+            facts = self.checkpoints.last and checkpoint_files.facts(self.checkpoints.last)
+            if facts and name in facts["models"] and facts.get("trained") and name not in facts["trained"]:
+                return f"no optimizer stepped it. torch.load(run.checkpoints.last)[{name!r}] has it as it was saved"
+        return None
 
     @property
     def checkpoints(self) -> Checkpoints:

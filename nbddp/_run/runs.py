@@ -28,6 +28,8 @@ class Sweep(Protocol):
 
     def runs(self) -> list[Run]: ...
 
+    def interrupt(self, count: int) -> None: ...
+
     def is_over_within(self, timeout: float | None) -> bool: ...
 
     def wait(self, timeout: float | None) -> None: ...
@@ -51,6 +53,7 @@ class Runs(Sequence[Run]):
     def __init__(self, runs: Iterable[Run] = ()) -> None:
         self._given = list(runs) if isinstance(runs, Iterable) else [None]
         self._sweep: Sweep | None = None
+        self._listed_sweeps: Sequence[Sweep] = ()  # those that were going on when a listing was made
         if not all(isinstance(each, Run) for each in self._given):
             raise TypeError(
                 "Runs takes a list of runs, as in nbddp.Runs([a, b]). nbddp.load_run opens a folder as one."
@@ -62,8 +65,20 @@ class Runs(Sequence[Run]):
         runs._sweep = sweep
         return runs
 
+    @classmethod
+    def _listing(cls, found: list[Any], sweeps: Sequence[Sweep]) -> Runs:
+        """Runs from several folders, newest first. The trials of `sweeps` come from those, so that later ones show."""
+        trials = {run.run_dir for sweep in sweeps for run in sweep.runs()}
+        runs = cls(_newest_first(run for run in found if run._job.status.folder.path not in trials))
+        runs._listed_sweeps = sweeps
+        return runs
+
     def _all(self) -> list[Any]:
-        return self._given if self._sweep is None else self._sweep.runs()
+        if self._sweep is not None:
+            return self._sweep.runs()
+        if not self._listed_sweeps:
+            return self._given
+        return _newest_first([*self._given, *(run for sweep in self._listed_sweeps for run in sweep.runs())])
 
     def __len__(self) -> int:
         return len(self._all())
@@ -155,8 +170,14 @@ class Runs(Sequence[Run]):
         try:
             if self._sweep is not None:
                 self._sweep.wait(timeout)
+            for sweep in self._listed_sweeps:
+                try:
+                    sweep.wait(_left_until(deadline))
+                except Exception:
+                    if not sweep.is_over_within(0):  # as with a run, its failure is for its own `wait`
+                        raise
             for run in self._given:
-                _wait_for(run, None if deadline is None else max(0, deadline - time.monotonic()))
+                _wait_for(run, _left_until(deadline))
         except BaseException as error:
             tracebacks.hide_own_frames(error)
             raise
@@ -164,10 +185,13 @@ class Runs(Sequence[Run]):
 
     def stop(self) -> Runs:
         """Stop those that are running between two iterations, start no more, and wait."""
-        if self._sweep is not None:
-            self._sweep.stop()
-        for run in self._all():
-            if self._sweep is None and run.status == "running":
+        sweeps = self._listed_sweeps if self._sweep is None else [self._sweep]
+        for sweep in sweeps:
+            sweep.interrupt(1)  # all before any is waited for, so that none starts another trial
+        for sweep in sweeps:
+            sweep.stop()
+        for run in self._given:
+            if run.status == "running":
                 run._job.control.stop()
         return self.wait()
 
@@ -176,6 +200,14 @@ class Runs(Sequence[Run]):
 
     def _repr_html_(self) -> str:
         return run_table.html(self._all())
+
+
+def _newest_first(runs: Iterable[Any]) -> list[Run]:
+    return sorted(runs, key=lambda run: -run._job.status.started)
+
+
+def _left_until(deadline: float | None) -> float | None:
+    return None if deadline is None else max(0, deadline - time.monotonic())
 
 
 def _wait_for(run: Any, timeout: float | None) -> None:

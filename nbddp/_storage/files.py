@@ -15,6 +15,15 @@ from typing import Any, BinaryIO
 UNFINISHED = ".nbddp-unfinished-"
 
 
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def disk_full(error: OSError, path: Path) -> OSError:
+    advice = "What was saved before is intact. Free some space, or choose another run_dir"
+    return OSError(error.errno, f"The disk is full, so {path} could not be written. {advice}.")
+
+
 @contextlib.contextmanager
 def atomically(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
     temporary = path.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
@@ -25,10 +34,9 @@ def atomically(path: Path, *, mode: int = 0o666) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         os.replace(temporary, path)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
-        advice = "What was saved before is intact. Free some space, or choose another run_dir"
-        raise OSError(error.errno, f"The disk is full, so {path} could not be written. {advice}.") from None
+        raise disk_full(error, path) from None
     finally:
         temporary.unlink(missing_ok=True)
 

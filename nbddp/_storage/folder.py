@@ -19,8 +19,9 @@ from nbddp._storage.result_files import ResultFiles
 
 PARENT = "nbddp-runs"
 
-_LOCK, _STOP = ".nbddp-lock", ".nbddp-stop"
-_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, _STOP, files.UNFINISHED)
+_LOCK, _STOP, _RESERVE = ".nbddp-lock", ".nbddp-stop", ".nbddp-reserve"
+_CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, _STOP, _RESERVE, files.UNFINISHED)
+_ENDING_SIZE = 16 << 10  # bytes that the facts may grow by during a run
 
 _TRASH = re.compile(r"\.?Trash(-\d+)?|\.trashed.*")
 
@@ -42,6 +43,17 @@ def _let_go_in_child() -> None:
 
 
 os.register_at_fork(after_in_child=_let_go_in_child)
+
+
+def _encoded(info: dict[str, Any]) -> bytes:
+    return json.dumps({**info, "nbddp_format": checkpoint_files.FORMAT}, indent=2).encode() + b"\n"
+
+
+def _is_own_file(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        status = os.lstat(path)
+        return status.st_uid == os.getuid() and status.st_nlink == 1
+    return False
 
 
 class Folder:
@@ -97,7 +109,40 @@ class Folder:
     def write_info(self, info: dict[str, Any]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         with files.atomically(self.info_file) as file:
-            file.write(json.dumps({**info, "nbddp_format": checkpoint_files.FORMAT}, indent=2).encode() + b"\n")
+            file.write(_encoded(info))
+
+    def reserve(self, info: dict[str, Any]) -> None:
+        """Set room aside for `write_ending`, with facts like these."""
+        try:
+            (self.path / _RESERVE).write_bytes(b" " * (len(_encoded(info)) + _ENDING_SIZE))
+        except OSError as error:
+            self.free_reserve()
+            raise (files.disk_full(error, self.info_file) if files.is_disk_full(error) else error) from None
+
+    def free_reserve(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / _RESERVE).unlink()
+
+    def write_ending(self, info: dict[str, Any]) -> None:
+        """Write the last facts, even on a full disk: there they overwrite the reserve, which then takes their name."""
+        try:
+            self.write_info(info)
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            # A run that found no room for a reserve has the rest of the block that its first facts took.
+            target = self.path / _RESERVE if (self.path / _RESERVE).exists() else self.info_file
+            room = max(target.stat().st_size, target.stat().st_blocks * 512)
+            if len(content := _encoded(info)) > room:
+                content = _encoded({**info, "notes": [], "outcome": info.get("outcome", "")[:1000]})
+            if len(content) > room:
+                raise
+            with open(target, "r+b") as file:
+                file.write(content)
+                file.truncate()
+            os.replace(target, self.info_file)
+        finally:
+            self.free_reserve()
 
     def acquire(self) -> None:
         """Take the folder for one run, and remove what a killed one left half written."""
@@ -108,7 +153,11 @@ class Folder:
         for inner in ("checkpoints", "result"):
             for path in (self.path / inner).glob(f"{files.UNFINISHED}*"):
                 path.unlink(missing_ok=True)
-        (self.path / _STOP).unlink(missing_ok=True)
+        self._forget_stops()
+
+    def _forget_stops(self) -> None:
+        for path in self.path.glob(f"{_STOP}*"):
+            path.unlink(missing_ok=True)
 
     def keep_others_from_writing(self) -> None:
         """Or its pickled values would be refused, under a umask that lets the group write."""
@@ -120,6 +169,10 @@ class Folder:
         """Another process that gets this descriptor holds the lock too."""
         assert self._lock is not None
         return self._lock
+
+    @property
+    def is_held(self) -> bool:
+        return self._lock is not None
 
     def take_lock(self, fd: int) -> Self:
         self._lock = fd
@@ -139,15 +192,23 @@ class Folder:
         """From a process that cannot reach the run, as on another machine. `count` is that of interrupts."""
         if os.stat(self.info_file).st_uid != os.getuid():
             raise PermissionError(f"The {self.kind} in {self.path} is another user's, and only they can stop it.")
-        with files.atomically(self.path / _STOP, mode=0o600) as file:
-            file.write(json.dumps({run_id: count}).encode())
+        try:
+            with files.atomically(self.path / _STOP, mode=0o600) as file:
+                file.write(json.dumps({run_id: count}).encode())
+        except OSError as error:
+            if not files.is_disk_full(error):
+                raise
+            self._empty_stop(run_id, min(count, 2)).touch(0o600)
+
+    def _empty_stop(self, run_id: str, count: int) -> Path:
+        """The same request as a name alone, for which a full disk has room."""
+        return self.path / f"{_STOP}-{run_id}-{count}"
 
     def stops_asked(self, run_id: str) -> int:
-        with contextlib.suppress(OSError):
-            status = os.lstat(self.path / _STOP)
-            if status.st_uid == os.getuid() and status.st_nlink == 1:
-                return int(files.read_json(self.path / _STOP).get(run_id, 0))
-        return 0
+        counts = [count for count in (1, 2) if _is_own_file(self._empty_stop(run_id, count))]
+        if _is_own_file(self.path / _STOP):
+            counts.append(int(files.read_json(self.path / _STOP).get(run_id, 0)))
+        return max(counts, default=0)
 
     def busy(self) -> RuntimeError:
         return RuntimeError(f"Another run is using {self.path}. Stop that one, or choose another run_dir.")
@@ -212,16 +273,18 @@ class RunFolder(Folder):
             os.close(self._appending.popitem()[1])
         super().close()
 
-    def clear(self) -> None:
+    def clear(self, *, but_the_result: bool = False) -> None:
         """Remove the files that nbddp wrote, and no others."""
-        self.result.clear()
+        if not but_the_result:
+            self.result.clear()
         for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
             path.unlink(missing_ok=True)
         image_files.clear(self.path)
 
     def remove_own_traces(self) -> None:
         """After `clear`. The folder stays only if it has files of the user's."""
-        for name in (self.info_file.name, _LOCK, _STOP):
+        self._forget_stops()
+        for name in (self.info_file.name, _LOCK, _RESERVE):
             (self.path / name).unlink(missing_ok=True)
         for path in (*self.path.iterdir(), self.path):
             with contextlib.suppress(OSError):

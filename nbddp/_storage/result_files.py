@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
 import pickle
@@ -13,6 +14,8 @@ from typing import Any, BinaryIO
 import torch
 
 from nbddp._storage import files
+
+UNWRITTEN = "could not be written"  # in run.json, in the reason for each part of a result that the disk refused
 
 
 class ResultFiles:
@@ -33,10 +36,26 @@ class ResultFiles:
         with self.writing(path) as file:
             file.write(json.dumps(content).encode())
 
-    def clear(self) -> None:
+    def _own_files(self) -> list[Path]:
         values = (each for each in self.folder.glob("value*.pt") if each.stem.removeprefix("value").isdecimal())
-        for path in (self.states, self.error, self.summary, *values):
+        return [each for each in (self.states, self.error, self.summary, *values) if each.exists()]
+
+    def clear(self) -> None:
+        for path in self._own_files():
             path.unlink(missing_ok=True)
+        for aside in self.folder.glob("before-resume*/"):
+            ResultFiles(aside).clear()
+            with contextlib.suppress(OSError):
+                aside.rmdir()
+
+    def put_aside(self) -> Path:
+        """Move the result into a folder that replaces no earlier one."""
+        names = ("before-resume" if number == 1 else f"before-resume-{number}" for number in itertools.count(1))
+        aside = next(self.folder / name for name in names if not (self.folder / name).exists())
+        aside.mkdir(0o755, parents=True)
+        for path in self._own_files():
+            path.rename(aside / path.name)
+        return aside
 
     def load_value(self, rank: int) -> Any:
         path = self.value(rank)

@@ -53,6 +53,8 @@ class FolderOptions:
     resume: bool | str = False
     overwrite: bool = False
     goes_on: str | None = None  # for a later cell in the folder of an earlier one, the id of their run
+    awaits_restore: bool = False  # for such a cell: the run was resumed, and has neither restored nor saved since
+    keeps_result: bool = False  # with `overwrite`, until there is a better one
     is_needed: bool = False  # for the result, so one is made if none is named
 
 

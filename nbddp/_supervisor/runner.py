@@ -16,7 +16,7 @@ from nbddp._supervisor.decisions.stopping import Stopping
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.plan import Plan
 from nbddp._supervisor.rank_group import Reply
-from nbddp._supervisor.recording.endings import Stored
+from nbddp._supervisor.recording.result_writer import SentResult
 from nbddp._supervisor.supervisor import LAUNCH, Ending, Supervisor
 from nbddp._supervisor.watching.service import Service
 
@@ -76,9 +76,7 @@ class Runner:
         supervisor = self.supervisor
         with contextlib.closing(supervisor.observers):
             try:
-                verdict = self._review(self._attempts())
-                supervisor.recorder.store(self._to_store(), self.outcome.failure, self.outcome.error)
-                supervisor.end(*verdict)
+                supervisor.end(*self._store(self._review(self._attempts())))
                 on_end(self.outcome)
                 self._let_ranks_exit()
             except Exception as error:
@@ -201,21 +199,25 @@ class Runner:
         elif self.supervisor.has_ranks and self._interrupts.count < 2:
             self._abandon()
 
-    def _to_store(self) -> Stored | None:
+    def _store(self, verdict: Verdict) -> Verdict:
+        """Write the result and the error to the folder. A job that is to store its result finishes only by that."""
+        (state, text), outcome, recorder = verdict, self.outcome, self.supervisor.recorder
+        if self._call.stores and (error := recorder.store_result(self._sent_result(), state)) is not None:
+            if state == "finished":
+                outcome.error = error
+                state, text = "failed", str(error)
+            self.supervisor.observers.note(str(error))
+        recorder.store_error(outcome.failure, outcome.error)
+        return state, text
+
+    def _sent_result(self) -> SentResult:
         outcome = self.outcome
-        if not self._call.stores:
-            return None
         if not self.supervisor.has_ranks:
-            return Stored({}, outcome.why_no_weights)
-        values, states = (
-            self.supervisor.group.replies(messages.StoredValue),
-            self.supervisor.group.replies(messages.StoredStates),
-        )
+            return SentResult({}, outcome.why_no_weights)
+        values = self.supervisor.group.replies(messages.StoredValue)
+        states = self.supervisor.group.replies(messages.StoredStates)
         source = -1 if outcome.with_weights is None else outcome.with_weights.rank
-        return Stored(
-            {rank: values[rank] for rank in outcome.returned},
-            states.get(source, outcome.why_no_weights),
-        )
+        return SentResult({rank: values[rank] for rank in outcome.returned}, states.get(source, outcome.why_no_weights))
 
     def _await_exits(self) -> None:
         interrupts = min(1, self._interrupts.count)

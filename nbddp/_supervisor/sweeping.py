@@ -9,27 +9,29 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import queue
-import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._cluster import fork_server
+from nbddp._compat import interruptible
 from nbddp._compat.debug_log import log
 from nbddp._protocol.channel import Channel
 from nbddp._run.description import Description
 from nbddp._run.job import Job
 from nbddp._run.status import State, Status
-from nbddp._storage.folder import RunFolder, SweepFolder
+from nbddp._storage.folder import SweepFolder
+from nbddp._supervisor.decisions.giving_up import EarlyStop
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions, Options
+from nbddp._supervisor.recording.sweep_recorder import SweepRecorder
 from nbddp._supervisor.runner import Outcome, Runner, RunRequest, Verdict
 from nbddp._supervisor.supervisor import TICK, Supervisor
-
-FIRST_FEW = 3  # trials that end the sweep by all failing alike
+from nbddp._supervisor.watching.sweep_service import SweepService
 
 
 class Trial:
@@ -63,131 +65,153 @@ class Source:
 
 @dataclass
 class Sweep:
+    """A sweep that the kernel has prepared. Without a study it can be sent to another process."""
+
     folder: str
     facts: dict[str, Any]  # of sweep.json
     request: RunRequest  # of each trial, but for its place
     places: list[Options]
+    probes: list[int] | None  # see `EarlyStop`
     source: Source = field(default_factory=Source)
     observers: Sequence[Observer] = ()  # of every trial
 
     def run(self, kernel: Channel, fds: Sequence[int], interrupts: Interrupts) -> None:
-        """In a detached process."""
-        kernel.send("started")
-        kernel.close()
-        with contextlib.closing(SweepFolder(self.folder).take_lock(fds[1])) as folder:
-            _Scheduler(self, folder, fds[0], interrupts).supervise()
+        """Supervise it in a detached process."""
+
+        def release() -> None:
             self.request.plan.options.cluster.close()
             fork_server.end()
 
-    def supervise(self, folder: SweepFolder, payload: int, interrupts: Interrupts) -> None:
-        with contextlib.closing(folder):
-            _Scheduler(self, folder, payload, interrupts).supervise()
+        self.supervise(kernel, SweepFolder(self.folder).take_lock(fds[1]), fds[0], interrupts, release)
+
+    def supervise(
+        self, kernel: Channel, folder: SweepFolder, payload: int, interrupts: Interrupts, release: Callable[[], object]
+    ) -> None:
+        """Run the trials, and then `release`, before the watchers hear of the end. Raises what ended it early."""
+        began = time.monotonic()
+        recorder = SweepRecorder(folder, self.facts, self.request.plan.surroundings.cwd)
+        with contextlib.closing(SweepService(self.facts, interrupts, kernel)) as service:
+            scheduler = _Scheduler(self, recorder, service, payload, interrupts)
+            try:
+                scheduler.run()
+            except BaseException as error:
+                scheduler.fault = error
+            finally:
+                self.request.plan.options.claim.release()
+                recorder.close({**scheduler.ending(), "seconds": time.monotonic() - began})
+                release()
+                service.refresh(recorder.news())
+        if scheduler.fault is not None:
+            raise scheduler.fault
 
 
 class _Scheduler:
-    def __init__(self, sweep: Sweep, folder: SweepFolder, payload: int, interrupts: Interrupts) -> None:
-        self._sweep, self._folder, self._payload, self._interrupts = sweep, folder, payload, interrupts
-        self._waiting = [index for index, each in enumerate(sweep.facts["trials"]) if not each["kept"]][::-1]
-        self._first_few = self._waiting[-FIRST_FEW:] if len(self._waiting) == len(sweep.facts["trials"]) else []
-        self._free: queue.SimpleQueue[Options] = queue.SimpleQueue()
-        self._running: dict[threading.Thread, Interrupts] = {}
-        self._causes: dict[int, object] = {}  # of the trials that failed
-        self._fault: str | None = None  # nbddp's own, or the study's
-        for place in sweep.places:
-            self._free.put(place)
+    def __init__(
+        self, sweep: Sweep, recorder: SweepRecorder, service: SweepService, payload: int, interrupts: Interrupts
+    ) -> None:
+        self.fault: BaseException | None = None  # nbddp's own, the disk's or the study's
+        self._sweep, self._recorder, self._service = sweep, recorder, service
+        self._payload, self._interrupts = payload, interrupts
+        trials = sweep.facts["trials"]
+        self._waiting = [index for index, each in enumerate(trials) if not each["kept"]][::-1]
+        self._early_stop = EarlyStop(len(trials), sweep.probes, has_results=len(self._waiting) < len(trials))
+        self._running: dict[interruptible.Task, Interrupts] = {}
+        self._free = list(sweep.places)[::-1]
+        self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # for this thread, from the trials'
 
-    def supervise(self) -> None:
-        facts, began = self._sweep.facts, time.monotonic()
+    def run(self) -> None:
+        while self._step():
+            with contextlib.suppress(queue.Empty):
+                self._events.get(timeout=TICK)()
+
+    def _step(self) -> bool:
+        """Pass on any stop, and start the trials that can start. Says whether there is anything to wait for."""
         try:
-            while self._waiting and not self._must_stop():
-                with contextlib.suppress(queue.Empty):
-                    self._start(self._free.get(timeout=TICK))
-                self._running = {thread: own for thread, own in self._running.items() if thread.is_alive()}
+            self._service.refresh(self._recorder.news())
+            self._interrupts.insist(self._recorder.stops_asked())
+            for own in self._running.values():
+                own.insist(self._interrupts.count)
+            if not self._waiting and not self._running and self._may_start():
+                self._waiting = self._lost_trials()
+            while self._waiting and self._free and self._may_start():
+                self._start(self._early_stop.take_next(self._waiting))
         except Exception as error:
             self._note_fault(error)
-        for thread in self._running:
-            while thread.is_alive():
-                self._must_stop()
-                thread.join(TICK)
-        self._sweep.request.plan.options.claim.release()
-        with contextlib.suppress(OSError):  # it then reads as failed
-            self._folder.write_info({**facts, **self._verdict(), "seconds": time.monotonic() - began})
+        return bool(self._running)
 
-    def _note_fault(self, error: Exception) -> None:
+    def _may_start(self) -> bool:
+        return not (self._interrupts.count or self.fault or self._early_stop.is_hopeless)
+
+    def _lost_trials(self) -> list[int]:
+        """The trials whose results were deleted with the sweep's folder. A study has been told its own."""
+        self._recorder.folder()
+        if not self._recorder.was_deleted or self._sweep.probes is None:
+            return []
+        self._recorder.was_deleted = False
+        everyone = reversed(range(len(self._sweep.facts["trials"])))
+        return [index for index in everyone if not self._recorder.trial_folder(index).info_file.exists()]
+
+    def _note_fault(self, error: BaseException) -> None:
         log.debug("the sweep cannot go on", exc_info=error)
-        self._fault = self._fault or f"The sweep could not go on: {type(error).__name__}: {error}"
+        self.fault = self.fault or error
 
-    def _have_failed_alike(self) -> bool:
-        causes = [self._causes.get(index) for index in self._first_few]
-        return bool(causes) and causes[0] is not None and all(each == causes[0] for each in causes)
-
-    def _must_stop(self) -> bool:
-        """It also tells the running trials."""
-        if self._folder.is_gone() and (moved := self._folder.moved()) is not None:
-            self._folder = moved
-        self._interrupts.insist(self._folder.stops_asked(self._sweep.facts["id"]))
-        count = max(self._interrupts.count, int(self._have_failed_alike()))
-        for own in self._running.values():
-            own.insist(count)
-        return bool(count or self._fault)
-
-    def _verdict(self) -> dict[str, Any]:
-        if self._fault is not None:
-            return {"status": "failed", "outcome": self._fault}
-        if self._have_failed_alike():
-            count = len(self._first_few)
-            who = "The only trial failed" if count == 1 else f"The first {count} trials all failed in this way"
-            return {"status": "failed", "outcome": f"{who}, so the sweep has ended.", "blamed": min(self._first_few)}
+    def ending(self) -> dict[str, Any]:
+        """The facts that say how the sweep has ended."""
+        if self.fault is not None:
+            why = f"{type(self.fault).__name__}: {self.fault}".rstrip(".")
+            outcome = f"The sweep could not go on: {why}. resume=True runs the trials that are not done."
+            return {"status": "failed", "outcome": outcome}
+        if self._early_stop.is_hopeless or (self._early_stop.have_all_failed and not self._waiting):
+            return {"status": "failed", "outcome": self._early_stop.explanation(), "blamed": 0}
         return {"status": "stopped" if self._interrupts.count else "finished"}
 
-    def _start(self, place: Options) -> None:
-        if self._must_stop():
-            return
-        index = self._waiting.pop()
+    def _start(self, index: int) -> None:
         if (trial := self._sweep.source.begin(index, self._sweep.facts["trials"][index]["params"])) is None:
             return self._waiting.clear()
-        own = Interrupts(in_background=True)
-        thread = threading.Thread(target=self._lead, args=(trial, place, own), name="nbddp-trial", daemon=True)
-        self._running[thread] = own
-        thread.start()
+        task, place, own = interruptible.Task("nbddp-trial"), self._free.pop(), Interrupts(in_background=True)
+        task.start(lambda: self._lead(task, trial, place, own))
+        self._running[task] = own
 
-    def _lead(self, trial: Trial, place: Options, interrupts: Interrupts) -> None:
-        sweep, is_released = self._sweep, False
+    def _lead(self, task: interruptible.Task, trial: Trial, place: Options, interrupts: Interrupts) -> None:
+        """Run one trial, in its own thread."""
+        sweep, post, is_released = self._sweep, self._events.put, False
         description = Description(sweep.facts["title"], place.where, place.size, place.gpus, (), in_background=True)
-        request = sweep.request._replace(plan=sweep.request.plan._replace(options=place))
+        status = Status(place.size, sweep.request.call.seed)
 
         def on_end(outcome: Outcome) -> None:
             nonlocal is_released
-            trial.end(supervisor.status.state)
-            if supervisor.status.state == "failed":
-                self._causes[trial.index] = _cause(outcome)
+            trial.end(status.state)
+            cause = _cause(outcome) if status.state == "failed" else None
+            post(lambda: self._early_stop.record(trial.index, cause, trial.params))
             # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
             if is_released := bool(place.gpus is None and place.cluster._is_this_machine and outcome.returned):
-                self._free.put(place)
+                post(lambda: self._free.append(place))
 
         try:
-            supervisor = Supervisor(
-                Job(description, Status(place.size, request.call.seed)), interrupts, *sweep.observers
-            )
-            try:
-                self._open_folder(supervisor, trial)
-            except Exception:
-                trial.end("failed")
-                raise
+            supervisor = Supervisor(Job(description, status), interrupts, *sweep.observers)
+            self._open_folder(supervisor, trial)
+            request = sweep.request._replace(plan=sweep.request.plan._replace(options=place))
             with contextlib.closing(_TrialRunner(supervisor, request, self._payload, trial)) as runner:
                 if (crash := runner.run(on_end).crash) is not None:
                     raise crash
-        except Exception as error:
-            self._note_fault(error)
+        except BaseException as error:
+            post(functools.partial(self._note_fault, error))
         finally:
             if not is_released:
-                self._free.put(place)
+                post(lambda: self._free.append(place))
+            post(lambda: self._running.pop(task))
 
     def _open_folder(self, supervisor: Supervisor, trial: Trial) -> None:
-        facts = self._sweep.facts
-        folder = RunFolder(self._folder.path / facts["trials"][trial.index]["folder"])
-        goes_on = type(trial) is Trial and folder.checkpoints.last.exists()
-        supervisor.open_folder(FolderOptions(str(folder.path), resume=goes_on, overwrite=not goes_on, is_needed=True))
+        facts, is_repeatable = self._sweep.facts, self._sweep.probes is not None  # a study's has new values each time
+        supervisor.recorder.home = functools.partial(self._recorder.trial_folder, trial.index)
+        try:
+            folder = self._recorder.trial_folder(trial.index)
+            goes_on = is_repeatable and folder.checkpoints.last.exists()
+            asked = FolderOptions(str(folder.path), goes_on, not goes_on, keeps_result=is_repeatable, is_needed=True)
+            supervisor.open_folder(asked)
+        except Exception:
+            trial.end("failed")
+            raise
         supervisor.recorder.add_facts(sweep=facts["id"], params=trial.params, detached=facts["detached"])
 
 

@@ -93,6 +93,8 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
             **{"models": models, "ranks": [each[0] for each in everyones]},
             "objects": [name for name, obj in state.items() if state_dicts.is_stateful(obj)],
         }
+        if context.current is not None and (is_trained := context.current.is_trained) is not None:
+            content[OWN_KEY]["trained"] = [name for name in models if is_trained(state[name])]
         _checkpoint_store().store(lambda file: _write(content, file), is_best=is_best)
         return is_best
 
@@ -149,6 +151,7 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
             buckets.restore(obj, facts["models"].get(name, {}))
     for name, obj in objects.items():
         state_dicts.load_into(obj, content[name])
+    _count_as_trained(objects, facts)
     if which == "last":
         _go_on_from(facts)
     if (missing := [name for name in plain if name not in content]) and ranks.is_main():
@@ -157,6 +160,14 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
         )
     values = {name: each for name, each in content.items() if name not in (OWN_KEY, *facts["objects"], *objects)}
     return {**plain, **state_dicts.own_copy(values)}
+
+
+def _count_as_trained(objects: Mapping[str, Any], facts: dict[str, Any]) -> None:
+    """Make the checkpoint's trained models the run's, even if it takes no further step."""
+    names = facts.get("trained", facts["models"] if len(facts["models"]) == 1 else ())
+    models = [objects[name] for name in names if isinstance(objects.get(name), nn.Module)]
+    if models and context.current is not None:
+        context.current.note_restored(models)
 
 
 def _go_on_from(facts: dict[str, Any]) -> None:

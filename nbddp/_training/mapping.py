@@ -17,6 +17,7 @@ from nbddp._training.batches import map_tensors
 from nbddp._transfer import values
 
 _PLAIN = frozenset([int, float, str, bool, bytes, type(None)])
+_MOST_UNSENDABLE = 5  # results that end the map if they are a rank's first, since the function is then at fault
 _LONGEST = 0.25  # seconds on one chunk, after which the rest of it is handed back for any rank to take
 
 
@@ -45,6 +46,7 @@ class _Worker:
         self._rank, self._fn, self._read, self._batch_size = rank, fn, read, size
         self._start = 0
         self._results: list[Any] = []
+        self._sendable, self._unsendable = 0, list[Exception]()
 
     def work(self) -> None:
         atexit.register(self._send_the_rest)  # when another rank has failed
@@ -58,7 +60,11 @@ class _Worker:
                 self._start, self._results = chunk[0], []
                 began = time.monotonic()
                 self._apply(chunk[0], chunk[1], began + _LONGEST)
-                report = ChunkResult(self._start, len(self._results), self._pack(), time.monotonic() - began)
+                report = ChunkResult(
+                    self._start, len(self._results), self._pack(self._results), time.monotonic() - began
+                )
+                if len(self._unsendable) >= _MOST_UNSENDABLE and not self._sendable:
+                    raise self._unsendable[0]
         except BaseException:
             self._send_the_rest()
             raise
@@ -87,27 +93,26 @@ class _Worker:
         except Exception:
             return f"item {at}"
 
-    def _pack(self) -> bytes:
+    def _pack(self, results: list[Any]) -> bytes | list[bytes]:
+        if _PLAIN.issuperset(map(type, results)):
+            self._sendable += len(results)
+            return values.dumps(results)
+        return [self._pack_one(self._start + at, result) for at, result in enumerate(results)]
+
+    def _pack_one(self, at: int, result: Any) -> bytes:
+        """A result that cannot be sent arrives as its error."""
         try:
-            return values.dumps(self._results)
-        except Exception:
-            for count, result in enumerate(self._results):
-                try:
-                    values.dumps([result])
-                except Exception as error:
-                    del self._results[count:]
-                    error.add_note(f"The result for {self._name(self._start + count)} cannot be sent to the notebook.")
-                    raise error from None
-            raise
+            packed = values.dumps(result)
+        except Exception as error:
+            error.add_note(f"The result for {self._name(at)} cannot be sent to the notebook.")
+            self._unsendable.append(error)
+            return values.dumps_error(error)
+        self._sendable += 1
+        return packed
 
     def _send_the_rest(self) -> None:
-        start, results = self._start, list(self._results)
-        while results:
-            try:
-                self._rank.tell(("done", ChunkResult(start, len(results), values.dumps(results), 0.0)))
-                return
-            except Exception:
-                del results[len(results) // 2 :]  # one of them cannot be sent
+        if results := list(self._results):
+            self._rank.tell(("done", ChunkResult(self._start, len(results), self._pack(results), 0.0)))
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,7 +12,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NoReturn
 
 import cloudpickle
 import torch
@@ -70,6 +70,27 @@ def dumps(value: Any) -> bytes:
 
     _write_either_way(file, write)
     return file.getvalue()
+
+
+def dumps_error(error: Exception) -> bytes:
+    """Give bytes whose loading raises this error."""
+    try:
+        pickle.loads(packed := dumps(error))
+    except Exception:
+        packed = dumps(TypeError("\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])))
+    return pickle.dumps(_Raises(packed))
+
+
+class _Raises:
+    def __init__(self, error: bytes) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _raise, (self._error,)
+
+
+def _raise(error: bytes) -> NoReturn:
+    raise pickle.loads(error)
 
 
 def _write_either_way(file: BinaryIO, write: Callable[[Any], None]) -> None:

@@ -105,3 +105,28 @@ def test_results_come_back_on_the_cpu(trainer):
 
         assert_close(nbddp.parallel_map(embed, X, batch_size=8, cat=True), model(X).detach())
         assert "2 ranks on GPUs 0, 1" in repr(nbddp.last_run()) and model.head.weight.is_cpu
+
+
+def test_a_result_that_cannot_be_loaded_or_sent_costs_only_itself(nb):
+    @nb.run
+    def _():
+        global Skipped
+
+        class Skipped(Exception):
+            def __init__(self, path, line):
+                super().__init__(f"{path}:{line}")
+
+        def parse(at):
+            return {40: Skipped("a.csv", 7), 70: (each for each in "ab")}.get(at, {"at": at})
+
+        with pytest.raises(TypeError, match=r"missing 1 required(?s:.*)item 40, 70 (?s:.*)the 98 results"):
+            nbddp.parallel_map(parse, range(100), nprocs=2, devices="cpu")
+        assert nbddp.last_run().value == {at: {"at": at} for at in range(100) if at not in (40, 70)}
+
+        def hopeless(at):
+            open("calls", "a").write("x")
+            return (each for each in "ab")
+
+        with pytest.raises(TypeError, match="item 0: 0 cannot be sent"):
+            nbddp.parallel_map(hopeless, range(10_000), nprocs=1, devices="cpu")
+        assert os.path.getsize("calls") < 100

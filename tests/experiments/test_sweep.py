@@ -91,7 +91,8 @@ def test_a_failed_trial_costs_only_itself_and_a_resume_repeats_only_that(nb):
         assert [each for each in os.listdir("s") if each.startswith("trial")] == [replaced[0].run_dir.name]
 
     assert "4 done, 4 failed" in cell.pages[-1] and "1 / (x - 1)" in cell.pages[-1]
-    failed = nb.fail("nbddp.sweep(lambda x: [][x], {'x': range(50)}, devices='cpu', run_dir='alike')", "IndexError")
+    nb.run("where = {'devices': 'cpu', 'max_parallel': 2, 'run_dir': 'alike'}")
+    failed = nb.fail("nbddp.sweep(lambda x: [][x], {'x': range(50)}, **where)", "IndexError")
     assert "The first 3 trials all failed" in failed.traceback and nb.value("len(nbddp.list_runs('alike'))") < 20
 
 
@@ -203,6 +204,7 @@ def test_bad_input_starts_nothing(nb):
             (ValueError, "max_parallel must be", {"lr": [1]}, {"max_parallel": 0}),
             (TypeError, "functools.partial", {"lr": [1]}, {"epochs": 3}),
             (ValueError, "needs a run_dir", {"lr": [1]}, {"resume": True}),
+            (ValueError, "Add resume=True", {"lr": [1]}, {"allow_code_change": True}),
         ]:
             with pytest.raises(error, match=text):
                 nbddp.sweep(lambda lr: lr, trials, devices="cpu", **options)

@@ -31,7 +31,7 @@ def with_sources() -> dict[str, UserModule]:
     wanted = {name.partition(".")[0] for name in imported}
     while files or texts or wanted:
         wanted.update(name for text in texts for name in _imports_in(text))
-        files.update(each for name in sorted(wanted - seen) for each in _files_of(name) if each[0] not in files)
+        files.update(each for name in sorted(wanted - seen) for each in files_of(name) if each[0] not in files)
         seen, wanted, texts = seen | wanted, set(), []
         for name in files.keys() - found.keys():
             source = Path(files[name]).read_bytes() if os.path.exists(files[name]) else b""  # a namespace package
@@ -50,7 +50,7 @@ def _imports_in(text: str) -> Iterator[str]:
         yield from [package] if package else re.findall(r"(?:^|,) *(\w+)", listed)
 
 
-def _files_of(name: str) -> Iterator[tuple[str, str]]:
+def files_of(name: str) -> Iterator[tuple[str, str]]:
     """Each module of a top-level package that is the user's own, with its file."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if name not in sys.modules:

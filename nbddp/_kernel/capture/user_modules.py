@@ -120,6 +120,10 @@ def is_users(name: object) -> bool:
     return name in _seen
 
 
+def file_of(name: str) -> str | None:
+    return _seen[name].file if name in _seen else None
+
+
 def is_users_own(value: Any) -> bool:
     """Whether it is code of the notebook or of the user's modules, an instance of such, or a wrapper around such."""
     cls = type(value)

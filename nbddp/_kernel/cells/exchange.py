@@ -22,7 +22,7 @@ from nbddp._supervisor import salvage
 from nbddp._supervisor.decisions import liveness
 from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.supervisor import CELL, Ending, Supervisor
-from nbddp._transfer.pickling import metric_states
+from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta
 
@@ -249,6 +249,16 @@ class Exchange:
             return
         states = delta.unpack(self._sync.table, reply.memory, weights.delta).value
         self._result.weights, self._result.trained = states, weights.trained
+        variables = {name: code.namespace().get(name) for name in (*states, *reply.message.digests)}
+        found = {
+            name: wrappers.unwrap(each) for name, each in variables.items() if issubclass(type(each), torch.nn.Module)
+        }
+        trained = [found[name] for name in states if name in found]
+        self._result.left_out = {
+            name: "a cell's run has only the models that it trained. The notebook's variable has it"
+            for name, model in found.items()
+            if not any(model is each for each in trained)
+        }
         for name in weights.sharded:
             if (why := self._sync.take_weights(name, states[name])) is not None:
                 self._note(

@@ -1,4 +1,4 @@
-"""Takes a sweep's folder, and lays out its trials there."""
+"""Takes a sweep's folder, matches its trials with those that are there, and lays them out."""
 
 from __future__ import annotations
 
@@ -6,59 +6,170 @@ import contextlib
 import itertools
 import os
 import platform
+import sys
 import time
 import uuid
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from nbddp._cluster import machine
+from nbddp._kernel.experiments import grid
+from nbddp._kernel.experiments.identity import former_keys
+from nbddp._kernel.experiments.identity.content import hashed
+from nbddp._kernel.experiments.identity.digester import Digester
 from nbddp._storage import files
 from nbddp._storage.folder import RunFolder, SweepFolder
+from nbddp._storage.result_files import UNWRITTEN
 from nbddp._supervisor.plan import FolderOptions
 
+Facts = dict[str, Any]  # of sweep.json, or of a trial in it
 
-def take(asked: FolderOptions, title: str) -> tuple[SweepFolder, dict[str, Any]]:
-    """And the facts of the sweep that is resumed. If it raises, it has changed nothing."""
-    folder = SweepFolder.new(os.getcwd(), title) if asked.run_dir is None else SweepFolder(asked.run_dir)
-    with contextlib.ExitStack() as on_error:
-        on_error.callback(folder.close)
-        folder.acquire()
-        earlier = folder.info() or {}
+_FUNCTION, _PYTHON = "(function)", "(python)"  # among the definitions
+
+
+class Layout:
+    folder: SweepFolder  # from `take` on
+
+    def __init__(self, title: str, fn: Any, listed: list[dict[str, Any]] | None, count: int) -> None:
+        """`listed` has each trial's values, and is None for a study."""
+        self.notes: list[str] = []
+        self.digests: list[dict[str, str]] = []  # of each trial's values
+        self._title, self._fn, self._listed, self._count = title, fn, listed, count
+        self._trials: list[Facts] = []
+        self._others: list[Facts] = []
+        self._code: dict[str, dict[str, str]] = {}  # the sets of definitions that trials reach, each under its digest
+
+    def take(
+        self, asked: FolderOptions, seed: int | None, cleanup: contextlib.ExitStack, *, allow_code_change: bool
+    ) -> int | None:
+        """Take the folder, or raise having changed nothing. Gives the seed of the sweep that is resumed."""
+        self._identify()
+        self.folder = SweepFolder.new(os.getcwd(), self._title) if asked.run_dir is None else SweepFolder(asked.run_dir)
+        cleanup.callback(self.folder.close)
+        self.folder.acquire()
+        earlier = self.folder.info() or {}
         if earlier and not (asked.resume or asked.overwrite):
             raise FileExistsError(
-                f"{folder.path} already holds a sweep. Go on with it by resume=True, replace it by overwrite=True, "
-                "or choose another run_dir."
+                f"{self.folder.path} already holds a sweep. Go on with it by resume=True, replace it by "
+                "overwrite=True, or choose another run_dir."
             )
-        for trial in _all_of(earlier) if asked.overwrite else ():
-            _remove(RunFolder(folder.path / os.path.basename(trial["folder"])))
-        on_error.pop_all()
-    return folder, {} if asked.overwrite else earlier
+        if asked.overwrite:
+            for trial in _all_of(earlier):
+                _remove(self._folder_of(trial))
+            earlier = {}
+        matches = self._match(earlier)
+        if not allow_code_change:
+            self._refuse_changes(earlier, matches, seed)
+        used = {trial["code"] for trial in self._others if "code" in trial}
+        self._code.update({version: each for version, each in earlier.get("code", {}).items() if version in used})
+        return earlier.get("seed")
+
+    def _identify(self) -> None:
+        """Give each trial its key and its code."""
+        digester, seen = Digester(), Counter[str]()
+        function, versions = digester.of_function(self._fn), dict[object, str]()
+        for index, values in enumerate(self._listed or [{}] * self._count):
+            contents = {name: digester.of_value(value) for name, value in values.items()}
+            self.digests.append({name: each.digest for name, each in contents.items()})
+            reaches = frozenset().union(*(each.reaches for each in contents.values()))
+            if reaches not in versions:
+                definitions = digester.definitions(function.reaches | reaches)
+                definitions.update({_FUNCTION: function.digest, _PYTHON: sys.implementation.cache_tag})
+                versions[reaches] = hashed(definitions)
+                self._code[versions[reaches]] = definitions
+            seen[digest := hashed(sorted(self.digests[-1].items()))] += 1
+            key = f"study-{index}" if self._listed is None else f"{digest}-{seen[digest]}"
+            params = {name: grid.for_json(each) for name, each in values.items()}
+            self._trials.append(
+                {"key": key, "folder": None, "params": params, "kept": False, "code": versions[reaches]}
+            )
+
+    def _match(self, earlier: Facts) -> list[tuple[Facts, Facts]]:
+        """Give each trial its folder. Gives those that have a result or a checkpoint there, each with what it was."""
+        known = {each["key"]: each for each in _all_of(earlier)}
+        former = [trial["key"] for trial in self._trials]
+        if self._listed is not None and any("code" not in each for each in known.values()):
+            former = former_keys.keys(self._listed)
+        taken = {each["folder"] for each in known.values()}.union(os.listdir(self.folder.path))
+        names = (name for number in itertools.count() if (name := f"trial-{number:03}") not in taken)
+        matches = []
+        for trial, former_key in zip(self._trials, former, strict=True):
+            if (before := known.pop(trial["key"], None) or known.pop(former_key, None)) is None:
+                trial["folder"] = next(names)
+                continue
+            folder = self._folder_of(before)
+            trial.update(folder=folder.path.name, kept=_is_done(folder))
+            if trial["kept"] or (self._listed is not None and folder.checkpoints.last.exists()):
+                matches.append((trial, before))
+        self._others = list(known.values())
+        return matches
+
+    def _refuse_changes(self, earlier: Facts, matches: list[tuple[Facts, Facts]], seed: int | None) -> None:
+        changed: dict[str, None] = {}
+        pairs = Counter((trial["code"], before.get("code")) for trial, before in matches)
+        is_reseeded, affected = seed not in (None, earlier.get("seed")), 0
+        for (version, former), count in pairs.items():
+            now, then = self._code[version], earlier.get("code", {}).get(former, {})
+            names = [name for name in now if then.get(name, now[name]) != now[name]]
+            changed.update(dict.fromkeys(names))
+            affected += count if names or is_reseeded else 0
+            if not then:
+                self.notes = [
+                    "An earlier nbddp wrote this sweep, and did not record its code. So its finished trials are "
+                    "kept on trust. If the code has changed since, use overwrite=True."
+                ]
+        if affected:
+            what = [*self._in_words(changed), *(["the seed"] if is_reseeded else [])]
+            raise ValueError(
+                f"{self.folder.path} has results or checkpoints of {affected} of these trials, but this has changed "
+                f"since: {', '.join(what[:8])}{' and more' if len(what) > 8 else ''}. Nothing was run. Start over "
+                "with overwrite=True in place of resume=True, choose another run_dir, or keep those trials as they "
+                "are with allow_code_change=True."
+            )
+
+    def _in_words(self, changed: Iterable[str]) -> list[str]:
+        if _PYTHON in changed:
+            return ["Python's version, across which code cannot be compared"]
+        return list(dict.fromkeys(self._title if name == _FUNCTION else name for name in sorted(changed)))
+
+    def _folder_of(self, trial: Facts) -> RunFolder:
+        return RunFolder(self.folder.path / os.path.basename(trial["folder"]))
+
+    def write(self, **more: Any) -> Facts:
+        """Write sweep.json, and give its content."""
+        facts = {"id": uuid.uuid4().hex, "status": "running", "started": time.time(), "title": self._title, **more}
+        facts.update(host=platform.node(), boot=machine.boot_id())
+        facts.update(trials=self._trials, others=self._others, code=self._code)
+        self.folder.reserve(facts)
+        try:
+            self.folder.write_info(facts)
+        except OSError:
+            self.folder.free_reserve()
+            raise
+        return facts
 
 
-def _all_of(facts: dict[str, Any]) -> list[dict[str, Any]]:
+def _all_of(facts: Facts) -> list[Facts]:
     return [*facts.get("trials", ()), *facts.get("others", ())]
 
 
+def _is_done(trial: RunFolder) -> bool:
+    """Whether a trial was pruned, or has finished and has its result on the disk."""
+    facts = files.read_json(trial.info_file)
+    if facts.get("pruned"):
+        return True
+    if facts.get("status") != "finished" or "result" not in facts:
+        return False
+    parts = {trial.result.value(int(rank)): each for rank, each in facts["result"].get("values", {}).items()}
+    parts[trial.result.states] = facts["result"].get("states")
+    return not any(UNWRITTEN in str(stored) for stored in parts.values()) and all(
+        path.exists() for path, stored in parts.items() if stored is True
+    )
+
+
 def _remove(trial: RunFolder) -> None:
-    """The files that nbddp wrote, and the folders that are then empty."""
+    """Remove the files that nbddp wrote, and the folders that are then empty."""
     if trial.info_file.exists():
         trial.clear()
         trial.remove_own_traces()
-
-
-def lay_out(
-    folder: SweepFolder, earlier: dict[str, Any], keys: list[str], params: list[dict[str, Any]], **more: Any
-) -> dict[str, Any]:
-    """Write sweep.json, and give its content. A trial that was there keeps its folder."""
-    known = {each["key"]: each for each in _all_of(earlier)}
-    taken = {each["folder"] for each in known.values()}.union(os.listdir(folder.path))
-    names = (name for number in itertools.count() if (name := f"trial-{number:03}") not in taken)
-    trials = []
-    for key, values in zip(keys, params, strict=True):
-        name = os.path.basename(known.pop(key)["folder"]) if key in known else next(names)
-        before = files.read_json(folder.path / name / "run.json")
-        is_done = before.get("status") == "finished" or before.get("pruned", False)
-        trials.append({"key": key, "folder": name, "params": values, "kept": is_done})
-    facts = {"id": uuid.uuid4().hex, "status": "running", "started": time.time(), **more}
-    facts.update(host=platform.node(), boot=machine.boot_id(), trials=trials, others=list(known.values()))
-    folder.write_info(facts)
-    return facts

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import operator
 import platform
@@ -51,6 +50,8 @@ class FolderRun(Control):
         self._job, self._has_params = job, has_params
         self._lock = threading.RLock()
         self._over = threading.Event()
+        self._watcher = interruptible.Task("nbddp-watcher")
+        self._crash: Exception | None = None  # of that thread
         self._follower: Follower | None = None
         self._tail: reading.Tail | None = None
         self._is_loaded = self._has_answered = self._is_foreign = self._is_dropped = False
@@ -89,8 +90,7 @@ class FolderRun(Control):
         if not self._has_answered:
             self._read_files()
         if not self._over.is_set():
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(self._follow,), name="nbddp-watcher", daemon=True).start()
+            self._watcher.start(self._follow)
 
     def rest(self) -> None:
         """Hundreds of trials must not fill the kernel."""
@@ -106,6 +106,13 @@ class FolderRun(Control):
                 if not self._has_answered:
                     self._read_files()
                 self.observers.refresh()
+        except Exception as error:
+            self._crash = error
+            error.add_note(
+                f"It was raised in following the run. nbddp.load_run({str(self._folder.path)!r}) opens it anew."
+            )
+            reading.end(self._job.status, reading.unreadable(self.facts, error))
+            self._over.set()
         finally:
             if self._follower is not None:
                 self._follower.close()
@@ -175,7 +182,7 @@ class FolderRun(Control):
         if self._summary is not None:
             return self._summary
         is_over, counted = self._over.is_set(), None
-        if is_over and "result" in self.facts:
+        if is_over and "result" in self.facts and self.facts["result"].get("summary") is not False:
             stored = reading.summary(self._folder, self.facts)
             last, curves = stored.get("last", {}), stored.get("curves", {})
         elif is_over and cheaply and not self._is_loaded and reading.is_long(self._folder):
@@ -209,7 +216,7 @@ class FolderRun(Control):
         return value
 
     def error(self) -> BaseException:
-        return stored_errors.error_of(self._folder, self.facts)
+        return self._crash or stored_errors.error_of(self._folder, self.facts)
 
     def error_text(self) -> str:
         """With its traceback, in the notebook's words."""

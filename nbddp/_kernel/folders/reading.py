@@ -7,6 +7,7 @@ import contextlib
 import copy
 import platform
 import time
+from pathlib import Path
 from typing import Any
 
 from nbddp._cluster import machine
@@ -26,7 +27,7 @@ _STATES: dict[object, State] = {"finished": "finished", "stopped": "stopped"}
 
 
 def facts_of(folder: Folder) -> tuple[Facts, bool]:
-    """And whether it is live."""
+    """The facts of a run or a sweep, and whether it is live."""
     is_locked = folder.is_in_use()  # first, since a run writes its end and then lets go
     if (facts := folder.info()) is None:
         raise FileNotFoundError(f"There is no {folder.kind} in {folder.path}. Give the run_dir of a launch.")
@@ -71,8 +72,8 @@ def begin(status: Status, facts: Facts) -> Description:
 
 
 def ending(facts: Facts) -> tuple[State, str]:
-    """Of what is not live."""
-    if facts["status"] != "running" and facts.get("ranks", 1):  # it has no ranks until it starts
+    """The state and the outcome of a run or a sweep that is not live."""
+    if facts["status"] != "running" and (facts.get("ranks", 1) or "outcome" in facts):  # no ranks until it starts
         return _STATES.get(facts["status"], "failed"), str(facts.get("outcome", ""))
     is_rebooted = facts.get("host") == platform.node() and facts.get("boot") != machine.boot_id()
     who = "supervising process" if facts.get("detached") else "kernel or script"
@@ -83,6 +84,11 @@ def ending(facts: Facts) -> tuple[State, str]:
 def end(status: Status, facts: Facts) -> None:
     status.end(*ending(facts))
     status.ended = status.started + facts.get("seconds", 0.0)
+
+
+def relocate(status: Status, path: Path) -> None:
+    """Go on reading in the place that the folder has moved to."""
+    status.set_folder(RunFolder(path))
 
 
 def is_long(folder: RunFolder) -> bool:
@@ -127,19 +133,26 @@ def read_ended(status: Status, facts: Facts) -> None:
 
 
 def states(folder: RunFolder, facts: Facts) -> Result:
-    """Those that the run stored, or else those of its last checkpoint."""
-    stored = facts.get("result", {}).get("states")
+    """The states that the run stored or, if it stored no model, those of its last checkpoint."""
+    stored = (facts.get("earlier_result") or facts.get("result") or {}).get("states")
     if stored is True:
         content = checkpoint_files.load(folder.result.states, thoroughly=True)
-    elif stored is not None and facts["status"] != "failed":
+        if not content[OWN_KEY]["models"]:  # as when a resumed run had nothing left to do
+            content = {**content, **(_checkpoint_with_models(folder) or {})}
+    elif stored is not None and facts["status"] != "failed" and not facts.get("unstored"):
         return Result(weights=Lost(str(stored)))
+    elif (checkpoint := _checkpoint_with_models(folder)) is not None:
+        content = checkpoint
     else:
-        content = copy.deepcopy(folder.checkpoints.fetch("last") or {OWN_KEY: {"models": ()}})
-        if not content[OWN_KEY]["models"]:
-            return Result(weights=Lost(str(stored or "it saved no checkpoint with a model in it")))
+        return Result(weights=Lost(str(stored or "it saved no checkpoint with a model in it")))
     own = content.pop(OWN_KEY)
     weights = {name: content.pop(name) for name in own["models"]}
-    return Result(weights=weights, others=content, trained=own.get("trained", []))
+    return Result(weights=weights, others=content, trained=own.get("trained", []), left_out=own.get("left_out", {}))
+
+
+def _checkpoint_with_models(folder: RunFolder) -> dict[str, Any] | None:
+    content = folder.checkpoints.fetch("last")
+    return copy.deepcopy(content) if content is not None and content[OWN_KEY]["models"] else None
 
 
 def value(folder: RunFolder, facts: Facts, rank: int) -> Any:

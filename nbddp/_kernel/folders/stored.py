@@ -36,22 +36,26 @@ def list_runs(folder: str | os.PathLike[str] | None = None) -> Runs:
     """The runs under a folder, newest first. A sweep's own folder gives that sweep, with its trials in order.
 
     By default they are those under `nbddp-runs/`, and all your detached runs that are going on on this machine.
+    Its `wait` and `stop` act on the whole of each sweep that is going on.
     """
     top = Path(PARENT if folder is None else _checked("list_runs", folder)).expanduser().resolve()
     if folder is not None and not top.is_dir():
         raise FileNotFoundError(f"There is no folder {top}.")
     if SweepFolder(top).info_file.exists():
-        return Runs._of(FolderSweep(SweepFolder(top)))
+        return Runs._of(FolderSweep.open(top))
     paths = dict.fromkeys(_below(top, _DEEPEST))
     if folder is None:
-        paths.update(dict.fromkeys(Path(each["folder"]) for each in registry.detached_runs()))
-    runs = []
+        for each in registry.detached_runs():
+            paths.update(dict.fromkeys(_below(Path(each["folder"]), 1)))
+    runs: list[Run] = []
+    live: list[FolderSweep] = []
     for path in paths:
-        with contextlib.suppress(
-            OSError, ValueError, TypeError
-        ):  # not ours, damaged, or of a later format: `load_run` says which
-            runs.append(open_run(RunFolder(path)))
-    return Runs(sorted(runs, key=lambda run: -run._job.status.started))
+        with contextlib.suppress(OSError, ValueError, TypeError):  # not ours, or damaged: `load_run` says which
+            if not SweepFolder(path).info_file.exists():
+                runs.append(open_run(RunFolder(path)))
+            elif (sweep := FolderSweep.open(path)).ending()[0] == "running":
+                live.append(sweep)
+    return Runs._listing(runs, live)
 
 
 def _checked(function: str, path: object) -> str | os.PathLike[str]:
@@ -61,10 +65,14 @@ def _checked(function: str, path: object) -> str | os.PathLike[str]:
 
 
 def _below(path: Path, depth: int) -> Iterator[Path]:
+    """The folders of runs and of sweeps."""
     with contextlib.suppress(OSError):
         if (path / "run.json").exists():
             yield path.resolve()
-        elif depth:
+            return
+        if (path / "sweep.json").exists():
+            yield path.resolve()
+        if depth:
             with os.scandir(path) as entries:
                 inner = sorted(each.path for each in entries if each.is_dir() and not each.name.startswith("."))
             for each in inner:

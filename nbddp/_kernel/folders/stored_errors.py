@@ -18,6 +18,8 @@ from nbddp._storage.folder import RunFolder
 def error_of(folder: RunFolder, facts: reading.Facts) -> BaseException:
     stored = files.read_json(folder.result.error) if facts.get("error") else {}
     rank = stored.get("rank")
+    if not stored and facts.get("unstored"):
+        return OSError(reading.ending(facts)[1])
     if "raised" not in stored:
         why = stored.get("text") or reading.ending(facts)[1] or f"The run failed. {folder.errors} has the traceback."
         return WorkerError(why, rank)

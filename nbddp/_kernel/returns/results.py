@@ -64,6 +64,7 @@ class Results:
                 self._result.weights = Lost(str(weights))
             else:
                 self._result.weights, self._result.trained = self._value(reply.memory, weights.delta), weights.trained
+                self._result.left_out = weights.left_out
             if (first := outcome.returned.get(0)) is not None and first.message.states is not None:
                 others = self._value(first.memory, first.message.states)
                 self._result.others = {} if isinstance(others, Lost) else others
@@ -80,6 +81,8 @@ class Results:
         with notebook_lock:
             if outcome.returned and self._bring_home(outcome):
                 self._result.addendum = "The notebook's objects are updated."
+        if outcome.error is not None and self._result.addendum:
+            outcome.error.add_note(self._result.addendum)
         if outcome.failure is None:
             return outcome.error
         error = remote_errors.error_for(outcome.failure, self._table, self._idle_on)

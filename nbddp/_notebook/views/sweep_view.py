@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import sys
 import threading
@@ -10,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable
 
+from nbddp._compat import interruptible
 from nbddp._kernel.folders.folder_sweep import FolderSweep, control_of
 from nbddp._notebook import shell
 from nbddp._notebook.views import style, sweep_page
@@ -43,17 +43,22 @@ class SweepView:
 
     def start(self) -> None:
         self._draw()  # the output must exist before the cell ends
-        threading.Thread(
-            target=contextvars.copy_context().run, args=(self._follow,), name="nbddp-view", daemon=True
-        ).start()
+        interruptible.Task("nbddp-view").start(self._follow)
 
     def _follow(self) -> None:
         pause = every = _TEXT_EVERY if self._mode in ("text", "none") else _EVERY
-        while not self._sweep.is_over_within(pause):
-            began = time.thread_time()
-            self._draw()
-            pause = max(every, (time.thread_time() - began) / _SHARE)
+        try:
+            while not self._sweep.is_over_within(pause):
+                began = time.thread_time()
+                self._draw()
+                pause = max(every, (time.thread_time() - began) / _SHARE)
+        except Exception as error:
+            self._switch_off(error)
         self.close()
+
+    def _switch_off(self, error: Exception) -> None:
+        self._is_closed = True
+        self.note(f"The display failed ({type(error).__name__}: {error}), so it is off. The sweep goes on.")
 
     def close(self) -> None:
         """Once the sweep is over."""
@@ -67,8 +72,7 @@ class SweepView:
             try:
                 self._publish(is_last)
             except Exception as error:
-                self._is_closed = True
-                self.note(f"The display failed ({type(error).__name__}: {error}), so it is off. The sweep goes on.")
+                self._switch_off(error)
 
     def _publish(self, is_last: bool) -> None:
         if self._mode != "none":
@@ -82,6 +86,8 @@ class SweepView:
             is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
             with self._cell.publishing():
                 publish_display_data(bundle, transient={"display_id": self._id}, update=is_update)
+        for note in self._sweep.facts.get("notes", ()):
+            self.note(str(note))
         for run in self._sweep.runs():
             for note in control_of(run).new_notes():
                 self.note(note)

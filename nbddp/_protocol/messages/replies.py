@@ -15,6 +15,7 @@ class Weights:
     delta: Span
     trained: list[str]
     sharded: list[str]  # models that stay so on the ranks, and of which these weights are all that comes back
+    left_out: dict[str, str] = field(default_factory=dict)  # other models that the job made, each with the reason
 
 
 @dataclass
@@ -39,6 +40,7 @@ class StoredValue:
     """The attached segment is the return value as a file, unless there is a reason why not. `Returned` follows."""
 
     why_not: str | None = None
+    is_none: bool = False
 
 
 @dataclass
@@ -46,6 +48,7 @@ class StoredStates:
     """The same for the state dicts of what the job trained. `Returned` or `Salvaged` follows."""
 
     why_not: str | None = None
+    steps: int = 0  # of the job's optimizers
 
 
 @dataclass(frozen=True)

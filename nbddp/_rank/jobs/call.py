@@ -48,6 +48,7 @@ class CallJob:
         self._loop = loop
         self._world = world
         self._found = loop.models
+        self._rank.is_trained, self._rank.note_restored = loop.models.is_trained, loop.models.note_restored
         self.sent_models: dict[nn.Module, str] = {}
         self._stepped: set[str] = set()
         self._result: tuple[Any, _Loaded, list[str]] | None = None
@@ -105,7 +106,7 @@ class CallJob:
 
     def _return(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         if self._call.stores:
-            self._store(value, loaded.payload)
+            self._store(value, loaded)
         if not self._call.sends_back:
             with Segment() as empty:
                 return self._link.send(messages.Returned("it is in the run's folder", imported=imported), empty)
@@ -117,16 +118,17 @@ class CallJob:
                 result.metric_states = outbox.pack(states, has=delta.is_shared_code)
             self._link.send(result, outbox.segment)
 
-    def _store(self, value: Any, payload: Payload) -> None:
+    def _store(self, value: Any, loaded: _Loaded) -> None:
         storing.send_value(self._link, value)
         if self._rank.rank == 0:
             self._table.watch_new = False
             self._table.survey(list(self.sent_models))
-            self.store_states(self._states(), payload)
+            self.store_states(self._states(loaded), loaded.payload)
 
     def store_states(self, states: models.States | str, payload: Payload | None = None) -> None:
         if self._call.stores:
-            storing.send_states(self._link, states, {} if payload is None else storing.others(payload, self._table))
+            others = {} if payload is None else storing.others(payload, self._table)
+            storing.send_states(self._link, states, others, self._rank.steps)
 
     def _return_all(self, value: Any, loaded: _Loaded, imported: list[str]) -> None:
         table, payload = self._table, loaded.payload
@@ -144,7 +146,7 @@ class CallJob:
             entry.obj: loaded.spans[entry] for entry in survey.entries if entry in loaded.spans and not entry.dirty
         }
 
-        states = self._states()
+        states = self._states(loaded)
 
         with Outbox(table, as_sent=as_sent) as outbox:
             outbox.show_on(meter)
@@ -222,11 +224,30 @@ class CallJob:
         except Exception as error:
             return paths.why_not(table, named, error)
 
-    def _states(self) -> models.States | str:
-        """After a survey."""
-        trained, changed = dict(self._found.trained), filter(self._has_new_weights, self.sent_models)
-        names = {model: self.sent_models.get(model) or trained[model] for model in (*trained, *changed)}
-        return models.states_of(names, list(trained), retired=self._found.retired)
+    def _states(self, loaded: _Loaded) -> models.States | str:
+        """The state of each model that the job trained, changed or assigned. It needs a survey first."""
+        trained, changed = self._found.trained, filter(self._has_new_weights, self.sent_models)
+        own = {**self._found.restored, **trained}
+        names = {model: self.sent_models.get(model) or own[model] for model in (*own, *changed)}
+        states = models.states_of(names, list(trained), retired=self._found.retired)
+        if isinstance(states, str):
+            return states
+        by_name, left_out = dict(states.by_name), {}
+        for name, value in list(code.namespace().items()):
+            if not issubclass(type(value), nn.Module) or not _is_rebound(name, value, loaded.bindings):
+                continue
+            model = wrappers.unwrap(value)
+            if model in names or not any(True for _ in (*model.parameters(), *model.buffers())):
+                continue
+            if name not in loaded.payload.brought:
+                left_out[name] = "the function only assigned it to a global variable. Return it, or use bring_back"
+            elif models.is_sharded(model):
+                left_out[name] = "it is sharded over the ranks"
+            elif isinstance(made := models.states_of({model: name}, []), str):
+                left_out[name] = made
+            else:
+                by_name.update(made.by_name)
+        return states._replace(by_name=by_name, left_out=left_out)
 
 
 def _left_behind(table: ObjectTable, survey: Survey, owned: set[Entry], loaded: _Loaded) -> list[str]:

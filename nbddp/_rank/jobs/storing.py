@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import types
 from collections.abc import Callable, Mapping
@@ -46,7 +47,7 @@ def pack_others(outbox: delta.Outbox, payload: Payload) -> Span | None:
 
 def write_states(file: BinaryIO, states: States, others: Mapping[str, Any]) -> None:
     content = {name: state_dicts.of(name, state) for name, state in states.by_name.items()}
-    left_out = {}
+    left_out = dict(states.left_out)
     for name, obj in others.items():
         try:
             if hasattr(obj, "consolidate_state_dict"):
@@ -58,23 +59,21 @@ def write_states(file: BinaryIO, states: States, others: Mapping[str, Any]) -> N
     torch.save({**content, OWN_KEY: facts}, file)
 
 
-def send_states(link: Link, states: States | str, others: Mapping[str, Any]) -> None:
+def send_states(link: Link, states: States | str, others: Mapping[str, Any], steps: int) -> None:
     if isinstance(states, str):
-        return link.send(messages.StoredStates(states))
-    _send(link, messages.StoredStates, lambda file: write_states(file, states, others))
+        return link.send(messages.StoredStates(states, steps))
+    _send(link, messages.StoredStates(steps=steps), lambda file: write_states(file, states, others))
 
 
 def send_value(link: Link, value: Any) -> None:
-    _send(link, messages.StoredValue, functools.partial(values.save, value))
+    _send(link, messages.StoredValue(is_none=value is None), functools.partial(values.save, value))
 
 
-def _send(
-    link: Link, kind: type[messages.StoredValue | messages.StoredStates], write: Callable[[BinaryIO], None]
-) -> None:
+def _send(link: Link, message: messages.StoredValue | messages.StoredStates, write: Callable[[BinaryIO], None]) -> None:
     with Segment() as segment:
         try:
             with open(segment.fd, "wb", closefd=False) as file:
                 write(file)
         except Exception as error:
-            return link.send(kind(f"{type(error).__name__}: {error}"))
-        link.send(kind(), segment)
+            return link.send(dataclasses.replace(message, why_not=f"{type(error).__name__}: {error}"))
+        link.send(message, segment)

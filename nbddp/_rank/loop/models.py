@@ -44,6 +44,10 @@ class _Trained:
     model: nn.Module | None = None
     is_dropped: bool = False
     weights: dict[str, Any] | None = None
+    is_stepped: bool = False  # or else it was only restored from a checkpoint
+
+    def get(self) -> nn.Module | None:
+        return self.find() if self.model is None else self.model
 
 
 @dataclass
@@ -66,13 +70,32 @@ class Models:
 
     @property
     def trained(self) -> dict[nn.Module, str]:
-        found = ((each.find() if each.model is None else each.model, each.name) for each in list(self._records))
-        return {model: name for model, name in found if model is not None}
+        """The models that optimizers stepped or, while there are none, the trained ones that were restored."""
+        return {model: each.name for each in self._foremost() if (model := each.get()) is not None}
+
+    @property
+    def restored(self) -> dict[nn.Module, str]:
+        """The models that an earlier run trained, and that this one has not stepped."""
+        records = (each for each in list(self._records) if not each.is_stepped)
+        return {model: each.name for each in records if (model := each.get()) is not None}
+
+    def _foremost(self) -> list[_Trained]:
+        records = list(self._records)
+        return [each for each in records if each.is_stepped] or records
+
+    def is_trained(self, model: nn.Module) -> bool:
+        """Whether this job trained a parameter of it, or restored one that was trained."""
+        trained = self.held.union(id(each) for other in self.restored for each in other.parameters())
+        return not trained.isdisjoint(map(id, model.parameters()))
+
+    def note_restored(self, models: list[nn.Module]) -> None:
+        """Count these as trained, since a resumed job may have no step left to make."""
+        self._add({id(each) for model in models for each in model.parameters()}, is_stepped=False)
 
     @property
     def retired(self) -> list[tuple[str, dict[str, Any]]]:
         """The names and weights of the trained models that are gone."""
-        return [(each.name, each.weights) for each in list(self._records) if each.weights is not None]
+        return [(each.name, each.weights) for each in self._foremost() if each.weights is not None]
 
     def to_send(
         self, sent: Mapping[nn.Module, str]
@@ -119,8 +142,15 @@ class Models:
         held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.held.update(map(id, held))
         stepped = set(map(id, [parameter for parameter in held if parameter.grad is not None] or held))
-        known = self.trained
-        self._records += (_record(model) for model in _outermost_owners(stepped) if model not in known)
+        self._add(stepped, is_stepped=True)
+
+    def _add(self, parameters: set[int], *, is_stepped: bool) -> None:
+        known = {each.get(): each for each in self._records}
+        for model in _outermost_owners(parameters):
+            if model not in known:
+                known[model] = _record(model)
+                self._records.append(known[model])
+            known[model].is_stepped |= is_stepped
         self.forgotten += len(self._records[:-MOST_KEPT])
         del self._records[:-MOST_KEPT]
 
@@ -154,6 +184,7 @@ class States(NamedTuple):
     by_name: dict[str, dict[str, Any]]
     trained: list[str]
     sharded: list[str]
+    left_out: Mapping[str, str] = types.MappingProxyType({})  # other models that the job made, each with the reason
 
 
 def states_of(
@@ -189,7 +220,8 @@ def pack_weights(outbox: Outbox, states: States | str, has: Callable[[Entry], bo
     if isinstance(states, str):
         return states
     try:
-        return messages.Weights(outbox.pack(states.by_name, has=has), states.trained, states.sharded)
+        span = outbox.pack(states.by_name, has=has)
+        return messages.Weights(span, states.trained, states.sharded, dict(states.left_out))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 

@@ -1,12 +1,10 @@
-"""Writes what a run ended with: its result, its error, and a summary for tables."""
+"""Writes what a run ended with: its error, and a summary for tables."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from collections.abc import Iterator
+from typing import Any, BinaryIO
 
 from nbddp._compat import cell_files
 from nbddp._protocol import messages
@@ -14,13 +12,7 @@ from nbddp._run.status import Status
 from nbddp._run.summary import thinned
 from nbddp._storage.result_files import ResultFiles
 from nbddp._supervisor.decisions.failures import Failure
-from nbddp._supervisor.rank_group import Reply
 from nbddp._transfer.memory.segment import Segment
-
-
-class Stored(NamedTuple):
-    values: Mapping[int, Reply[messages.StoredValue]]
-    states: Reply[messages.StoredStates] | str  # or why there are none
 
 
 def copy(segment: Segment, file: BinaryIO) -> None:
@@ -29,27 +21,6 @@ def copy(segment: Segment, file: BinaryIO) -> None:
         piece = buffer[: segment.size - offset]
         segment.read_into(offset, piece)
         file.write(piece)
-
-
-def write_result(files: ResultFiles, stored: Stored) -> dict[str, Any]:
-    """Gives the entry for run.json: true for each part that is there, or else the reason."""
-    write = functools.partial(_write, files)
-    states = stored.states if isinstance(stored.states, str) else write(files.states, stored.states)
-    return {
-        "states": states,
-        "values": {str(rank): write(files.value(rank), each) for rank, each in stored.values.items()},
-    }
-
-
-def _write(files: ResultFiles, path: Path, reply: Reply[messages.StoredValue | messages.StoredStates]) -> bool | str:
-    if reply.message.why_not is not None:
-        return reply.message.why_not
-    try:
-        with files.writing(path) as file:
-            copy(reply.memory, file)
-    except OSError as error:
-        return f"{path.name} could not be written ({error.strerror})"
-    return True
 
 
 def write_summary(files: ResultFiles, status: Status) -> None:

@@ -71,6 +71,7 @@ class Service(Observer):
         self._looked_at, run_id = now, self._recorder.facts["id"]
         if now > self._checked_at + _FOLDER_EVERY:
             self._checked_at = now
+            self._recorder.follow_move()
             self._supervisor.interrupts.insist(self._status.folder.stops_asked(run_id))
             with contextlib.suppress(OSError):  # the next save, or the end, says so
                 if self._recorder.facts.get("detached"):
@@ -123,8 +124,8 @@ class Service(Observer):
         segment, inside = updates.dump(update)
         with segment:
             for start in range(0, len(inside), MOST_FDS):
-                _send(watcher.channel, (updates.SEGMENTS,), inside[start : start + MOST_FDS])
-            _send(watcher.channel, (updates.UPDATE, updates.VERSION), [segment])
+                send_or_drop(watcher.channel, (updates.SEGMENTS,), inside[start : start + MOST_FDS])
+            send_or_drop(watcher.channel, (updates.UPDATE, updates.VERSION), [segment])
 
     def close(self) -> None:
         if self._is_closed:
@@ -140,12 +141,12 @@ class Service(Observer):
 
 def _send_peeked(channel: Channel, peek: Future[Segment | None]) -> None:
     if (error := peek.exception()) is not None or (segment := peek.result()) is None:
-        return _send(channel, (updates.PEEKED, error and str(error)[:2000]), [])
+        return send_or_drop(channel, (updates.PEEKED, error and str(error)[:2000]), [])
     with segment:
-        _send(channel, (updates.PEEKED, None), [segment])
+        send_or_drop(channel, (updates.PEEKED, None), [segment])
 
 
-def _send(channel: Channel, message: object, segments: list[Segment]) -> None:
+def send_or_drop(channel: Channel, message: object, segments: list[Segment]) -> None:
     """These are a few bytes each, and a watcher gets only what it asks for. One whose socket is full is dropped."""
     frame = frame_of(message, len(segments))
     if not channel.ended and channel.write_some(frame, [each.fd for each in segments]) < len(frame):

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import mmap
 import re
+import resource
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -32,6 +34,24 @@ def free() -> float:
                     )
                     room = min(room, left)
     return room
+
+
+def _sizes() -> tuple[int, int]:
+    """This process's address space and its resident memory, in bytes. Zeros where the system does not tell."""
+    with contextlib.suppress(OSError):
+        total, resident = Path("/proc/self/statm").read_text().split()[:2]
+        return int(total) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE
+    return 0, 0
+
+
+def used() -> int:
+    return _sizes()[1]
+
+
+def addressable() -> float:
+    """The bytes that `ulimit -v` still allows."""
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return math.inf if limit == resource.RLIM_INFINITY else limit - _sizes()[0]
 
 
 def fits(size: int) -> bool:

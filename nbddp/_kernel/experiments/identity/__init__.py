@@ -1,0 +1,1 @@
+"""What a resume knows a trial by: the content of its values, and of the code that it reaches."""
