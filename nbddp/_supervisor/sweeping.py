@@ -56,11 +56,17 @@ class Trial:
     def end(self, state: State) -> None:
         """Before the next trial begins in its place."""
 
+    def postpone(self) -> None:
+        """In place of `end`, if the disk and not the trial was at fault. A resume runs it again."""
+
 
 class Source:
     def begin(self, index: int, params: dict[str, Any]) -> Trial | None:
         """None if there is nothing left to try."""
         return Trial(index, params)
+
+    def close(self) -> None:
+        """Once all trials have ended."""
 
 
 @dataclass
@@ -93,7 +99,8 @@ class Sweep:
         with contextlib.closing(SweepService(self.facts, interrupts, kernel)) as service:
             scheduler = _Scheduler(self, recorder, service, payload, interrupts)
             try:
-                scheduler.run()
+                with contextlib.closing(self.source):
+                    scheduler.run()
             except BaseException as error:
                 scheduler.fault = error
             finally:
@@ -180,7 +187,10 @@ class _Scheduler:
 
         def on_end(outcome: Outcome) -> None:
             nonlocal is_released
-            trial.end(status.state)
+            if isinstance(outcome.error, OSError):
+                trial.postpone()
+            else:
+                trial.end(status.state)
             cause = _cause(outcome) if status.state == "failed" else None
             post(lambda: self._early_stop.record(trial.index, cause, trial.params))
             # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
@@ -210,7 +220,7 @@ class _Scheduler:
             asked = FolderOptions(str(folder.path), goes_on, not goes_on, keeps_result=is_repeatable, is_needed=True)
             supervisor.open_folder(asked)
         except Exception:
-            trial.end("failed")
+            trial.postpone()
             raise
         supervisor.recorder.add_facts(sweep=facts["id"], params=trial.params, detached=facts["detached"])
 

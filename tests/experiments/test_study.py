@@ -94,3 +94,24 @@ def test_a_stopped_sweep_resumes_with_the_whole_grid(nb):
         runs.stop(), open("resumed", "w").close()
         study, runs = sweep(resume=True)
         assert sorted(each.value for each in study.trials) == sorted(runs.values) == [1, 2, 3]
+
+
+def test_a_trial_whose_result_the_disk_refused_runs_again_on_a_resume(nb):
+    @nb.run
+    def _():
+        import shutil
+
+        import optuna
+
+        def objective(trial):
+            n = trial.suggest_int("n", 1, 3)
+            if trial.number == 0 and not os.path.exists("mended"):
+                os.makedirs("s/trial-000/result/value0.pt/in-the-way")
+            return n
+
+        study = optuna.create_study(sampler=optuna.samplers.GridSampler({"n": [1, 2, 3]}))
+        options = {"n_trials": 3, "devices": "cpu", "max_parallel": 1, "run_dir": "s"}
+        assert [run.status for run in nbddp.sweep(objective, study, **options)] == ["failed", "finished", "finished"]
+        shutil.rmtree("s/trial-000/result"), open("mended", "w").close()
+        runs = nbddp.sweep(objective, study, **options, resume=True)
+        assert sorted(each.value for each in study.trials) == sorted(runs.values) == [1, 2, 3]

@@ -18,6 +18,7 @@ from torch import nn
 
 EPOCHS, unused = 3, 1
 X, log = torch.randn(8, 2), logging.getLogger("trial")
+balance = torch.tensor([1.0, 2.0])
 args = argparse.Namespace(decay=0.1, data=pathlib.Path("a"))
 
 class Mode(enum.Enum):
@@ -65,7 +66,7 @@ def trial(k):
         "Local."
     for _ in range(EPOCHS):  # each
         log.info(Config(), Mode.FAST, args, Inner)
-        print(loader, sched, opt, weight(k))
+        print(loader, sched, opt, weight(k), balance)
     return evaluate()
 """
 
@@ -109,6 +110,7 @@ def resume(tmp_path, monkeypatch):
         ("batch_size=2", "batch_size=4", "loader"),
         ("0.01", "0.02", "opt"),
         ("0.9**step", "0.8**step", "sched"),
+        ("[1.0, 2.0]", "[1.0, 5.0]", "balance"),
         ("randn(8, 2)", "randn(9, 2)", "X"),
     ],
 )

@@ -23,10 +23,15 @@ class StudySource(Source):
         self.study = study
         self.lock = threading.RLock()  # not every sampler may be used from several threads
         self.is_exhausted = False
+        self.postponed: list[Trial] = []  # not put back at once, or one result that never fits would take all trials
 
     def begin(self, index: int, params: dict[str, Any]) -> Trial | None:
         with self.lock:
             return None if self.is_exhausted else _StudyTrial(index, self)
+
+    def close(self) -> None:
+        while self.postponed:
+            self.postponed.pop().end("stopped")
 
 
 def _ask(study: Any) -> Any:
@@ -114,6 +119,9 @@ class _StudyTrial(Trial):
         if len(self._values()) == count and None not in self._values():
             return None
         return TypeError(f"The objective must return {'a number' if count == 1 else f'{count} numbers'} on rank 0.")
+
+    def postpone(self) -> None:
+        self._source.postponed.append(self)
 
     def end(self, state: State) -> None:
         import optuna

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import io
 import types
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
@@ -69,10 +70,22 @@ def send_value(link: Link, value: Any) -> None:
     _send(link, messages.StoredValue(is_none=value is None), functools.partial(values.save, value))
 
 
+class _ReportingWriter(io.BufferedWriter):
+    """Writes to a segment. That can take minutes, and the supervisor gives up on a rank that stays silent."""
+
+    def __init__(self, segment: Segment, link: Link) -> None:
+        super().__init__(io.FileIO(segment.fd, "w", closefd=False))
+        self._link = link
+
+    def write(self, data: Any, /) -> int:
+        self._link.still_working()
+        return super().write(data)
+
+
 def _send(link: Link, message: messages.StoredValue | messages.StoredStates, write: Callable[[BinaryIO], None]) -> None:
     with Segment() as segment:
         try:
-            with open(segment.fd, "wb", closefd=False) as file:
+            with _ReportingWriter(segment, link) as file:
                 write(file)
         except Exception as error:
             return link.send(dataclasses.replace(message, why_not=f"{type(error).__name__}: {error}"))

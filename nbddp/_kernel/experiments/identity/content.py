@@ -82,7 +82,7 @@ class Walk:
             return hashed(obj.__name__)
         if callable(obj) and _home_of(obj) == NOTEBOOK:  # under a library's decorator
             return self._unnamed(obj, Detail.OUTLINE)
-        return self.digest(obj, Detail.OUTLINE)
+        return self.digest(obj, Detail.DATA if _is_a_short_vector(obj) else Detail.OUTLINE)
 
     def digest(self, obj: Any, detail: Detail) -> str:
         if type(obj) in SCALARS:
@@ -338,6 +338,14 @@ def _is_code(obj: Any) -> bool:
 
 def _is_array(obj: Any) -> bool:
     return isinstance(obj, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def _is_a_short_vector(obj: Any) -> bool:
+    """Whether it is a setting that could as well be a list, such as the classes' weights."""
+    if type(obj) is torch.Tensor:
+        is_plain = obj.layout is torch.strided and not (obj.requires_grad or obj.is_meta or obj.is_nested)
+        return is_plain and obj.dim() <= 1 and obj.numel() <= _LONGEST
+    return _is_array(obj) and not obj.dtype.hasobject and obj.ndim <= 1 and obj.size <= _LONGEST
 
 
 def _is_a_setting(value: Any) -> bool:
