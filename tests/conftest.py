@@ -32,6 +32,12 @@ import gc, IPython.display, ipywidgets, torch._dynamo
 from nbddp import notebook_launch, prepare
 gc.collect(), gc.freeze();
 """
+# The same goes for the libraries that earlier tests have imported, such as pandas.
+RESET = """%reset -f
+if len(__import__("gc").get_objects()) > 30_000:
+    __import__("gc").freeze()
+__import__("os").chdir({folder!r})
+"""
 
 
 def pytest_addoption(parser):
@@ -94,7 +100,7 @@ def pytest_runtest_makereport(item):
 def nb(shared_kernel, device, tmp_path, request):
     """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
     kernel = shared_kernel(device[0])
-    kernel.run(f"%reset -f\n__import__('os').chdir({str(tmp_path)!r})")
+    kernel.run(RESET.format(folder=str(tmp_path)))
     kernel.run(PRELUDE + (ON_RAY if kernel.ray else "") + device[1])
     kernel.folder = tmp_path
     yield kernel

@@ -94,6 +94,7 @@ def test_spares_give_the_memory_back_at_a_stop(nb):
     wait_until(lambda: largest() < loaded - 50, 10)
 
 
+@pytest.mark.slow
 def test_cells_keep_the_rules_for_what_is_inside_a_data_set(nb):
     nb.run(RECORDS)
     nb.run("one = records[600]")

@@ -119,6 +119,7 @@ def shown(html):
 
 
 @pytest.mark.anywhere
+@pytest.mark.slow
 def test_one_on_every_step_is_kept_and_floods_nothing(nb):
     nb.run("launch(nbddp.log_image, 'x', torch.ones(2, 2));")
 

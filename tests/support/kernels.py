@@ -23,9 +23,11 @@ TIMEOUT = float(os.environ.get("TEST_CELL_TIMEOUT", 120))
 
 FSDP_ON_CPU = pytest.mark.skipif(torch.__version__ < "2.9", reason="this torch's fully_shard needs a GPU")
 
+# An import statement whose name goes unused is repeated in every rank, and pytest's takes longer than all of a launch.
 PRELUDE = """
+pytest = __import__("pytest")
 import copy, os, sys, time
-import numpy as np, pytest, torch, torch.distributed as dist, torch.nn.functional as F
+import numpy as np, torch, torch.distributed as dist, torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
