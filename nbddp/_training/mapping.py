@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import reprlib
 import time
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from nbddp._training.batches import map_tensors
 from nbddp._transfer import values
 
 _PLAIN = frozenset([int, float, str, bool, bytes, type(None)])
+_ALWAYS_LOADS = _PLAIN | {torch.Tensor}
 _MOST_UNSENDABLE = 5  # results that end the map if they are a rank's first, since the function is then at fault
 _LONGEST = 0.25  # seconds on one chunk, after which the rest of it is handed back for any rank to take
 
@@ -94,9 +96,12 @@ class _Worker:
             return f"item {at}"
 
     def _pack(self, results: list[Any]) -> bytes | list[bytes]:
-        if _PLAIN.issuperset(map(type, results)):
-            self._sendable += len(results)
-            return values.dumps(results)
+        """Pack each result apart, so that one that does not load costs no other. Those that always load go as one."""
+        if _ALWAYS_LOADS.issuperset(map(type, results)):
+            with contextlib.suppress(Exception):  # the failure is met again below, with its item
+                packed = values.dumps(results)
+                self._sendable += len(results)
+                return packed
         return [self._pack_one(self._start + at, result) for at, result in enumerate(results)]
 
     def _pack_one(self, at: int, result: Any) -> bytes:
