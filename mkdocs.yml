@@ -13,6 +13,7 @@ nav:
       - launching.md
       - magic.md
       - helpers.md
+      - training.md
       - transfer.md
       - debugging.md
       - monitoring.md

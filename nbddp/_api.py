@@ -63,6 +63,7 @@ def notebook_launch(
     cluster: RayCluster | None = None,
     log_to: Any = None,
     detach: bool = False,
+    independent: bool = False,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, update the notebook's models from rank 0, and return a `Run`.
 
@@ -89,6 +90,7 @@ def notebook_launch(
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
     cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
     log_to: "tensorboard", "wandb", a `SummaryWriter`, a wandb run, a callable `(values, step)`, or a list of them.
+    independent: each rank is meant to train a model of its own, so nbddp neither compares nor adds any averaging.
     """
     return _launch(False, **locals())
 
@@ -117,6 +119,7 @@ def spawn(
     cluster: RayCluster | None = None,
     log_to: Any = None,
     detach: bool = False,
+    independent: bool = False,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     return _launch(True, **locals())
@@ -146,4 +149,5 @@ def take_job_options(given: dict[str, Any]) -> dict[str, Any]:
         "executor": executor,
         "max_restarts": options.check_restarts(given.pop("max_restarts")),
         "log_to": log_to,
+        "independent": options.check_flag("independent", given.pop("independent")),
     }

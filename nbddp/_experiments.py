@@ -46,6 +46,7 @@ def sweep(
     max_restarts: int = 0,
     cluster: RayCluster | None = None,
     log_to: Any = None,
+    independent: bool = False,
 ) -> Runs:
     """Call `fn` once for each trial, side by side on all the GPUs, and return their `Runs`.
 

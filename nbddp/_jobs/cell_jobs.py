@@ -46,7 +46,8 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
             shipment = session.sync.prepare(needs)
             notes = cells.adopt_orphans(shipment, needs)
             refuse_spread(shipment)
-            cell = dataclasses.replace(cell, preamble=shipment.preamble, imports=_submodules(cell, shipment))
+            imports = _submodules(cell, shipment)
+            cell = dataclasses.replace(cell, preamble=shipment.preamble, imports=imports, independent=spec.independent)
             spans = session.sync.pack(shipment, outbox, cell)
             resumed = supervisor.open_folder(cells.folder_for(spec.folder))
             if is_new or spec.options.seed is not None or resumed is not None:

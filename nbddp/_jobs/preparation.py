@@ -73,7 +73,8 @@ def prepare(
             plan = surroundings.plan(options, outbox.imports, spec.max_restarts)
         cleanup.callback(outbox.segment.trim)
         notes += (*surroundings.opening_notes(options), *cells.notes_for_a_launch())
-        request = RunRequest(plan, messages.Call(span, seed, pass_rank), spec.log_to, "IPython" in sys.modules)
+        call = messages.Call(span, seed, pass_rank, spec.independent)
+        request = RunRequest(plan, call, spec.log_to, "IPython" in sys.modules)
         yield PreparedJob(spec, supervisor, cleanup, Sent(payload, table, outbox.segment), request, notes)
 
 

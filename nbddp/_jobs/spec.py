@@ -54,6 +54,7 @@ class JobSpec:
     shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     max_restarts: int = 0
     log_to: Sequence[trackers.Target] = ()
+    independent: bool = False  # the ranks' models are meant to differ
 
     def describe(self) -> Description:
         ranks, in_background = self.options, self.executor != "foreground"

@@ -50,6 +50,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %%ddp [N] [--devices cpu|free|0,1] [--ranks all|0,2] [--fresh] [--detach] [--keep NAME[,NAME]] [--env NAME=VALUE]
           [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
           [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME] [--log-to tensorboard|wandb|NAME]
+          [--independent]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their

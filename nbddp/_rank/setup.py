@@ -20,12 +20,13 @@ from nbddp._devices import accelerator, flags
 from nbddp._protocol import messages
 from nbddp._rank import context, imports
 from nbddp._rank.display import rich_output
-from nbddp._rank.distributed import group
+from nbddp._rank.distributed import group, seeding
 from nbddp._rank.distributed.stores import Stores
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches import (
     patch_accelerate,
+    patch_agreement,
     patch_alerts,
     patch_graphs,
     patch_lightning,
@@ -83,6 +84,7 @@ def set_up(setup: messages.Setup, stores: Stores, link: Link, loop: Loop) -> gro
     log.debug("the process group is up")
     patch_waits.install(loop.timer, setup.world_size)
     patch_torch.install(world, loop)
+    patch_agreement.install(world, link, loop.diagnostics)
     patch_graphs.install(loop)
     return world
 
@@ -137,3 +139,4 @@ def seed() -> None:
     value = context.current.seed + context.current.rank
     context.seed_the_cpu(value)
     accelerator.seed(context.current.device, value)
+    seeding.note(None)

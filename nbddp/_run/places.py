@@ -25,6 +25,11 @@ def file_name(file: str) -> str:
     return file.rpartition(f"site-packages{os.sep}")[2]
 
 
+def at(line: tuple[str, int] | None) -> str:
+    """As in ` at Cell In[7], line 12`, or nothing."""
+    return "" if line is None else f" at {file_name(line[0])}, line {line[1]}"
+
+
 def source(place: Place) -> str:
     return linecache.getline(place.file, place.line).strip()
 

@@ -10,6 +10,7 @@ from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._run.job import Job
 from nbddp._supervisor.decisions.alerts import Alerts
+from nbddp._supervisor.decisions.attendance import Attendance
 from nbddp._supervisor.decisions.failures import Failures
 from nbddp._supervisor.decisions.mistakes import Mistakes
 from nbddp._supervisor.interrupts import Interrupts
@@ -34,6 +35,7 @@ class Listener:
         self._interrupts = interrupts
         self._alerts = Alerts(size, self._shown, clock)
         self._mistakes = Mistakes(size)
+        self._attendance = Attendance(job.status.ranks)
 
     def hear(self, events: list[Event]) -> None:
         for rank, message, fd in events:
@@ -54,6 +56,10 @@ class Listener:
                 self.failures.add_death(message)
             else:
                 self._group.add(Reply(rank, message, segment))
+
+    def answer_roll_calls(self) -> None:
+        for rank, answer in self._attendance.answers(has_failed=bool(self.failures)).items():
+            self._group.send(answer, [rank])
 
     def _note_progress(self, rank: int, message: messages.FromRank) -> bool:
         view = self._status.ranks[rank]
@@ -82,6 +88,9 @@ class Listener:
             case messages.Ask():
                 view.note_progress()
                 self.questions.append((rank, message))
+            case messages.RollCall():
+                view.note_progress()
+                self._attendance.hear(rank, message)
             case messages.Quit():
                 self._interrupts.insist(1)
                 self._group.send(messages.Answer(), [rank])
@@ -117,11 +126,18 @@ class Listener:
             case messages.Note(text):
                 self._observers.note(text)
             case messages.Evidence():
-                if warning := self._mistakes.hear(rank, message):
-                    self._observers.note(warning)
+                self._judge(rank, message)
             case _:
                 return False
         return True
+
+    def _judge(self, rank: int, evidence: messages.Evidence) -> None:
+        if (found := self._mistakes.hear(rank, evidence)) is None:
+            return
+        if found.is_error:
+            self.failures.add_mistake(found.text)
+        else:
+            self._observers.note(found.text)
 
     def _add_output(self, rank: int, text: str) -> None:
         self._status.add_output(rank, text)

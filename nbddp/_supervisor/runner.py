@@ -162,7 +162,7 @@ class Runner:
 
     def _after_failure(self, failure: Failure, stopping: Stopping | None) -> Verdict | None:
         plan, group, folder = self._plan, self.supervisor.group, self._status.folder
-        if plan.restarts < plan.max_restarts and not self._interrupts.count:
+        if plan.restarts < plan.max_restarts and not self._interrupts.count and not failure.is_a_mistake:
             origin = "last checkpoint" if folder is not None and folder.checkpoints.last.exists() else "start"
             self.supervisor.observers.note(
                 f"Restart {plan.restarts + 1} of {plan.max_restarts}, from the {origin}, since {failure.summary}"

@@ -171,7 +171,7 @@ class Supervisor:
             for rank in answered:
                 views[rank].end_as("finished")  # a push runs no code
             is_over = len(answered) == len(views)
-            if is_over and not policy.keeps_ranks:
+            if is_over and not policy.keeps_ranks and self.failures.mistake is None:
                 return Ending("answered", None, stopping)
             if failure is None and (failure := self._first_failure(settled=is_over)) is not None and policy.keeps_ranks:
                 stopping = stopping or Stopping(self.group, self.job, hold=False)
@@ -234,6 +234,7 @@ class Supervisor:
         while listener.peeked:
             self._peeks.answer(listener.peeked.popleft())
         self._answer_questions()
+        listener.answer_roll_calls()
         listener.say_alerts()
         self.group.send(messages.Inspect(), liveness.to_inspect(views))
         slowly = uses_exec() or self.job.description.gpus is not None

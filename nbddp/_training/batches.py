@@ -22,7 +22,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def map_tensors(nest: Any, change: Callable[[torch.Tensor], Any]) -> Any:
-    return _map(nest, change, lambda item: isinstance(item, torch.Tensor))
+    return map_leaves(nest, change, torch.Tensor)
+
+
+def map_leaves(nest: Any, change: Callable[[Any], Any], cls: type) -> Any:
+    return _map(nest, change, lambda item: isinstance(item, cls))
 
 
 def _can_move(item: Any) -> bool:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
+from nbddp._rank.distributed import gradients
 from nbddp._transfer.pickling import wrappers
 
 
@@ -63,7 +64,7 @@ def lay_out(wrapper: Any) -> None:
     parameters, sparse = build()
     if sorted(order) != list(range(len(parameters))) or any(sparse) or wrapper.static_graph:
         return
-    gradients = [parameter.grad for parameter in parameters]
+    kept = [parameter.grad for parameter in parameters]
     with torch.enable_grad():
         total: Any = 0
         for index in reversed(order):
@@ -71,7 +72,8 @@ def lay_out(wrapper: Any) -> None:
             total = total + parameters[index].sum()
         wrapper.reducer.prepare_for_forward()
         wrapper.reducer.prepare_for_backward([])
+        gradients.of(wrapper).expect_ddp()
         total.backward(torch.zeros_like(total))
     rebuild()
-    for parameter, gradient in zip(parameters, gradients, strict=True):
+    for parameter, gradient in zip(parameters, kept, strict=True):
         parameter.grad = gradient

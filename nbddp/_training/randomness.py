@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import random
 import sys
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 import torch
 import xxhash
 
 from nbddp._devices import accelerator
 from nbddp._rank import context
+from nbddp._rank.distributed import seeding
 from nbddp._training import ranks
+
+_T = TypeVar("_T")
 
 
 def snapshot() -> dict[str, Any]:
@@ -48,20 +52,51 @@ def set_state(saved: dict[str, Any]) -> None:
         accelerator.set_random_state(ranks.device(), saved)
 
 
-@contextlib.contextmanager
-def seeded(number: int) -> Iterator[None]:
-    """The CPU's generators give the same on all ranks in here, and go on afterwards as if nothing had been drawn."""
+def _cpu_state() -> tuple[Any, ...]:
     numpy = sys.modules.get("numpy")
-    before = random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
-    context.seed_the_cpu(number)
-    try:
-        with torch.device("cpu"):
-            yield
-    finally:
-        random.setstate(before[0])
-        torch.set_rng_state(before[1])
-        if numpy is not None:
-            numpy.random.set_state(before[2])
+    return random.getstate(), torch.get_rng_state(), numpy and numpy.random.get_state()
+
+
+def _set_cpu_state(saved: tuple[Any, ...]) -> None:
+    random.setstate(saved[0])
+    torch.set_rng_state(saved[1])
+    if saved[2] is not None:
+        sys.modules["numpy"].random.set_state(saved[2])
+
+
+class OwnGenerators:
+    """Within `with`, the CPU's global generators go on from one seed, whatever is drawn between two such blocks.
+
+    Outside, they go on as if nothing had been drawn.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._inner: tuple[Any, ...] | None = None
+
+    def __enter__(self) -> None:
+        self._outer, self._seeding = _cpu_state(), seeding.latest
+        if self._inner is None:
+            context.seed_the_cpu(self._seed)
+        else:
+            _set_cpu_state(self._inner)
+
+    def __exit__(self, *_: object) -> None:
+        self._inner, seeding.latest = _cpu_state(), self._seeding
+        _set_cpu_state(self._outer)
+
+
+def in_chunks(items: Iterable[_T], size: int, around: contextlib.AbstractContextManager[Any]) -> Iterator[list[_T]]:
+    """Lists of `size` items, and a shorter last one. All of the iterable's code runs within `around`."""
+    with around:
+        rest = iter(items)
+    while True:
+        with around:
+            chunk = list(itertools.islice(rest, size))
+        if chunk:
+            yield chunk
+        if len(chunk) < size:
+            return
 
 
 def mix(*numbers: int) -> int:

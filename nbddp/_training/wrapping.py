@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp._compat import internals
 from nbddp._devices import accelerator
 from nbddp._rank import context
-from nbddp._rank.distributed import ddp
+from nbddp._rank.distributed import ddp, gradients, tensor_collectives
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
@@ -92,15 +92,20 @@ class _Prepared(wrappers.Transparent):
 
 
 class Distributed(_Prepared, DistributedDataParallel):
+    _nbddp_averager: gradients.Averager  # set at each build
+
     def __init__(self, module: nn.Module, **options: Any) -> None:
         DistributedDataParallel.__init__(self, module, **options)
         if not hasattr(Distributed._after_forward, "__wrapped__"):  # as a decorator, it would import the compiler
-            Distributed._after_forward = torch.compiler.disable(Distributed._after_forward)  # type: ignore[method-assign]
+            for name in ("_before_forward", "_after_forward"):
+                setattr(Distributed, name, torch.compiler.disable(getattr(Distributed, name)))
         self.training = module.training
         self._ready = True
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
+            if self._nbddp_averager.has_news or self._nbddp_averager.frozen:
+                self._before_forward()
             output = DistributedDataParallel.forward(self, *inputs, **kwargs)
             self._after_forward()
             return output
@@ -109,9 +114,26 @@ class Distributed(_Prepared, DistributedDataParallel):
             inputs, kwargs = to_device((inputs, kwargs), self.device)
         return self.module(*inputs, **kwargs)
 
+    def _before_forward(self) -> None:
+        if any(each.requires_grad for each in gradients.of(self).frozen) and not gradients.steps_alone(self):
+            ddp.rebuild(self)  # DDP knows only the parameters that were trainable when it was built
+        if (averager := gradients.of(self)).has_news:
+            averager.before_forward()
+
+    def _note_bare_backward(self) -> None:
+        positions.latest_batch.used = True
+
+    def _share_buffers(self) -> None:
+        """After a pass that did not come by `forward`."""
+        broadcast = internals.find(self, "_distributed_broadcast_coalesced")
+        buffers = [each.data for name, each in self.module.named_buffers() if name not in self.parameters_to_ignore]
+        if buffers and broadcast is not None and self.broadcast_buffers:
+            broadcast(buffers, self.broadcast_bucket_size, 0)
+
     def _after_forward(self) -> None:
         """Share rank 0's BatchNorm statistics now, and not before the next pass, which may be an evaluation's."""
         positions.latest_batch.used = True
+        self._nbddp_averager.forwarded(self)
         if not self.will_sync_module_buffers() or hasattr(self, "buffer_hook"):
             return
         broadcast = internals.find(self, "_distributed_broadcast_coalesced")
@@ -187,7 +209,10 @@ _DDP_OPTIONS = set(inspect.signature(DistributedDataParallel).parameters) - {"mo
 def prepare(
     module: Any, *_: Never, sync_batchnorm: bool = False, data_parallel: bool = False, **ddp_options: Any
 ) -> Any:
-    """Move a model to this rank's device and wrap it in DistributedDataParallel. Call the result.
+    """Move a model to this rank's device and wrap it in DistributedDataParallel.
+
+    Every gradient is then averaged: also of a pass through the model itself or one of its methods, and of the
+    parameters that train beside it. Calling the result is fastest, as its averaging overlaps with the backward pass.
 
     The parameters stay the same objects, so an optimizer made earlier still works. The result has the
     model's attributes and state dict keys, and `.module` is the bare model. Preparing a model again gives
@@ -238,7 +263,7 @@ def prepare(
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
-        ddp.broadcast_values([*module.parameters(), *module.buffers()])
+        tensor_collectives.broadcast_values([*module.parameters(), *module.buffers()])
         return _wrap(module, Alone, asked)
     return _wrap(module, Distributed, {"device_ids": None if device == accelerator.CPU else [device], **ddp_options})
 

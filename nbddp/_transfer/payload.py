@@ -42,3 +42,4 @@ class CellCode:
     source: list[str]
     imports: list[str]  # submodules that the code reaches through a package's name
     preamble: Preamble = field(default_factory=Preamble)
+    independent: bool = False  # the ranks' models are meant to differ

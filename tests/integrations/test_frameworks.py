@@ -198,3 +198,30 @@ def test_nbddps_loader_is_not_sharded_again(user):
             return trainer.global_step
 
         assert launch(job).value == 10
+
+
+def test_hugging_face_streams_give_each_row_once_whether_or_not_they_are_split(trainer):
+    @trainer.run
+    def _():
+        import datasets
+        from datasets.distributed import split_dataset_by_node
+
+        def rows(shards):
+            yield from ({"x": shard * 10 + at} for shard in shards for at in range(2 * shard + 4))
+
+        def epochs(shards, split, workers):
+            stream = datasets.IterableDataset.from_generator(rows, gen_kwargs={"shards": list(range(shards))})
+            stream = stream.shuffle(seed=0, buffer_size=8)
+            stream = split_dataset_by_node(stream, nbddp.rank(), 2) if split else stream
+            net, batches, orders = nbddp.prepare(model), nbddp.loader(stream, 1, num_workers=workers), []
+            for epoch in range(2):
+                batches.dataset.set_epoch(epoch)
+                seen = []
+                for batch in batches:
+                    net(X[batch["x"]]).sum().backward(), opt.step()
+                    seen += batch["x"].tolist()
+                orders.append(nbddp.gather(seen, cat=True))
+                assert sorted(orders[-1]) == [each["x"] for each in rows(range(shards))], (shards, split, workers)
+            assert orders[0] != orders[1]
+
+        launch(lambda: [epochs(*way) for way in [(4, False, 0), (4, True, 0), (3, True, 0), (4, True, 4)]])

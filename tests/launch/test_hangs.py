@@ -145,11 +145,18 @@ def test_waiting_for_a_slow_rank_that_then_finishes_is_no_error(nb, nprocs, firs
 
 
 @pytest.mark.slow
-def test_collectives_that_do_not_match_are_named_in_the_notice(nb):
+def test_collectives_that_can_never_match_end_a_launch_and_a_cell(trainer):
     """They wait for each other here, as all that do not match do over NCCL."""
-    nb.run("def job():\n    if nbddp.rank():\n        dist.all_reduce(torch.ones(1))\n    dist.barrier()")
-    cell = nb.start("launch(job)")
-    page = html.unescape(nb.wait_for_page(cell, "No progress"))
-    assert re.search(r"don't match: rank 0 waits in barrier at .*line 4; rank 1 waits in all_reduce at line 3", page)
-    nb.interrupt()
-    nb.finish(cell)
+    trainer.run("""
+        def job():
+            net = nbddp.prepare(model)
+            for step in range(5):
+                if step == 3 and nbddp.is_main():
+                    break
+                opt.zero_grad(), net(X).sum().backward(), opt.step()
+            dist.barrier()
+    """)
+    for source in "launch(job)", "%%ddp 2 --devices cpu\njob()":
+        text = trainer.fail(source, "WorkerError").error["evalue"]
+        assert re.search(r"don't match: rank 0 waits in barrier at .*line 7; rank 1 waits in .* at line 6", text), text
+    trainer.run("%%ddp\nassert nbddp.gather(nbddp.rank()) == [0, 1]")

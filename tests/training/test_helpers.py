@@ -220,8 +220,7 @@ def test_loader_exact_workers_and_streams(nb):
             return [nbddp.gather([int(x) for batch in batches for x in batch], cat=True) for batches in loaders]
 
         exact, tiny, padded, whole = launch(job, nprocs=3).value
-        assert exact == sorted(whole) == list(range(7)) and tiny == [0, 1]
-        assert padded == [0, 3, 6, 1, 4, 6, 2, 5, 6]
+        assert exact == whole == padded == list(range(7)) and tiny == [0, 1]
 
 
 @cell_text
@@ -242,7 +241,18 @@ def SCRIPT():
         opt.step()
         nbddp.log(loss=1)
         seen += x[:, 0].tolist()
-    result = nbddp.gather(model.weight.tolist()), nbddp.gather(seen, cat=True)
+
+    class Uneven(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(torch.arange(16.0, 32).view(8, 2).split([6, 2])[nbddp.rank()])
+
+    scale = torch.nn.Parameter(torch.ones(()))
+    opt = torch.optim.SGD([*model.parameters(), scale], 0.01)
+    for x in nbddp.loader(Uneven(), 2):
+        (model(x) * scale).sum().backward()
+        opt.step()
+        seen += x[:, 0].tolist()
+    result = nbddp.gather([model.weight.tolist(), scale.item()]), nbddp.gather(seen, cat=True)
     if nbddp.is_main():
         print(json.dumps(result))
     torch.distributed.destroy_process_group()
@@ -261,7 +271,7 @@ def test_the_helpers_under_torchrun(tmp_path, loopback_only):
     )
     assert done.returncode == 0, done.stderr
     weights, seen = json.loads(done.stdout)
-    assert weights[0] == weights[1] and sorted(seen) == list(range(0, 16, 2))
+    assert weights[0] == weights[1] and sorted(seen) == list(range(0, 32, 2))
 
 
 def test_a_model_and_a_loader_prepared_in_the_notebook_work_on_the_ranks(trainer):

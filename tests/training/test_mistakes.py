@@ -1,4 +1,4 @@
-"""Each silent mistake gets one warning, and correct code gets none."""
+"""Each silent mistake is put right or ends the job, and correct code gets no word."""
 
 import pytest
 
@@ -77,6 +77,23 @@ SETUP = """
             two_bare_steps(), model.load_state_dict(before)
         one_short_fit(net)
 
+    def folds_with_one_temperature():
+        scale = nn.Parameter(torch.ones(()))
+        for fold in range(3):
+            net = nbddp.prepare(copy.deepcopy(model))
+            fresh = torch.optim.SGD([*net.parameters(), scale], lr=0.1)
+            if nbddp.is_main():
+                __import__("gc").collect()
+            for x, y in nbddp.loader(data, 40):
+                fresh.zero_grad(), F.mse_loss(net(x) * scale, y).backward(), fresh.step()
+
+    @torch.no_grad()
+    def rank_0_evaluates_alone_first():
+        count = lambda rows: sum(map(len, nbddp.loader(rows, 16)))
+        if nbddp.is_main():
+            count(X[:50])
+        count(X[50:])
+
     def with_validation(net):
         whole, part = DataLoader(data, 16), DataLoader(data, 16, sampler=DistributedSampler(data))
         batches = nbddp.loader(data, 16, shuffle=True)
@@ -87,14 +104,12 @@ SETUP = """
 """
 
 MISTAKES = {
-    "TRAINING APART": [
+    "training apart": [
         "epochs(model, nbddp.loader(data, 16))",
         "model.head.reset_parameters(); epochs(model, nbddp.loader(data, 16))",
     ],
-    "drifting apart": [
-        "nbddp.prepare(model), epochs(model, nbddp.loader(data, 16))",
+    "replicas have come apart": [
         "sharded(data, DDP(model).module)",
-        "unfreeze_late()",
         "model.body.requires_grad_(False), (net := DDP(model)), model.requires_grad_(), sharded(data, net)",
     ],
     "same whole dataset": [
@@ -104,17 +119,18 @@ MISTAKES = {
         "epochs(DDP(model), DataLoader(Stream(), 16))",
     ],
     "datasets that differ": [
-        "sharded(random_split(data, [128, 32])[0], DDP(model))",
-        "epochs(DDP(model), nbddp.loader(random_split(data, [128, 32])[0], 16))",
         "sharded(TensorDataset(X[torch.randperm(160)], Y), DDP(model))",
-    ],
-    "same order": [
-        "epochs(DDP(model), DataLoader(data, 16, sampler=DistributedSampler(data)), 4)",
-        "net = DDP(model); [epochs(net, DataLoader(data, 16, sampler=DistributedSampler(data)), 1) for _ in 'ab']",
+        "epochs(DDP(model), nbddp.loader(Subset(data, torch.randperm(160)[:128].tolist()), 16))",
     ],
 }
 
 CORRECT = [
+    "nbddp.prepare(model), epochs(model, nbddp.loader(data, 16))",
+    "unfreeze_late()",
+    "sharded(random_split(data, [128, 32])[0], DDP(model))",
+    "epochs(DDP(model), DataLoader(data, 16, sampler=DistributedSampler(data)), 4)",
+    "folds_with_one_temperature()",
+    "rank_0_evaluates_alone_first()",
     "epochs(nbddp.prepare(model), nbddp.loader(data, 2, shuffle=True))",
     "sharded(data, DDP(model))",
     "sharded(random_split(data, [128, 32], torch.Generator().manual_seed(0))[0], DDP(model))",
@@ -141,25 +157,22 @@ CORRECT = [
 ]
 
 
-def notes_of(kernel, body):
-    return kernel.run(f"def job():\n    {body}\nlaunch(job, in_place=False);").notes
+def launched(body):
+    return f"def job():\n    {body}\nlaunch(job, in_place=False);"
 
 
 @pytest.mark.parametrize("words", MISTAKES)
 @pytest.mark.anywhere
-def test_a_mistake_gets_one_warning(trainer, words):
+def test_a_mistake_ends_the_job(trainer, words):
     trainer.run(SETUP)
-    for body in MISTAKES[words]:
-        notes = notes_of(trainer, body)
-        assert len(notes) == 1 and words in notes[0], (body, notes)
-    notes = trainer.run(f"%%ddp 2 --devices cpu\n{MISTAKES[words][0]};").notes
-    assert len(notes) == 1 and words in notes[0]
+    for source in (*map(launched, MISTAKES[words]), f"%%ddp 2 --devices cpu\n{MISTAKES[words][0]};"):
+        assert words in trainer.fail(source, "WorkerError").error["evalue"], source
 
 
 @pytest.mark.slow
-def test_correct_code_gets_none(trainer):
+def test_correct_code_gets_no_word(trainer):
     trainer.run(SETUP)
-    assert {body: notes for body in CORRECT if (notes := notes_of(trainer, body))} == {}
+    assert {body: shown for body in CORRECT if (shown := trainer.run(launched(body)).stderr)} == {}
 
 
 def test_the_checks_add_no_collective(trainer):

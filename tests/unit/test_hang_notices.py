@@ -24,13 +24,21 @@ def test_it_comes_after_five_seconds_and_goes_with_the_next_step(kind):
     [
         (("computes", 9), "ranks 0, 2 wait in all_reduce at train.py, line 4; rank 1 is at line 9."),
         (("freezes",), "rank 1 is suspended or frozen, last seen at line 1."),
-        (("waits_in", "broadcast", 9), "collectives don't match: ranks 0, 2 wait in all_reduce"),
         (("waits_in", "all_reduce", 4), " s: ranks 0, 1, 2 wait in all_reduce at train.py, line 4."),
     ],
 )
 def test_it_says_where_each_rank_is(second, expected):
     job = play("launch", [*((1, rank, "waits_in", "all_reduce", 4) for rank in (0, 2)), (1, 1, *second), STOP], size=3)
     assert expected in job.screen.notices[-1][1]
+
+
+@pytest.mark.parametrize("kind", ["launch", "cell"])
+def test_collectives_that_can_never_match_are_an_error(kind):
+    script = [*((1, rank, "waits_in", "all_reduce", 4) for rank in (0, 2)), (1, 1, "waits_in", "broadcast", 9)]
+    for rank, name in enumerate(["all_reduce", "broadcast", "all_reduce"]):
+        script.append((2, rank, "says", messages.Inspection({"0": name}, numbers={"0": 7})))
+    text = play(kind, script, size=3).failure.text
+    assert "don't match: ranks 0, 2 wait in all_reduce at train.py, line 4; rank 1 waits in broadcast at line 9" in text
 
 
 def test_ranks_on_gpus_have_a_minute_to_start():

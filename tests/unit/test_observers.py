@@ -42,13 +42,12 @@ def test_a_warning_is_shown_once_with_its_ranks_even_if_it_is_the_last_thing_tha
     assert job.screen.text == "[ranks 0, 1, 2] on all\n[rank 2] NCCL WARN slow\n[rank 1] late\n"
 
 
-def test_a_mistake_is_named_once_however_far_one_rank_is_ahead():
-    def evidence(at, rank, weight):
-        return at, rank, "says", messages.Evidence("drift", "model", "model", [weight])
+def test_a_mistake_is_found_however_far_one_rank_is_ahead():
+    def evidence(at, rank, order):
+        return at, rank, "says", messages.Evidence("order", "loader", "", (order, None))
 
     ahead = [evidence(0.1 + 0.01 * step, 0, step) for step in range(3)]
     same = [evidence(0.3 + 0.01 * step, 1, step) for step in range(3)]
     apart = [evidence(0.3 + 0.01 * step, 1, 2 * step) for step in range(3)]
-    assert play("launch", ahead + same, steps=5).screen.notes == []
-    (note,) = play("launch", ahead + apart, steps=5).screen.notes
-    assert "weights of model are drifting apart" in note
+    assert play("launch", ahead + same, steps=5).failure is None
+    assert "different orders" in play("launch", ahead + apart, steps=5).failure.text

@@ -95,6 +95,7 @@ _CELL.add_argument("--log-to", action="append", default=[], metavar="tensorboard
 _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
+_CELL.add_argument("--independent", action="store_true")
 
 _cell_arguments = functools.lru_cache(16)(_CELL.read)
 
@@ -155,7 +156,8 @@ def run_cell(line: str, text: str) -> _Result | None:
 
     def spec_on(ranks: Options, **more: Any) -> JobSpec:
         ranks, shown = dataclasses.replace(ranks, seed=arguments.seed), listed or range(ranks.size)
-        return JobSpec("%%ddp", ranks, watch, folder=folder, shown=shown, log_to=log_to, **more)
+        asked = {"folder": folder, "log_to": log_to, "independent": arguments.independent}
+        return JobSpec("%%ddp", ranks, watch, shown=shown, **asked, **more)
 
     if arguments.detach:
         fn = as_a_launch.function_for(cell, needs)

@@ -62,6 +62,7 @@ class Call:
     delta: Span
     seed: int
     pass_rank: bool = False
+    independent: bool = False  # the ranks' models are meant to differ
     in_place: bool = False
     stores: bool = False  # the result for the run's folder: see `StoredValue` and `StoredStates`
     sends_back: bool = True  # the result for the kernel

@@ -147,6 +147,7 @@ class LastStep:
 class Inspection:
     pending: dict[str, str] | None  # by process group, the collective that has not ended; None if torch cannot tell
     sizes: dict[str, str] = field(default_factory=dict)  # of the tensors in each pending collective
+    numbers: dict[str, int] = field(default_factory=dict)  # the place of each among its group's, unless it is a send
 
 
 @dataclass
@@ -164,16 +165,6 @@ class Done:
 
     heartbeat: Heartbeat
     how: str  # "finished", "failed", "stopped" between two iterations, or "interrupted" elsewhere
-
-
-@dataclass
-class Evidence:
-    """What a rank saw, to be compared with what the others saw under the same kind and key, in order."""
-
-    kind: str
-    key: Any
-    subject: str
-    facts: Any
 
 
 @dataclass
@@ -227,7 +218,6 @@ Report = (
     | Inspection
     | Position
     | Done
-    | Evidence
     | AskStanding
     | Store
     | Fetch

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat import internals
-from nbddp._devices import backends, copies
+from nbddp._rank.distributed import gradients
 from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.entries import Entry
@@ -55,8 +55,10 @@ def note_built(wrapper: nn.Module, options: dict[str, Any]) -> None:
         if options.get("process_group") is dist.group.WORLD:
             options = {**options, "process_group": None}  # whichever group is the default at a rebuild
         vars(wrapper)[_BUILT] = _Built(options, list(module.parameters()), _layout(module), dist.group.WORLD)
-        wrappers.local_of(wrappers.unwrap(module)).replicated = spans_all_ranks(wrapper)
+        local = wrappers.local_of(wrappers.unwrap(module))
+        local.replicated, local.steps_alone = spans_all_ranks(wrapper), False
         _live[wrapper] = None
+        gradients.attach(wrapper)
 
 
 def spans_all_ranks(wrapper: DistributedDataParallel) -> bool:
@@ -95,6 +97,7 @@ def first_and_last_trained(wrapper: DistributedDataParallel) -> list[torch.Tenso
 
 def release(wrapper: DistributedDataParallel) -> None:
     """Take the wrapper's hooks off the parameters, or a later wrapper would reduce each gradient twice."""
+    gradients.detach(wrapper)
     if "reducer" in vars(wrapper) and (remove := internals.find(wrapper, "_remove_autograd_hooks")) is not None:
         with contextlib.suppress(RuntimeError):  # a parameter's dtype or shape has changed, and its hook went with that
             return remove()  # type: ignore[no-any-return]
@@ -145,12 +148,3 @@ def rebuild(
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
     note_built(wrapper, options)
-
-
-def broadcast_values(tensors: Iterable[torch.Tensor], source: int = 0) -> None:
-    """A collective."""
-    for tensor in tensors if dist.get_world_size() > 1 else ():
-        dense = tensor.detach().to(backends.device_for(tensor.device)).contiguous()
-        dist.broadcast(copies.flat_bytes(dense), src=source)  # as bytes, which every backend takes
-        if dense.data_ptr() != tensor.data_ptr():
-            tensor.detach().copy_(dense)

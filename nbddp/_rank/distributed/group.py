@@ -88,7 +88,7 @@ class World:
 
     def inspect(self) -> messages.Inspection:
         """Any thread may ask."""
-        pending, sizes = None, {}
+        pending, sizes, numbers = None, {}, {}
         with contextlib.suppress(TypeError, LookupError):  # another form of the record
             entries = backends.flight_record(self.backend)
             oldest = {
@@ -99,7 +99,9 @@ class World:
             names = {group: entry["profiling_name"].partition(":")[2].strip("_") for group, entry in oldest.items()}
             pending = names if entries else None
             sizes = {group: str(entry.get("input_sizes")) for group, entry in oldest.items()}
-        return messages.Inspection(pending, sizes)
+            counted = {group: entry for group, entry in oldest.items() if not entry.get("is_p2p")}
+            numbers = {group: int(entry["collective_seq_id"]) for group, entry in counted.items()}
+        return messages.Inspection(pending, sizes, numbers)
 
     def be_patient(self, patient: bool) -> None:
         """For a job that may stop at a prompt. A collective's timeout cannot be changed once it waits."""

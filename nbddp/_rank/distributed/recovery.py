@@ -12,7 +12,7 @@ from torch import nn
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator, checksum, copies, object_collectives
-from nbddp._rank.distributed import ddp
+from nbddp._rank.distributed import ddp, tensor_collectives
 from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.state import code
 from nbddp._transfer.table.entries import Entry, below
@@ -109,7 +109,7 @@ def _equalize(tensors: list[torch.Tensor], source: int, progress: Callable[[], N
         progress()
     for tensor, *checksums in zip(tensors, *object_collectives.gather(own), strict=True):
         if len(set(checksums)) > 1:
-            ddp.broadcast_values([tensor], source)
+            tensor_collectives.broadcast_values([tensor], source)
             accelerator.wait_for_stream(tensor.device)
             progress()
 

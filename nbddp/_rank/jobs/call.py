@@ -63,11 +63,13 @@ class CallJob:
         setup.seed()
 
         arguments = (self._rank.local_rank, *payload.args) if self._call.pass_rank else payload.args
-        value = None
+        value, replicas = None, self._loop.diagnostics.replicas
+        replicas.names_rank |= self._call.pass_rank
         roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
         with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
             Modules(self._link).prepare(payload.preamble, payload.carried)
             value = payload.fn(*arguments, **payload.kwargs)
+            replicas.returns = value is not None
         if self._loop.how != "finished":
             for obj in (*payload.stateful, *self._found.trained):
                 recovery.clear_half_step(obj)
@@ -87,7 +89,7 @@ class CallJob:
             delivery = delta.unpack(self._table, segment, self._call.delta, gpu=self._rank.device, is_first=True)
             delivery.apply()
         offers.loaded.clear()
-        self._loop.expect(self._world, delivery.new[1])
+        self._loop.expect(self._world, delivery.new[1], is_cell=False, is_independent=self._call.independent)
         if self._rank.rank != 0:  # it sends back no changes
             delivery.enter_code()
             return _Loaded(delivery.value, delivery.bindings, set(), {})

@@ -151,7 +151,8 @@ class Cells:
             note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
             self._link.send(messages.Note(note))
         used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
-        self._loop.expect(self._world, itertools.chain([cell.body, cell.last], used))
+        objects = itertools.chain([cell.body, cell.last], used)
+        self._loop.expect(self._world, objects, is_cell=True, is_independent=cell.independent)
         pruner = Pruner(self._table, lambda: list(code.namespace().values()), keeps_changed=True)
         try:
             with self._loop.reclaimer.during(pruner, self._variables.let_go), self._loop.job():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,24 +10,50 @@ from typing import Any
 
 import torch
 import xxhash
-from torch import nn
 from torch.utils.data import Dataset
+
+from nbddp._devices import accelerator
+from nbddp._protocol.messages import WeightSample
 
 _ROWS = 64
 _VALUES = 2048
+_WEIGHT_VALUES = 16
 _DEPTH = 4
 _PLAIN = (bool, int, float, str, bytes, os.PathLike)
 
 
-def of_weights(parameters: Sequence[nn.Parameter], most: int = 32) -> list[float]:
-    """Some values of some parameters."""
-    dense = [each for each in parameters if each.layout is torch.strided and each.is_floating_point()]
-    return [value for each in _spread(dense, 32) for value in _values(each, most)]
+def may_read_weights() -> bool:
+    return not accelerator.is_capturing(accelerator.current())
 
 
-def of_batch(batch: Any) -> int | None:
-    """None for a batch that holds nothing that can be compared."""
-    leaves = list(_leaves(batch, _DEPTH))
+@torch.no_grad()
+def of_weights(parameters: Sequence[torch.Tensor], *, thoroughly: bool) -> list[WeightSample]:
+    """Some values of each. With `thoroughly` also its sum and its norm, which see a change in a few rows."""
+    parts = [_numbers_of(each, thoroughly) for each in parameters]
+    numbers = {}
+    for device in {part.device for part in parts}:  # one copy from each
+        numbers[device] = iter(torch.cat([part for part in parts if part.device == device]).tolist())
+    found = [list(itertools.islice(numbers[part.device], len(part))) for part in parts]
+    return [WeightSample(each[2:], *each[:2]) if thoroughly else WeightSample(each) for each in found]
+
+
+def _numbers_of(parameter: torch.Tensor, thoroughly: bool) -> torch.Tensor:
+    is_dense = parameter.layout is torch.strided and not parameter.is_meta and type(parameter.data) is torch.Tensor
+    if not is_dense or not parameter.numel() or not (parameter.is_complex() or parameter.is_floating_point()):
+        return torch.zeros(0, device="cpu")
+    data = torch.view_as_real(parameter.data) if parameter.is_complex() else parameter.data
+    if data.element_size() < 2:  # few operators take these
+        return torch.zeros(0, device="cpu")
+    values = _strided(data, _WEIGHT_VALUES).float()
+    if not thoroughly:
+        return values
+    wide = torch.promote_types(data.dtype, torch.float32)
+    return torch.cat([torch.stack([data.sum(dtype=wide), torch.linalg.vector_norm(data, dtype=wide)]).float(), values])
+
+
+def of_batch(batch: Any, most: int = _VALUES) -> int | None:
+    """From at most so many values of each tensor. None for a batch that holds nothing that can be compared."""
+    leaves = list(_leaves(batch, _DEPTH, most))
     return _digest(leaves) if leaves else None
 
 
@@ -108,8 +135,12 @@ def _leaves(item: Any, depth: int, most: int = _VALUES) -> Iterator[Any]:
 
 
 def _values(tensor: torch.Tensor, most: int) -> list[Any]:
+    return _strided(tensor.detach(), most).tolist()
+
+
+def _strided(tensor: torch.Tensor, most: int) -> torch.Tensor:
     # An odd stride does not keep to one column of a tensor whose sides are powers of two.
-    return tensor.detach().reshape(-1)[:: (tensor.numel() // most) | 1].tolist()
+    return tensor.reshape(-1)[:: (tensor.numel() // most) | 1]
 
 
 def _spread(items: Any, most: int) -> list[Any]:

@@ -16,7 +16,7 @@ import torch
 from nbddp._devices import accelerator, graphs
 from nbddp._protocol import channel, messages
 from nbddp._rank import context, failure
-from nbddp._rank.distributed import recovery
+from nbddp._rank.distributed import gradients, recovery
 from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop import reclaiming, timing
@@ -28,6 +28,7 @@ from nbddp._rank.loop.step_gate import StepGate
 from nbddp._rank.loop.step_ledger import StepLedger
 from nbddp._rank.loop.stopper import Stopper
 from nbddp._rank.loop.timing import StepTimer
+from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.state import code
 
 _MOST_STEPS_BETWEEN = 16  # of other optimizers; beyond that, the leading one's phase is over
@@ -62,13 +63,17 @@ class Loop:
         self._is_in_job = False
         self._unseen_optimizer: torch.optim.Optimizer | None = None
 
-    def expect(self, world: World, objects: Iterable[Any]) -> None:
-        """The next job uses these objects."""
-        debugs = False
+    def expect(self, world: World, objects: Iterable[Any], *, is_cell: bool, is_independent: bool) -> None:
+        """Prepare for a job that uses these objects."""
+        self.diagnostics.begin_job(is_cell=is_cell, is_independent=is_independent)
+        debugs, replicas = False, self.diagnostics.replicas
         for obj in objects:
             if type(obj) is types.FunctionType or type(obj) is types.CodeType:
-                body = obj if isinstance(obj, types.CodeType) else obj.__code__
-                debugs = debugs or not _DEBUGS.isdisjoint(code.uses(body).words)
+                uses = code.uses(obj if isinstance(obj, types.CodeType) else obj.__code__)
+                debugs = debugs or not _DEBUGS.isdisjoint(uses.words)
+                replicas.note_code(uses)
+            elif type(obj) is torch.nn.Parameter:
+                replicas.from_notebook.add(id(obj))
             elif issubclass(type(obj), torch.optim.Optimizer):
                 self.stopper.has_optimizer = True
         world.be_patient(debugs)
@@ -76,7 +81,6 @@ class Loop:
     @contextlib.contextmanager
     def job(self) -> Iterator[None]:
         """Around the user's code. A stop ends the block without an exception."""
-        self.diagnostics.reset()
         self.stopper.begun = self._is_in_job = True
         self.has_begun.set()
         try:
@@ -103,6 +107,7 @@ class Loop:
                     self.models.before_step(self._unseen_optimizer)  # an earlier cell may have compiled it
                     self._unseen_optimizer = None
                 self.timer.end_job()
+                self.diagnostics.end_job(self.models, is_whole=self.how in ("finished", "stopped"))
                 # Only a failure or a stop is urgent. Otherwise this goes along with the results.
                 tell = self._link.post if self.how == "finished" else self._link.send
                 tell(messages.Done(self._link.heartbeat(), self.how))
@@ -126,6 +131,8 @@ class Loop:
             return
         if not self.stopper.has_optimizer:
             self._ledger.has_unseen_steps = True  # the loop may change the weights by itself
+        if not isinstance(wrapper, wrappers.Transparent):  # which tells by itself, under torchrun too
+            gradients.of(wrapper).forwarded(wrapper)
         self.diagnostics.fed(wrapper, (inputs, named))
         if (sample := self.timer.sample) is not None and wrapper.require_backward_grad_sync:
             sample.watch_backward(wrapper)
@@ -153,6 +160,7 @@ class Loop:
             context.current.steps += 1
         if self.models.is_new(optimizer):
             self.reclaimer.reclaim()
+        gradients.before_step(optimizer)
         known = self.models.before_step(optimizer)
         self.diagnostics.before_step(optimizer, known.steps, self.models)
         known.steps += 1

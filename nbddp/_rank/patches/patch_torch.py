@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DistributedSampler, dataloader
+from torch.utils.data import dataloader
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator, backends
@@ -156,7 +156,6 @@ def _patch_training(loop: Loop) -> None:
     register_optimizer_step_post_hook(stepped)
     after(internals.find(dataloader, "_BaseDataLoaderIter"), "__next__", loop.on_batch)
     after(torch.optim.Optimizer, "__init__", lambda *_, **__: loop.on_optimizer_made())
-    after(DistributedSampler, "set_epoch", lambda sampler, *_, **__: loop.diagnostics.epoch_set(sampler))
     after(DistributedDataParallel, "_pre_forward", forwarding)
 
 

@@ -30,6 +30,7 @@ class Failure(NamedTuple):
     gpu: int
     pids: dict[int, int]  # of the ranks on its machine
     is_here: bool
+    is_a_mistake: bool = False  # in the job's code, which another attempt would make again
 
 
 class Failures:
@@ -44,9 +45,15 @@ class Failures:
         self._raised: list[Reply[messages.Raised]] = []
         self._deaths: list[messages.RankExited] = []
         self._first_at = 0.0
+        self.mistake: str | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._raised or self._deaths)
+        return bool(self._raised or self._deaths or self.mistake)
+
+    def add_mistake(self, text: str) -> None:
+        """The ranks' evidence shows one. What fails afterwards is its consequence."""
+        if not self:
+            self.mistake = text
 
     def add_error(self, raised: Reply[messages.Raised]) -> None:
         self._note(raised.rank, "failed")
@@ -95,6 +102,8 @@ class Failures:
 
     def first(self, *, settled: bool = False) -> Failure | None:
         """The failure to report, once that is certain. `settled` says that no other can follow."""
+        if self.mistake is not None:
+            return self._failure(0, self.mistake)._replace(is_a_mistake=True)
         if own := next((each for each in self._raised if not each.message.from_peer), None):
             rank, is_mismatch = own.rank, _MISMATCH.search(own.message.error.text)
         elif self._deaths:
@@ -130,7 +139,11 @@ class Failures:
                 f"all ranks, not under `if rank == 0`.\nNow {liveness.whereabouts(views)}."
             )
             return self._failure(caller, explanation)
-        pair = liveness.stranded(views) if self._status.phase != "stopping" else None
+        if self._status.phase == "stopping":
+            return None
+        if liveness.are_deadlocked(views):
+            return self._failure(0, f"{liveness.MISMATCH}: {liveness.whereabouts(views)}.\n{liveness.MISMATCH_ADVICE}")
+        pair = liveness.stranded(views)
         return self._stranded(pair[0], liveness.whereabouts(views)) if pair else None
 
     def _lost_connection(self, settled: bool) -> Failure | None:

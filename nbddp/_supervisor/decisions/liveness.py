@@ -14,11 +14,14 @@ _SILENT_AFTER = 3.0
 _SUSPECT_AFTER = 0.3
 _ARRIVES_WITHIN = 1.0  # what a rank sent just before it finished
 _INSPECT_EVERY = 2.0
-_NEEDS_A_PEER = ("send", "recv", "send_object_list", "recv_object_list", "new_group")  # and has no count to compare
+_UNCOUNTED_WAIT = 10.0  # seconds without progress, before a wait that torch keeps no record of is taken to be for ever
+_OF_ONE_SIZE = ("all_reduce", "broadcast")
+NEEDS_A_PEER = ("send", "recv", "send_object_list", "recv_object_list", "new_group")  # and has no count to compare
 MISMATCH = "The ranks' collectives don't match"
 MISMATCH_ADVICE = (
     "Every rank must make the same collectives, in the same order and with the same sizes, and backward() makes DDP's. "
-    "Look for one under a condition that differs between ranks."
+    "Look for one under a condition that differs between ranks, or for a loop that one rank leaves early, as by early "
+    "stopping on its own loss: decide by nbddp.mean(loss)."
 )
 
 
@@ -44,8 +47,6 @@ def hang_notice(views: Sequence[RankStatus], *, start_slowly: bool) -> str | Non
     patience = _START_TIME if start_slowly and starting else _NOTICE_AFTER
     if (still := _still_for(views)) <= patience or not any(view.is_running for view in views):
         return None
-    if _are_mismatched(views):
-        return f"No progress for {still:.0f} s. {MISMATCH}: {whereabouts(views)}. {MISMATCH_ADVICE}"
     return f"No progress for {still:.0f} s: {whereabouts(views)}."
 
 
@@ -57,7 +58,7 @@ def stranded(views: Sequence[RankStatus]) -> tuple[int, int] | None:
             continue
         if (
             len(over) == len(views) - 1
-            and places.collective(view.stack) in _NEEDS_A_PEER
+            and places.collective(view.stack) in NEEDS_A_PEER
             and view.has_run_since(max(each.moved for each in views) + _ARRIVES_WITHIN)
         ):
             return over[0], rank
@@ -80,21 +81,48 @@ def alone_at_checkpoint(views: Sequence[RankStatus]) -> tuple[int, int] | None:
     return None
 
 
-def _are_mismatched(views: Sequence[RankStatus]) -> bool:
-    """Whether all ranks, which have stood still for a while, wait in collectives that are not the same one."""
-    names = [view.collective(views) if view.state == "running" else None for view in views]
-    if any(name is None or name in _NEEDS_A_PEER or name.startswith("nbddp.") for name in names):
+def are_deadlocked(views: Sequence[RankStatus]) -> bool:
+    """Whether the ranks wait in collectives that can never match."""
+    if any(view.state != "running" or view.is_at_a_prompt for view in views):
         return False
-    found = [view.inspection for view in views]
-    if all(each is not None and each.pending for each in found):
-        seen = [
-            {group: (name, each.sizes.get(group)) for group, name in (each.pending or {}).items()}
-            for each in found
-            if each
-        ]
-        if all(each.keys() == seen[0].keys() for each in seen):
-            return any(each != seen[0] for each in seen)
-    return len(set(names)) > 1
+    if _have_begun_different_ones(views):
+        return True
+    moved, names = max(view.moved for view in views), [places.collective(view.stack) for view in views]
+    if not all(view.has_run_since(moved + _NOTICE_AFTER) for view in views):
+        return False
+    is_long = all(view.has_run_since(moved + _UNCOUNTED_WAIT) for view in views)
+    has_no_record = all(view.inspection is not None and view.inspection.pending is None for view in views)
+    if has_no_record and is_long and None not in names and len(set(names)) > 1 and set(names).isdisjoint(NEEDS_A_PEER):
+        # One of them has waited all this time in a call that every rank has come to, by the counts.
+        blocked = (view for view, name in zip(views, names, strict=True) if name != places.BACKWARD)
+        if any(not any(map(view.is_ahead_of, views)) for view in blocked):
+            return True
+    return all(_waits_in_vain(view, views, names, is_long) for view in views)
+
+
+def _have_begun_different_ones(views: Sequence[RankStatus]) -> bool:
+    """Whether two ranks wait in their n-th collectives of one group, and those are not the same."""
+    first: dict[tuple[str, int], tuple[str, str | None]] = {}
+    for found in (view.inspection for view in views if view.inspection is not None):
+        for group, number in found.numbers.items():
+            name = (found.pending or {})[group]
+            call = name, found.sizes.get(group) if name in _OF_ONE_SIZE else None
+            if first.setdefault((group, number), call) != call:
+                return True
+    return False
+
+
+def _waits_in_vain(view: RankStatus, views: Sequence[RankStatus], names: list[str | None], is_long: bool) -> bool:
+    """For a rank that has not come to the same call, and will not while it is blocked itself."""
+    name = places.collective(view.stack)
+    if view.awaits_all:
+        return any(other.meetings < view.meetings for other in views)
+    if name == "new_group":
+        return is_long and len(set(names)) > 1
+    if name in NEEDS_A_PEER:
+        counterpart = "recv" if str(name).startswith("send") else "send"
+        return is_long and not any(str(each).startswith(counterpart) for each in names)
+    return name is not None and any(view.waits_for(other) for other in views)
 
 
 def first_sound(views: Sequence[RankStatus]) -> int | None:
@@ -107,7 +135,7 @@ def in_collectives(stacks: Mapping[int, Sequence[messages.Place]]) -> str:
     alike: dict[str, list[int]] = {}
     for rank, stack in sorted(stacks.items()):
         name, place = places.collective(stack), places.users(stack)
-        where = "" if place is None else f" at {places.file_name(place.file)}, line {place.line}"
+        where = places.at(None if place is None else place[:2])
         alike.setdefault(f" in {name}{where}" if name else where or " outside the notebook's code", []).append(rank)
     return "; ".join(f"{places.name_ranks(ranks)} {'were' if ranks[1:] else 'was'}{at}" for at, ranks in alike.items())
 

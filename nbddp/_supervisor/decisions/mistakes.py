@@ -1,67 +1,68 @@
-"""Compares what the ranks saw in their first steps, and names the mistakes that raise no error."""
+"""Compares what the ranks saw, and names the mistakes that would raise no error by themselves."""
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from nbddp._protocol.messages import Evidence
+from nbddp._run import places
+from nbddp._supervisor.decisions import drift
+from nbddp._supervisor.decisions.drift import Finding
 
 
-def _drifted(samples: list[list[float]]) -> bool:
-    # Not bit for bit: GPUs of different kinds may round an optimizer's sums differently.
-    return any(
-        not math.isclose(ours, theirs, rel_tol=1e-5, abs_tol=1e-7) and math.isfinite(ours - theirs)
-        for other in samples[1:]
-        for ours, theirs in zip(samples[0], other, strict=False)
+def _same_whole(evidence: Evidence, facts: list[tuple[int | None, int | None]]) -> Finding | None:
+    """By the datasets where they can be compared, and else by the first batches."""
+    known = [digests for digests in zip(*facts, strict=True) if None not in digests]
+    if not known or len(set(known[0])) > 1:
+        return None
+    return Finding(
+        f"Every rank trains on the same whole dataset ({evidence.subject}{places.at(evidence.key[0])}), so more ranks "
+        "only repeat the work.\nShard it with nbddp.loader(dataset, batch_size), which takes a DataLoader too, or with "
+        f"a DistributedSampler. {drift.OPTION}"
     )
 
 
-def _came_apart(facts: list[tuple[list[str], bool, list[list[float]], list[list[float]]]]) -> str:
-    """Their names. Those that began apart differ on purpose, unless they train beside DDP's or on sharded data."""
-    names, is_one_model, *_ = facts[0]
-    began_apart = any(_drifted(list(samples)) for samples in zip(*(each[2] for each in facts), strict=True))
-    if began_apart and not is_one_model:
-        return ""
-    now = zip(names, *(each[3] for each in facts), strict=True)
-    apart = [name for name, *samples in now if _drifted(samples)]
-    return ", ".join(apart[:3]) + (" and more" if apart[3:] else "")
+def _shards_differ(evidence: Evidence, parts: list[dict[str, int]]) -> Finding | None:
+    if all(other.get(path, digest) == digest for other in parts[1:] for path, digest in parts[0].items()):
+        return None
+    return Finding(
+        f"The ranks shard datasets that differ ({evidence.subject}{places.at(evidence.key[0])}), so samples are lost, "
+        "and one rank trains on another's validation samples.\nA split or a shuffle with no seed does that, such as "
+        "train_test_split without random_state. Give it the same seed on all ranks, or make the dataset in the "
+        "notebook. If each rank's dataset is its share already, use nbddp.loader(dataset, ..., already_split=True)."
+    )
 
 
-def _same_whole(facts: list[tuple[int | None, int | None]]) -> bool:
-    """By the datasets where they can be compared, and else by the first batches."""
-    known = [digests for digests in zip(*facts, strict=True) if None not in digests]
-    return bool(known) and len(set(known[0])) == 1
+def _orders_differ(_: Evidence, facts: list[tuple[int, tuple[str, int] | None]]) -> Finding | None:
+    if len({digest for digest, _ in facts}) == 1:
+        return None
+    return Finding(
+        f"The ranks drew different orders from one loader{places.at(facts[0][1])}, so samples are lost and repeated.\n"
+        "All ranks must make the same passes over it, apart from those under torch.no_grad(). A sampler or a stream "
+        "with a generator or an epoch of its own must have the same on all ranks, also after a look at one batch. If "
+        "each rank is to use what it draws, pass already_split=True to nbddp.loader."
+    )
 
 
-def _shards_differ(parts: list[dict[str, int]]) -> bool:
-    return any(other.get(path, digest) != digest for other in parts[1:] for path, digest in parts[0].items())
+def _same_inputs(_: Evidence, facts: list[tuple[list[int | None], tuple[str, int] | None]]) -> Finding | None:
+    digests, line = facts[0]
+    if None in digests or any(each != digests for each, _ in facts):
+        return None
+    return Finding(
+        f"All ranks give the model the same inputs{places.at(line)}, so they gain nothing over one. Give each its "
+        "share, as nbddp.loader does, or a seed of its own.",
+        is_error=False,
+    )
 
 
-_MISTAKES: dict[str, tuple[Callable[[list[Any]], bool | str], str]] = {
-    "apart": (
-        _came_apart,
-        "THE RANKS ARE TRAINING APART: {} took other values on each rank, and the notebook gets only rank 0's. Most "
-        "likely no DDP wrapper covers them: make them part of the model, wrap that with net = nbddp.prepare(model), "
-        "and call net. If they differ on purpose, set NBDDP_DRIFT_CHECK=0 in the environment.",
-    ),
-    "drift": (
-        _drifted,
-        "The ranks' weights of {} are drifting apart, although it was wrapped in DDP. Call the wrapper and not the "
-        "bare model, as in net = nbddp.prepare(model); net(x), and wrap it again after unfreezing layers.",
-    ),
-    "whole": (
-        _same_whole,
-        "Every rank trains on the same whole dataset ({}), so more ranks only repeat the work. Shard it with "
-        "nbddp.loader(dataset, batch_size) or a DistributedSampler.",
-    ),
-    "shards": (
-        _shards_differ,
-        "The ranks shard datasets that differ ({}), as after a random_split on each rank, where one rank trains on "
-        "another's validation samples. Make the dataset in the notebook, or with a generator of the same seed.",
-    ),
+_JUDGES: dict[str, Callable[[Evidence, list[Any]], Finding | None]] = {
+    "replicas": lambda _, facts: drift.judge(facts),
+    "whole": _same_whole,
+    "shards": _shards_differ,
+    "order": _orders_differ,
+    "inputs": _same_inputs,
 }
 
 
@@ -70,10 +71,10 @@ class Mistakes:
         self._size = size
         # A key can come again, as in a second fit, and one rank's reports can be far ahead of another's.
         self._waiting: dict[tuple[str, Any], list[deque[Any]]] = {}
-        self._said: set[str] = set()
+        self._said: set[tuple[str, bool]] = set()
 
-    def hear(self, rank: int, evidence: Evidence) -> str | None:
-        """A warning, the first time that all ranks' evidence shows a mistake of its kind."""
+    def hear(self, rank: int, evidence: Evidence) -> Finding | None:
+        """A finding, the first time that all ranks' evidence shows one of its kind."""
         queues = self._waiting.setdefault((evidence.kind, evidence.key), [deque() for _ in range(self._size)])
         queues[rank].append(evidence.facts)
         if not all(queues):
@@ -81,8 +82,8 @@ class Mistakes:
         facts = [queue.popleft() for queue in queues]
         if not any(queues):
             del self._waiting[evidence.kind, evidence.key]
-        is_mistake, warning = _MISTAKES[evidence.kind]
-        if evidence.kind in self._said or not (found := is_mistake(facts)):
+        found = _JUDGES[evidence.kind](evidence, facts)
+        if found is None or (evidence.kind, found.is_error) in self._said:
             return None
-        self._said.add(evidence.kind)
-        return warning.format(found if isinstance(found, str) else evidence.subject)
+        self._said.add((evidence.kind, found.is_error))
+        return found

@@ -8,7 +8,7 @@ import inspect
 import sys
 import types
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -44,6 +44,8 @@ class Local:
     original_class: type | None = None
     added: tuple[str, ...] = ()
     replicated: bool = False  # it was wrapped in DDP, so it is meant to be the same on all ranks
+    steps_alone: bool = False  # since it was wrapped, its ranks have made steps of their own on purpose
+    records: dict[Any, Any] = field(default_factory=dict)  # of its training in this job
     gradient_order: list[int] | None = None  # from a checkpoint, for the next wrapper's buckets
 
     keeper: object = None  # sees the model's end, to save its weights

@@ -1,0 +1,1 @@
+"""The parts of `loader`: where a pass gets its batches, and how the ranks get through it together."""
