@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.compiler import is_compiling
-from torch.distributed import distributed_c10d
+from torch.distributed import device_mesh, distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
@@ -111,7 +111,7 @@ def _patch_new_group(world: World) -> None:
                 default.bound_device_id = None
             return new_group(*args, **kwargs)
 
-    for module in (dist, distributed_c10d):
+    for module in (dist, distributed_c10d, device_mesh):
         vars(module).update(new_group=noting_new_group)
 
 
