@@ -68,8 +68,7 @@ class Runs(Sequence[Run]):
     @classmethod
     def _listing(cls, found: list[Any], sweeps: Sequence[Sweep]) -> Runs:
         """Runs from several folders, newest first. The trials of `sweeps` come from those, so that later ones show."""
-        trials = {run.run_dir for sweep in sweeps for run in sweep.runs()}
-        runs = cls(_newest_first(run for run in found if run._job.status.folder.path not in trials))
+        runs = cls(_newest_first(_apart_from([run for sweep in sweeps for run in sweep.runs()], found)))
         runs._listed_sweeps = sweeps
         return runs
 
@@ -78,7 +77,8 @@ class Runs(Sequence[Run]):
             return self._sweep.runs()
         if not self._listed_sweeps:
             return self._given
-        return _newest_first([*self._given, *(run for sweep in self._listed_sweeps for run in sweep.runs())])
+        trials = [run for sweep in self._listed_sweeps for run in sweep.runs()]
+        return _newest_first([*_apart_from(trials, self._given), *trials])  # a resume may since have run some again
 
     def __len__(self) -> int:
         return len(self._all())
@@ -200,6 +200,12 @@ class Runs(Sequence[Run]):
 
     def _repr_html_(self) -> str:
         return run_table.html(self._all())
+
+
+def _apart_from(trials: Sequence[Any], runs: Sequence[Any]) -> list[Any]:
+    """The runs that are in other folders than these trials."""
+    folders = {trial._job.status.folder.path for trial in trials}
+    return [run for run in runs if run._job.status.folder.path not in folders]
 
 
 def _newest_first(runs: Iterable[Any]) -> list[Run]:

@@ -41,10 +41,11 @@ def test_a_listing_stops_and_awaits_whole_sweeps(nb):
         assert [run.status for run in nbddp.list_runs().stop()] == ["stopped", "finished"]
         assert len(runs.wait()) == 2 and not os.path.exists("began-2")
 
-        runs = one_by_one([0, 1, 2], background=True, run_dir="elsewhere", resume=True)
+        # The stopped trial waits behind a new one, so the listing finds it as it was left.
+        runs = one_by_one([0, 1.0, 1, 2], background=True, run_dir="elsewhere", resume=True)
         listing = nbddp.list_runs(".")
         open("go", "w").close()
-        assert listing.wait().values == [2, 1, 0]
+        assert listing.wait().values == [2, 1, 1.0, 0]
         runs.wait()
 
 
