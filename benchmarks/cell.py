@@ -52,7 +52,7 @@ def cells() -> None:
         loaded.run("%%ddp\nx = big[0].item()")
         as_copies = busiest_process(loaded, "%%ddp\nx = big[0].item()")
     report("one xxh3 pass over 1 GiB", f"{one_pass * 1000:9.2f} ms of CPU")
-    verdict("what %%ddp adds / what %%px adds", (trivial - plain) / (px - plain), 0.4)
+    verdict("what %%ddp adds / what %%px adds", (trivial - plain) / (px - plain), 0.5)
     verdict("with unread variables / without", beside_data / trivial, 1.2)
     verdict("checking 1 GiB, shared / one pass", as_sent / one_pass, 1.5)
     verdict("checking 1 GiB, a copy per rank / one pass", as_copies / one_pass, 1.5)

@@ -113,6 +113,16 @@ def timed(kernel: Kernel, cell: str, after: str = "") -> Callable[[], float]:
     return measure
 
 
+def back_to_back(kernel: Kernel, cell: str) -> Callable[[], float]:
+    """The second of two, for which no spare rank has had time to load the data."""
+
+    def measure() -> float:
+        kernel.run(cell)
+        return timed(kernel, cell)()
+
+    return measure
+
+
 def data_sets() -> None:
     with Kernel(OURS) as ours, Kernel(THEIRS) as peer:
         ours.run("launch(empty);")
@@ -128,13 +138,16 @@ def data_sets() -> None:
                 "nbddp, one changed": timed(ours, LAUNCH, change),
             }
             theirs, empty, first, same, changed = compare(f"{count:,} {what}", launches, 3, warm_up=0)
+            in_a_row = {"accelerate": back_to_back(peer, PEER), "nbddp": back_to_back(ours, LAUNCH)}
+            their_hurried, hurried = compare("Unchanged, and right after another launch", in_a_row, 3, warm_up=0)
             cells = {"unchanged": timed(ours, CELL), "one changed": timed(ours, CELL, change)}
             ours.run(CELL)
             cell, cell_changed = compare("A %%ddp cell that reads them", cells, 3, warm_up=0)
             ours.run("%%ddp\nseen = nbddp.gather(repr(data[777]))")
             ours.run(f"{FORGET}\nassert seen == [repr(data[777])] * 2 == launch(lambda: repr(data[777])).rank_values")
             report("one pickle round trip", f"{pickled * 1000:9.2f} ms")
-            verdict("unchanged launch / accelerate", same / theirs, 1.5)
+            verdict("unchanged launch, back to back / accelerate", hurried / their_hurried, 1.5 if has_tensors else 1)
+            verdict("unchanged launch, after a pause / accelerate", same / theirs, 1.5 if has_tensors else 1)
             verdict("first launch, less an empty one / pickle", (first - empty) / pickled, 0.1 if has_tensors else 1.5)
             verdict("unchanged cell / accelerate", cell / theirs, 1)
             verdict("one changed, launch / first launch", changed / first, 1)

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from nbddp._jobs import preparation
 from nbddp._jobs.spec import JobSpec, Watch
-from nbddp._kernel.capture import placeholder, surroundings
+from nbddp._kernel.capture import surroundings
+from nbddp._kernel.cells.cell_diff import Needs
 from nbddp._kernel.cells.exchange import Exchange, RanksLost
 from nbddp._kernel.cells.manager import cells, refuse_spread
+from nbddp._kernel.cells.notebook_replica import CellInputs
 from nbddp._kernel.cells.session import Session
-from nbddp._kernel.cells.sync_state import Needs, Shipment
 from nbddp._protocol import messages
 from nbddp._run import places
 from nbddp._run import run as runs
@@ -24,6 +25,7 @@ from nbddp._run.result import Lost
 from nbddp._run.status import State
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching.service import Service
+from nbddp._sync import placeholder
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code
 from nbddp._transfer.table import delta
@@ -36,19 +38,19 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
     is_new, seed = session.ranks is None, None
     with (
         preparation.supervising(spec, seed=session.seed) as supervisor,
-        delta.Outbox(session.sync.table) as outbox,
+        delta.Outbox(session.replica.table) as outbox,
         contextlib.ExitStack() as cleanup,
     ):
         display = supervisor.job.display
         if is_new:
             preparation.start_ranks_ahead(dataclasses.replace(spec, options=session.options), supervisor, cleanup)
         with preparation.packing(supervisor, outbox):
-            shipment = session.sync.prepare(needs)
-            notes = cells.adopt_orphans(shipment, needs)
-            refuse_spread(shipment)
-            imports = _submodules(cell, shipment)
-            cell = dataclasses.replace(cell, preamble=shipment.preamble, imports=imports, independent=spec.independent)
-            spans = session.sync.pack(shipment, outbox, cell)
+            inputs = session.replica.diff(needs)
+            notes = cells.adopt_orphans(inputs, needs)
+            refuse_spread(inputs)
+            imports = _submodules(cell, inputs)
+            cell = dataclasses.replace(cell, preamble=inputs.preamble, imports=imports, independent=spec.independent)
+            spans = session.replica.pack(inputs, outbox, cell)
             resumed = supervisor.open_folder(cells.folder_for(spec.folder))
             if is_new or spec.options.seed is not None or resumed is not None:
                 seed = session.seed = preparation.settle_seed(spec, supervisor, resumed)
@@ -57,14 +59,14 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
         run = runs.begin(supervisor.job)
         supervisor.track(spec.log_to)
         supervisor.observers.add(Service(supervisor))
-        session.sync.kept.names.update(keep)
+        session.replica.keep(keep)
         with contextlib.closing(supervisor.observers):
             for note in (*cells.news, *notes, *(surroundings.opening_notes(session.options) if is_new else ())):
                 supervisor.observers.note(note)
             cells.news.clear()
             try:
                 action = functools.partial(
-                    Exchange.run, shipment=shipment, outbox=outbox, spans=spans, seed=seed, next_steps=next_steps
+                    Exchange.run, inputs=inputs, outbox=outbox, spans=spans, seed=seed, next_steps=next_steps
                 )
                 error = _exchange(session, supervisor, action, outbox.imports)
             except BaseException as lost:
@@ -81,9 +83,9 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
     return display
 
 
-def _submodules(cell: CellCode, shipment: Shipment) -> list[str]:
+def _submodules(cell: CellCode, inputs: CellInputs) -> list[str]:
     words = frozenset().union(*(code.uses(part).words for part in (cell.body, cell.last) if part is not None))
-    modules = [value for value in shipment.survey.names.values() if issubclass(type(value), types.ModuleType)]
+    modules = [value for value in inputs.changes.survey.names.values() if issubclass(type(value), types.ModuleType)]
     return sorted({name for each in modules for name in code.submodules(each, words)})
 
 
@@ -110,8 +112,26 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
     session = cells.current()
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*cells.news, "No ranks are up. Run a %%ddp cell first."]))
-    with preparation.supervising(JobSpec("%ddp", session.options, watch), seed=session.seed) as supervisor:
-        return _exchange(session, supervisor, action)
+    with (
+        preparation.supervising(JobSpec("%ddp", session.options, watch), seed=session.seed) as supervisor,
+        contextlib.closing(supervisor.observers),
+    ):
+        state: State = "failed"
+        try:
+            answer, state = _exchange(session, supervisor, action), "finished"
+        finally:
+            supervisor.end(state)
+    return answer
+
+
+def bring(name: str, watch: Watch) -> None:
+    """Pull a variable that the notebook is about to use, or whose ranks are to end. `--keep` goes on holding for it."""
+    assigns = placeholder.stands_for(name, code.namespace().get(name))
+    why, interrupts = _ask(watch, lambda exchange: (exchange.pull(name, 0, assigns=assigns), exchange.interrupts.count))
+    if why is not None:
+        raise RuntimeError(f"The newer value of {name} cannot be brought from the ranks: {why}")
+    if interrupts:
+        raise KeyboardInterrupt
 
 
 def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) -> Any:
@@ -128,6 +148,8 @@ def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) 
     why = _ask(watch, lambda exchange: exchange.pull(name, rank))
     if why is not None:
         raise RuntimeError(f"{name} cannot be pulled: {why}")
+    if session is not None and rank == 0:
+        session.replica.keep([name], wanted=False)
     return None
 
 
@@ -139,13 +161,13 @@ def push(name: str, watch: Watch) -> None:
     session = cells.current()
     if session is None or session.ranks is None:
         return  # the next cell that uses it sends it
-    if name in session.sync.placeholders() and not session.sync.restore_older(name):
+    if not session.replica.restore_older(name):
         raise RuntimeError(f"The notebook has no value of {name} to push: it is only on the ranks.")
-    session.sync.kept.names.discard(name)
-    shipment = session.sync.prepare(Needs([name]), push=True)
-    with delta.Outbox(session.sync.table) as outbox:
-        spans = session.sync.pack(shipment, outbox, None)
-        error = _ask(watch, lambda exchange: exchange.run(shipment, outbox, spans, None, is_push=True))
+    session.replica.keep([name], wanted=False)
+    inputs = session.replica.diff(Needs([name]), push=True)
+    with delta.Outbox(session.replica.table) as outbox:
+        spans = session.replica.pack(inputs, outbox, None)
+        error = _ask(watch, lambda exchange: exchange.run(inputs, outbox, spans, None, is_push=True))
     if error is not None:
         raise error
 

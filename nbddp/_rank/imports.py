@@ -20,7 +20,9 @@ _Hook = Callable[[types.ModuleType], None]
 
 _user_modules: dict[str, UserModule] = {}
 _hooks: dict[str, list[_Hook]] = {}
-_imported: dict[str, object] = {}  # the user's modules that this rank ran, each with its version then
+_imported: dict[str, object] = {}  # the user's modules that this rank ran, each with its file's version then
+_loads: dict[str, int] = {}  # and with the kernel's count of loads that it has caught up with
+_old_objects: dict[Any, Any] = {}  # for IPython's superreload
 
 
 watched: dict[str, slots.Watched] = {}
@@ -42,8 +44,27 @@ def use(modules: dict[str, UserModule]) -> None:
         if loaded is not None and getattr(loaded, "__file__", None) != module.file:
             del sys.modules[name]  # the user's module has the name of one that the fork server imported
         if name in sys.modules and name not in _imported:  # a cell imported it before the kernel did
-            _imported[name] = _version(module)
+            _imported[name], _loads[name] = _version(module), module.load
             watched.setdefault(name, slots.Watched(sys.modules[name]))
+
+
+def outdated() -> list[str]:
+    """The user's modules that the kernel has reloaded since this rank ran them, in the kernel's order."""
+    names = (name for name, load in _loads.items() if name in sys.modules and load != _user_modules[name].load)
+    return sorted(names, key=lambda name: _user_modules[name].load)
+
+
+def reload(name: str) -> None:
+    """As the kernel did: %autoreload also gives the new code to the old functions, classes and instances."""
+    module, load = sys.modules[name], _loads[name]
+    try:
+        if _user_modules[name].is_autoreloaded:
+            importlib.import_module("IPython.extensions.autoreload").superreload(module, importlib.reload, _old_objects)
+        else:
+            importlib.reload(module)
+    except BaseException:
+        _loads[name] = load  # the next cell tries again
+        raise
 
 
 def edited() -> list[str]:
@@ -94,7 +115,7 @@ class _Loader(importlib.machinery.SourceFileLoader):
     def get_code(self, fullname: str) -> types.CodeType | None:
         if fullname not in _user_modules:
             return super().get_code(fullname)
-        _imported[fullname] = _version(_user_modules[fullname])
+        _imported[fullname], _loads[fullname] = _version(_user_modules[fullname]), _user_modules[fullname].load
         # Cached bytecode goes by whole seconds and by size, and would miss a quick edit of one digit.
         return self.source_to_code(self.get_data(self.path), self.path)
 

@@ -11,6 +11,7 @@ import sys
 import types
 import warnings
 from collections.abc import Collection
+from typing import cast
 
 import torch
 
@@ -101,10 +102,20 @@ def adopt(surroundings: messages.Surroundings) -> None:
     patch_alerts.set_levels(surroundings.log_levels)
     patch_alerts.handled_loggers[:] = surroundings.handled_loggers
     for action, message, category, module, line in reversed(surroundings.warning_filters):
-        owner, _, name = category.rpartition(".")
-        found = getattr(sys.modules.get(owner), name, None)
-        if found is not None:
-            warnings.filterwarnings(action, message, found, module, line)  # type: ignore[arg-type]
+        warnings.filterwarnings(action, message, _warning_class(category), module, line)  # type: ignore[arg-type]
+
+
+class _MatchesByName(type):
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any(f"{base.__module__}.{base.__qualname__}" == cls.__name__ for base in other.__mro__)
+
+
+def _warning_class(path: str) -> type[Warning]:
+    """The class or, if it may yet be sent, imported or defined anew, a stand-in that filters take for it."""
+    owner, _, name = path.rpartition(".")
+    is_settled = owner != "__main__" and not imports.is_users(owner)
+    found = getattr(sys.modules.get(owner), name, None) if is_settled else None
+    return found or cast(type[Warning], _MatchesByName(path, (Warning,), {}))
 
 
 def follow(old: messages.Surroundings, new: messages.Surroundings, fixed: Collection[str]) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from nbddp._transfer.state.modes import Modes
+
 
 @dataclass
 class Preamble:
@@ -19,6 +21,7 @@ class Preamble:
     # variables, with the attribute's name and DDP's options.
     to_wrap: list[tuple[Any, Any, dict[str, Any]]] = field(default_factory=list)
     clears_caches: bool = False
+    modes: Modes = field(default_factory=Modes)  # of the `with` blocks around a launch
 
 
 @dataclass

@@ -4,10 +4,15 @@ import contextlib
 import io
 import random
 import types
+from unittest import mock
 
 import numpy as np
 import torch
 
+from nbddp._kernel.cells.cell_diff import Needs
+from nbddp._kernel.cells.manager import cells
+
+MAGIC = "%%ddp 2 --devices cpu --display none"
 NAMES = "abcdef"
 CHECKED = [*NAMES, "fn", "Cls", "K"]
 
@@ -19,6 +24,18 @@ class Cls:
     shared = [0]
     def get(self): return 0
 a, b, c, d, e, f = [1], {"k": 2}, torch.zeros(3), np.zeros(3), Cls(), 5
+"""
+
+# So that the tensors of 5,000 values count as too large to come back.
+SETUP = """
+@nbddp.rank_setup
+def lower_the_limit():
+    __import__("nbddp._rank.jobs.changes", fromlist=["_"]).MOST_DATA = 10_000
+
+class Unloadable:
+    def __getstate__(self): return 1
+    def __setstate__(self, state): raise OSError("not on a rank")
+unloadable = Unloadable()
 """
 
 # Long enough to be tracked in blocks.
@@ -37,6 +54,12 @@ WITH_LONG = [
         "{x}.reverse()",
     ),
     *("{x} = {y}[{n}]", "{x} = {y}[::-1]", "{x}[{n}] = {y}[{n}]", "{x} = {y}[{n}]['k']", "{x} = {y}[{n}][0][1:]"),
+]
+
+WITH_TENSORS = [
+    *("{x} = [torch.zeros(3), {y}]", "{x} = torch.zeros(5000)", "{x} = {{'k': np.zeros(3000)}}", "{x}[0].add_(1)"),
+    *("{x} += 1", "{x}.data.add_(1)", "{x}[0] = {n}", "{x}['k'][0] = {n}", "{x} = {y}", "{x} = [{y}]", "del {x}"),
+    *("{x}.pop().add_(1)", "{x} = {y}[1:]", "{x}.append({y})", "{x} = {n}"),
 ]
 
 VALUES = [
@@ -110,21 +133,90 @@ def random_cell(rng, history, statements):
     return "\n".join(lines)
 
 
-def check(shell, seed, cells, *, long=False):
-    rng, history, shown = random.Random(seed), [START], []
-    shell.run_cell(START)
-    for _ in range(cells):
-        history.append(random_cell(rng, history, [*STATEMENTS, *WITH_LONG * 8] if long else STATEMENTS))
-        shown.append("%%ddp 2 --devices cpu --display none\n" * (rng.random() < 0.55) + history[-1] + "\npass")
-        with contextlib.redirect_stderr(io.StringIO()) as notes:
-            result = shell.run_cell(shown[-1])
-        story = "\n---\n".join(shown[-12:])
-        assert result.success and not notes.getvalue(), f"{story}\n{result.error_in_exec!r}{notes.getvalue()}"
-        expected = describe(replay(history))
-        assert describe(shell.user_ns) == expected, f"{story}\n{describe(shell.user_ns)}\n{expected}"
+class Notebook:
+    """Each step is a method. Only what a step looks at is brought from the ranks, so values stay there for long."""
 
-    # The ranks' own namespaces, not only rank 0's reports of them, are right too.
-    names = [name for name in CHECKED if name in shell.user_ns]
-    shell.user_ns["describe"] = describe
-    shell.run_cell(f"%%ddp\nseen = nbddp.gather(describe(dict(zip({names}, [{', '.join(names)}]))))").raise_error()
-    assert shell.user_ns["seen"] == [expected] * 2
+    def __init__(self, shell, seed, statements):
+        self.shell, self.rng, self.statements = shell, random.Random(seed), statements
+        self.history, self.story = [START], []
+        self.run(START + SETUP)
+        shell.user_ns["describe"] = describe
+
+    def run(self, cell, error=None):
+        self.story.append(cell)
+        # A traceback that is shown would count as an error of the cell that runs all this.
+        with contextlib.redirect_stderr(io.StringIO()) as notes, mock.patch.object(self.shell, "showtraceback"):
+            raised = self.shell.run_cell(cell + "\npass").error_in_exec
+        self.expect(raised and type(raised).__name__, error, raised)
+        self.expect(
+            [line for line in notes.getvalue().splitlines() if line[7:] != "Restarting the ranks, as asked."], []
+        )
+
+    def expect(self, found, expected, *more):
+        assert found == expected, "\n---\n".join(map(str, [*self.story[-40:], found, expected, *more]))
+
+    def next_cell(self):
+        self.history.append(random_cell(self.rng, self.history, self.statements))
+        return self.history[-1]
+
+    def some_names(self, most):
+        names = [name for name in CHECKED if name in replay(self.history)]
+        return self.rng.sample(names, min(len(names), most))
+
+    def plain(self):
+        self.run(self.next_cell())
+
+    def on_ranks(self):
+        self.run(f"{MAGIC}\n{self.next_cell()}")
+
+    def keep(self):
+        self.run(f"{MAGIC} --keep {','.join(self.some_names(2))}\n{self.next_cell()}")
+
+    def error(self):
+        self.run(f"{MAGIC}\n{self.next_cell()}\ndist.barrier()\n1 / nbddp.rank()", "ZeroDivisionError")
+
+    def failed_load(self):
+        """None of this cell happens, and what the notebook had changed is still sent with the next."""
+        self.run(f"{MAGIC}\n{random_cell(self.rng, self.history, self.statements)}\nunloadable, a, b, c", "OSError")
+
+    def pull(self):
+        (name,) = self.some_names(1)
+        self.run(f"{MAGIC}\n{name}")
+        self.run(f"%ddp pull {name}")
+
+    def push(self):
+        (name,) = self.some_names(1)
+        self.run(f"{name}\n%ddp push {name}")
+
+    def restart(self):
+        self.run(self.rng.choice(["%ddp stop", f"{MAGIC} --fresh"]))
+
+    def look(self, most=2, magic=""):
+        names, model = self.some_names(most), replay(self.history)
+        self.expect(
+            [name for name in CHECKED if name in self.shell.user_ns], [name for name in CHECKED if name in model]
+        )
+        seen = f"describe(dict(zip({names}, [{', '.join(names)}])))"
+        self.run(f"{magic}\nseen = nbddp.gather({seen})")
+        expected = describe({name: model[name] for name in names})
+        self.expect(self.shell.user_ns["seen"], [expected] * (2 if magic else 1))
+        return names
+
+    def look_on_ranks(self, most=2):
+        """Their own namespaces are right too, and then nothing is left to send."""
+        names = self.look(most, MAGIC)
+        changes = cells.current().replica.diff(Needs(names)).changes
+        self.expect((changes.bindings, changes.updates), ({}, []))
+
+
+def check(shell, seed, steps, *, long=False, staying=False):
+    statements = [*STATEMENTS, *(WITH_LONG * 8 if long else ()), *(WITH_TENSORS * 4 if staying else ())]
+    notebook = Notebook(shell, seed, statements)
+    weights = {"plain": 8, "on_ranks": 10, "error": 1, "failed_load": 0.5, "pull": 1, "push": 1, "restart": 0.5}
+    weights |= {"keep": 4, "look": 3, "look_on_ranks": 1} if staying else {}
+    for step in notebook.rng.choices(list(weights), list(weights.values()), k=steps):
+        getattr(notebook, step)()
+        if not staying:
+            notebook.look(len(CHECKED))
+    notebook.look_on_ranks(len(CHECKED))
+    notebook.look(len(CHECKED))

@@ -60,6 +60,24 @@ def test_magics_shell_commands_imports_and_definitions(nb):
     assert "Wall time" in nb.run("%%ddp\n%%time\nn + 1").stdout
 
 
+def test_a_command_at_the_top_level_runs_once_on_a_machine_and_all_ranks_wait(nb):
+    nb.run("""
+        %%ddp 3 --devices cpu
+        half = nbddp.rank() // 2
+        !sleep 0.2; echo once >> log
+        first = open("log").read()
+        !echo {half} >> log
+        pid = !echo $$$$
+        if nbddp.rank() == 2:
+            !echo inside >> log
+            assert open("log").read().endswith("inside\\n")
+        seen = nbddp.gather((first, pid.s))
+    """)
+    nb.run("%%ddp\n%%bash\necho bash >> log")
+    assert nb.value("len(set(seen)), seen[0][0]") == (1, "once\n")
+    assert sorted((nb.folder / "log").read_text().split()) == ["0", "1", "bash", "inside", "once"]
+
+
 def test_errors_show_the_cells_own_lines(nb):
     cell = nb.fail(f"{DDP}\nx = 1\ny = (", "SyntaxError")
     assert re.search(r'(In\[\d+\]|"), line 4', cell.traceback) and not nb.ranks()  # IPython 7 names a file
@@ -74,7 +92,7 @@ def test_errors_show_the_cells_own_lines(nb):
     "cell",
     [
         *(f"%%ddp {line}\npass" for line in ("four", "0", "--bogus", "2 --ranks 5", "--devices gpu", "--seed -1", "'")),
-        *(f"%ddp {line}" for line in ("frob", "pull", "stop now", "4")),
+        *(f"%ddp {line}" for line in ("frob", "pull", "stop now", "4", "pull x --discard")),
     ],
 )
 def test_a_bad_option_gets_a_usage_message(nb, cell):

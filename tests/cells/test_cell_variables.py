@@ -180,19 +180,21 @@ numbers = (n + OFFSET for n in range(9))
 
 
 @pytest.mark.slow
-def test_large_data_stays_until_pulled_but_models_always_come_back(nb):
-    nb.run(f"{DDP}big = torch.ones(65 << 20)\nwide = nn.Embedding.from_pretrained(torch.ones(65 << 10, 1024))")
-    assert "260 MiB" in nb.value("repr(big)") and nb.value("wide.weight[-1, -1].item()") == 1
-    nb.run("%ddp pull big")
+def test_large_data_stays_until_it_is_used_but_models_always_come_back(nb):
+    cell = nb.run(f"{DDP}big = torch.ones(65 << 20)\nwide = nn.Embedding.from_pretrained(torch.ones(65 << 10, 1024))")
+    assert remarks(cell).endswith("Stay on the ranks: big.") and "260 MiB" in nb.value("repr(globals()['b' + 'ig'])")
     nb.run("holder = [big]; assert big[-1] == 1")
-    for settle, expected in (("pull", [2, 2]), ("push", [9, 2])):
-        nb.run(f"{DDP}big += 1")
-        nb.fail("big[0]", "OnTheRanks")
-        nb.run("holder[0][0] = 9")
-        assert "%ddp push big" in nb.fail(f"{DDP}big.sum()", "RuntimeError").error["evalue"]
-        nb.run(f"%ddp {settle} big")
-        assert nb.value("big is holder[0], big[:2].tolist()") == (True, expected)
-        assert on_ranks(nb, "big[:2].tolist()") == [expected] * 2
+    nb.run(f"{DDP}big += 1")
+    nb.run("holder[0][0] += 7")
+    assert nb.value("big is holder[0], big[:2].tolist()") == (True, [9, 2])
+    assert on_ranks(nb, "big[:2].tolist()") == [[9, 2]] * 2
+
+
+def test_a_rank_that_fails_before_an_assignment_still_has_the_variable(nb):
+    nb.run("best, history = 0.0, [1]")
+    body = "if nbddp.rank():\n    dist.barrier(), tpyo\nbest, history = 0.9, [2]\ndist.barrier()"
+    nb.fail(f"{DDP}{body}", "NameError")
+    assert on_ranks(nb, "(best, history)") == [(0.9, [2]), (0.0, [2])]
 
 
 def test_an_object_that_gains_something_unsendable_is_kept_and_named(trainer):
@@ -227,5 +229,5 @@ def test_surroundings_and_modules_follow_the_notebook(nb, tmp_path):
     probe = "(cell_config.LR, os.environ['LATER'], os.environ['ON_RANKS'], os.getcwd()[-3:], cudnn.benchmark)"
     assert on_ranks(nb, probe) == [(2, "yes", "kept", "sub", True)] * 2
     (tmp_path / "cell_config.py").write_text("LR = 10")
-    assert "--fresh" in nb.run(f"{DDP}pass").notes[0]
+    assert "Reload it" in nb.run(f"{DDP}pass").notes[0]
     nb.run("torch.backends.cudnn.benchmark = False; del sys.modules['cell_config'], os.environ['LATER']")

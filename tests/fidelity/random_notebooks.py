@@ -18,7 +18,6 @@ class Model:
         self.notebook, self.ranks = {}, [{}, {}]
 
     def assign(self, name, value):
-        """Rule 5."""
         for side in (self.notebook, *self.ranks):
             side[name] = copy.copy(value)
 
@@ -63,7 +62,6 @@ class Notebook:
             self.model.assign(name, [*self.model.notebook[name], number])
 
     def cell(self, name):
-        """Rules 2, 4 and 10."""
         number, who = next(self.numbers), self.rng.choice([(0, 1), (0, 1), (0,), (1,)])
         value, other = self.rng.choice([f"{number}", f"{number} + rank"]), self.rng.choice(NAMES)
         line = self.rng.choice([f"{name} = [{value}]", f"{name}.append({value})", f"{name} = [*{other}, {value}]"])
@@ -79,7 +77,6 @@ class Notebook:
             self.model.notebook[name] = copy.copy(self.model.ranks[0][name])
 
     def look(self, name):
-        """Rule 1."""
         self.run(f"{MAGIC}\nfound = nbddp.gather({name})")
         self.expect(self.shell.user_ns["found"], [each[name] for each in self.model.ranks])
 

@@ -12,7 +12,10 @@ SEEDS = pytest.mark.parametrize("seed", [0, *LATER])
 
 
 @scenarios.each_in(
-    HERE / "scenarios", metrics_count_all_samples=pytest.mark.frameworks, accelerate_in_cells=pytest.mark.frameworks
+    HERE / "scenarios",
+    metrics_count_all_samples=pytest.mark.frameworks,
+    accelerate_in_cells=pytest.mark.frameworks,
+    hugging_face_stream=pytest.mark.frameworks,
 )
 def test_scenario(nb, path):
     scenarios.run(nb, path)

@@ -70,6 +70,23 @@ def test_what_the_notebook_changed_meanwhile_is_left_and_named(trainer):
     trainer.run("assert same(run.weights, snapshot(model)) and opt.param_groups[0]['lr'] == 0.5 and not opt.state")
 
 
+def test_using_the_model_meanwhile_costs_no_training(trainer):
+    @trainer.run
+    def _():
+        global run
+        model.body = nn.Sequential(model.body, nn.BatchNorm1d(8))
+        model.steps = 0
+        run = launch(lambda: (train(), setattr(model, "steps", 3)), background=True)
+        model(X).sum().backward()
+        model.eval().remark, model.head.bias.requires_grad = "looked", False
+
+    (note,) = trainer.run("run.wait();").notes
+    assert "model.body.1.running_mean" in note and "The run's values hold" in note
+    trainer.run("assert same(run.weights, snapshot(model)) and opt.state[model.head.bias]['step'] == 3")
+    assert trainer.value("model.training, model.remark, model.steps") == (False, "looked", 3)
+    assert not trainer.value("model.head.bias.requires_grad")
+
+
 def test_a_failure_shows_in_its_cell_and_is_raised_by_wait(nb):
     cell = nb.run("run = launch(lambda: nbddp.rank() and input(), background=True)")
     waited = nb.fail("run.wait()", "EOFError")

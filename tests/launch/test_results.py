@@ -270,6 +270,7 @@ def test_an_impossible_update_changes_nothing_and_keeps_the_weights(trainer, spo
 
         class Refuses:
             count = 0
+            def __init__(self): self.scale = torch.ones(1)
             def __getstate__(self): return vars(self)
             def state_dict(self): return dict(count=self.count)
             def load_state_dict(self, state):

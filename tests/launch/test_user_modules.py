@@ -161,3 +161,23 @@ def test_under_autoreload_the_kernel_is_not_said_to_be_behind(new_kernel, tmp_pa
     kernel.run("launch(mine.answer)")
     file.write_text("def answer():\n    return 22\n")
     assert kernel.run("assert launch(mine.answer).value == mine.answer() == 22").notes == []
+    kernel.run("from mine import answer")
+    kernel.run("%%ddp 2 --devices cpu\nassert answer() == 22")
+    # The first edit is patched in place, and for the second the module runs again.
+    for number, more in ((333, ""), (4444, "class New(dict): pass\nfor each in (): pass\n")):
+        file.write_text(f"def answer():\n    return {number}\n{more}")
+        assert kernel.run(f"%%ddp\nassert answer() == mine.answer() == {number}").notes == []
+
+
+def test_live_ranks_reload_what_the_notebook_reloads(nb, tmp_path, name):
+    source = "import torch\nRATE, SIZE = {0}, {0}\nclass Net(torch.nn.Linear):\n    def version(self): return {0}\n"
+    (tmp_path / f"{name}.py").write_text(source.format(1))
+    (tmp_path / f"{name}_user.py").write_text(f"from {name} import SIZE")
+    nb.run(f"import importlib, {name} as mine, {name}_user as user\nold = mine.Net(1, 1); mine.RATE = 5")
+    look = "old.version(), mine.RATE, user.SIZE, isinstance(old, mine.Net)"
+    nb.run(f"%%ddp 2 --devices cpu\nassert ({look}) == (1, 5, 1, True)")
+    (tmp_path / f"{name}.py").write_text(source.format(22))
+    nb.run("importlib.reload(mine), importlib.reload(user); new = mine.Net(1, 1)")
+    assert nb.run(f"%%ddp\nthere = {look}, new.version(), type(new) is mine.Net\nold.bias.data.zero_();").notes == []
+    assert nb.value("there") == nb.value(f"{look}, 22, True") == (1, 22, 22, False, 22, True)
+    nb.run("assert old.bias == 0")

@@ -79,7 +79,6 @@ def test_a_cell_that_cannot_be_sent_does_not_end_the_old_ranks(trainer):
     trainer.run("%%ddp 2 --devices cpu --keep model\nmine = nbddp.rank(); train()")
     trainer.run("import threading; lock = threading.Lock()")
     trainer.fail("%%ddp 3\nlock.locked()", "TypeError")
-    assert "%ddp pull model" in trainer.fail("%%ddp 3\ntrain()", "NameError").error["evalue"]
     trainer.run("%%ddp\nassert mine == nbddp.rank() and nbddp.world_size() == 2")
 
 

@@ -10,6 +10,7 @@ import random
 import numpy as np
 import torch
 
+from nbddp._sync.replica import Replica
 from nbddp._transfer.table import delta, kinds
 from nbddp._transfer.table.object_table import ObjectTable
 
@@ -150,6 +151,7 @@ class Side:
     def __init__(self, *, in_kernel, uses_blocks):
         self.table = ObjectTable(in_kernel=in_kernel)
         self.table.uses_blocks = uses_blocks
+        self.replica = Replica(self.table)
         self.variables = None
 
     def send_to(self, other):
@@ -157,18 +159,18 @@ class Side:
         table = self.table
         table.round += 1
         survey = table.survey([self.variables, *(entry.obj for entry in table.entries())])
-        updates = [entry for entry in survey.entries if entry.dirty and entry.shared]
+        changes = self.replica.diff(survey, ())
+        updates = changes.updates
         with delta.Outbox(table) as outbox:
-            new = outbox.new_entries([self.variables], updates)
+            new = changes.new = outbox.new_entries([self.variables], updates)
             span = outbox.pack(self.variables, updates=updates, new=new)
             delivery = delta.unpack(other.table, outbox.segment, span, copy=other.table.in_kernel)
             assert len(delivery.updates) == len(updates)
             delivery.apply()
-            delivery.enter()
+            other.replica.accept(delivery)
             size = outbox.segment.size
-        for entry in new:
-            entry.shared = True
-        table.agree(survey.entries)
+        self.replica.commit(changes)
+        assert not self.replica.diff(table.survey([self.variables]), ()).updates
         if other.variables is None:
             other.variables = delivery.value
             for side in (self, other):

@@ -53,6 +53,15 @@ def writers(owners, *classes):
     return {name for name in names if any(map(pattern.search, written(ast.parse(SOURCES[name]), methods | CHANGING)))}
 
 
+def test_only_a_replica_says_what_is_shared_and_where_a_value_is():
+    def changing(pattern):
+        found = (name for name in SOURCES if re.search(pattern, SOURCES[name]))
+        return {name for name in found if not name.startswith("_transfer/table/")}
+
+    assert changing(r"\.(shared|dirty)(, [\w.]+)* = |table\.agree\(") == {"_sync/replica.py"}
+    assert changing(r"states\.(edit|forget|note_\w+|watch_versions)\(") == {"_kernel/cells/notebook_replica.py"}
+
+
 def test_a_description_never_changes():
     with pytest.raises(dataclasses.FrozenInstanceError):
         Description("train", "1 rank on the CPU", 1).size = 2

@@ -10,7 +10,7 @@ from typing import Any
 from nbddp._cluster import libraries
 from nbddp._compat import internals
 from nbddp._kernel.capture import history, library_patches, user_modules
-from nbddp._kernel.capture.placeholder import Placeholder
+from nbddp._sync.placeholder import Placeholder
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.state.slots import Slot
 from nbddp._transfer.table import kinds, paths
@@ -40,9 +40,12 @@ def values() -> dict[str, Any]:
 def _custom_ops() -> dict[str, Any]:
     """The notebook's, which code may reach as torch.ops.a.b. Torch has a hundred of its own."""
     known = internals.find(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    if _torchs_ops.issuperset(getattr(known, "data", known)):  # going through a weak dict is ten times slower
+        return {}
     for name in set(known).difference(_torchs_ops):
         made_in = getattr(internals.find(known.get(name), "_init_fn"), "__globals__", {}).get("__name__", "")
-        _torchs_ops.update([name] if made_in.partition(".")[0] == "torch" else [])
+        if made_in.partition(".")[0] == "torch":
+            _torchs_ops.add(name)
     others = {name: known.get(name) for name in sorted(set(known).difference(_torchs_ops))}
     return {
         slots.KEPT + name: each

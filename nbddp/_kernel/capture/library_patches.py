@@ -1,22 +1,26 @@
 """What the notebook has put into installed modules: patches, settings, and entries in registries.
 
-Going through all modules would take longer than a launch. So this looks in those modules, classes and containers that
-the cells name, in the registries of the functions that they call, and in the classes of the objects that are sent.
+Going through all modules would take longer than a launch, and could not tell the user's changes from a library's own.
+So this looks in those modules, classes and containers that the code in `history` names, in the registries of the
+functions that it calls, and in the classes of the objects that are sent.
 """
 
 from __future__ import annotations
 
+import inspect
 import re
 import sys
+import textwrap
 import types
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbddp._kernel.capture import history, user_modules
 from nbddp._kernel.capture.history import Chain, History
 from nbddp._transfer.bulk.identity import same_objects
 from nbddp._transfer.state import code
-from nbddp._transfer.state.glance import attributes
+from nbddp._transfer.state.glance import SCALARS, attributes
 from nbddp._transfer.state.slots import ITEM, MEMBER, Absent, Slot
 
 # Each process has its own of what these hold.
@@ -65,15 +69,25 @@ def _at_home(obj: Any) -> _Holder | None:
     return None
 
 
-def _along(chain: Chain, past: History) -> list[_Holder]:
-    """What each start of the chain stands for. Shorter than the chain, if part of that cannot be followed."""
-    first = _at_home(value := code.namespace().get(chain[0]))
-    for path in (
-        () if first or value is None else (past.aliases.get(chain[0]), *((each, chain[0]) for each in past.stars))
-    ):
-        if path and attributes(module := sys.modules.get(".".join(path[:-1]))).get(path[-1]) is value:
-            first = _Holder(value, attributes(module)["__name__"], path[-1:])
-    return _follow(first, chain[1:])
+def _along(chain: Chain, past: History) -> Iterator[list[_Holder]]:
+    """For each meaning of the chain's first name, what each start of the chain stands for, as far as that goes."""
+    value = code.namespace().get(chain[0], Absent)
+    starts = [_at_home(value)]
+    paths = [*past.aliases.get(chain[0], ())]
+    paths += (
+        (*star.split("."), chain[0]) for star in past.stars if attributes(sys.modules.get(star)).get(chain[0]) is value
+    )
+    for path in paths:  # the import may be inside a function
+        module = _at_home(sys.modules.get(".".join(path[:-1])))
+        starts.append((module and module.child(path[-1])) or _at_home(sys.modules.get(".".join(path))))
+    for start in {id(each.obj): each for each in starts if each is not None}.values():
+        yield _follow(start, chain[1:])
+
+
+def _meanings(chain: Chain, past: History) -> Iterator[_Holder]:
+    """What the whole chain may stand for in an installed module."""
+    if chain:
+        yield from (each[-1] for each in _along(chain, past) if len(each) == len(chain) and each[-1].is_librarys)
 
 
 def _follow(first: _Holder | None, steps: Iterable[str]) -> list[_Holder]:
@@ -113,19 +127,48 @@ def _registries(function: Any, owners: list[_Holder], depth: int = _DEPTH) -> It
 
 
 _named: tuple[object, list[_Holder]] = (None, [])
+_sources: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 _scans: dict[int, tuple[Any, tuple[Any, ...], dict[str, Any]]] = {}  # by holder: its content, and what is the user's
+
+
+def _read_called_code(past: History) -> None:
+    """Add to the history the functions and classes of the user's modules that it calls, and those that they call."""
+    done: set[Chain] = set()
+    while user_modules.any_imported() and (waiting := past.called - done):
+        done |= waiting
+        for called in (each[-1].obj for chain in waiting for each in _along(chain, past) if len(each) > 0):
+            is_code = issubclass(type(called), (type, types.FunctionType))
+            if is_code and user_modules.is_users(called.__module__):
+                past.read_once(_source_of(called), called.__module__)
+
+
+def _source_of(definition: Any) -> str:
+    if definition not in _sources:
+        try:
+            _sources[definition] = textwrap.dedent(inspect.getsource(definition))
+        except (OSError, TypeError, SyntaxError):  # it was generated, or its file has changed
+            _sources[definition] = ""
+    return _sources[definition]
 
 
 def _named_holders(past: History) -> list[_Holder]:
     global _named
-    if (key := (id(past), len(past.chains), len(past.called), len(past.targets), len(sys.modules))) != _named[0]:
-        found = [each for chain in past.chains for holder in _along(chain, past) for each in _with_containers(holder)]
-        for chain in past.called:
-            if _REGISTERS.search(chain[-1]) and len(holders := _along(chain, past)) == len(chain):
-                found += _registries(holders[-1].obj, holders[-2:-1])
+
+    def key() -> object:
+        counts = len(past.chains), len(past.called), len(past.targets), len(sys.modules)
+        return id(past), *counts, user_modules.latest_version()
+
+    if key() != _named[0]:
+        _read_called_code(past)
+        named = (holder for chain in list(past.chains) for holders in _along(chain, past) for holder in holders)
+        found = [each for holder in named for each in _with_containers(holder)]
+        for chain in (each for each in list(past.called) if _REGISTERS.search(each[-1].rpartition(":")[2])):
+            for holders in _along(chain, past):
+                if len(holders) == len(chain):
+                    found += _registries(holders[-1].obj, holders[-2:-1])
         for first, *steps in (target.split(".") for target in past.targets):
             found += _follow(_at_home(sys.modules.get(first)), steps[:-1])
-        _named = key, list({id(each.obj): each for each in found if each.is_librarys}.values())
+        _named = key(), list({id(each.obj): each for each in found if each.is_librarys}.values())
         _scans.clear()
     return _named[1]
 
@@ -172,31 +215,79 @@ def find() -> dict[Slot, Any]:
         found[flag] = flag.get()
     for holder in _named_holders(past):
         found.update(_users_in(holder))
-    for chain in past.assigned:
-        if len(holders := _along(chain[:-1], past)) == len(chain) - 1 and holders[-1].is_librarys:
-            slot = holders[-1].slot(chain[-1])
-            if (value := slot.get()) is not Absent and not _is_its_own_home(value, slot):
-                found[slot] = value
-    for chain, key in past.items:
-        if chain[-1] == "modules" and getattr(attributes(sys.modules.get(key)).get("__spec__"), "name", key) != key:
-            found[Slot("sys", ("modules", ITEM + _label(key)))] = key, sys.modules[key]  # an alias, as for old pickles
-        if len(holders := _along(chain, past)) == len(chain) and holders[-1].is_librarys:
-            table = holders[-1].obj
-            if (
-                issubclass(type(table), dict)
-                and dict.__contains__(table, key)
-                and "RcParams" not in type(table).__name__
-            ):
-                found[holders[-1].slot(ITEM + _label(key))] = key, dict.__getitem__(table, key)
+        found.update(_settings_in(holder, past))
+    found.update(_assigned_attributes(past))
+    found.update(_assigned_items(past))
     return found
 
 
-def in_classes(classes: Iterable[type]) -> dict[Slot, Any]:
+def _settings_in(holder: _Holder, past: History) -> Iterator[tuple[Slot, Any]]:
+    """The attributes that code may have assigned without naming their owner. On a rank, the others change nothing."""
+    own = attributes(holder.obj)
+    for name in own.keys() & past.attributes:
+        if not name.startswith("__") and _is_a_setting(own[name], name):
+            yield holder.slot(name), own[name]
+    if past.assigned_by_name:
+        for name in own.keys() & past.words:
+            if not name.startswith("_") and type(own[name]) in SCALARS:
+                yield holder.slot(name), own[name]
+
+
+def _is_a_setting(value: Any, name: str) -> bool:
+    """Plain data, or a function in another's place: what a process has no reason to have its own of."""
+    if type(value) in (types.FunctionType, types.BuiltinFunctionType):
+        return bool(value.__name__ != name and code.importable(value))
+    return user_modules.is_plain(value)
+
+
+def _assigned_attributes(past: History) -> Iterator[tuple[Slot, Any]]:
+    for *owner, name in list(past.assigned):
+        for holder in _meanings(tuple(owner), past):
+            slot, is_in_a_module = holder.slot(name), ":" in owner[0]
+            value = slot.get()
+            if value is Absent or _is_its_own_home(value, slot):
+                continue
+            if not is_in_a_module or _is_a_setting(value, name):
+                yield slot, value
+    for chain in list(past.assigned_by_name):
+        for holder in _meanings(chain, past):
+            for name, value in list(attributes(holder.obj).items()):
+                if type(name) is str and not name.startswith("_") and type(value) in SCALARS:
+                    yield holder.slot(name), value
+
+
+def _assigned_items(past: History) -> Iterator[tuple[Slot, Any]]:
+    for chain, key in list(past.items):
+        if chain[-1] == "modules" and getattr(attributes(sys.modules.get(key)).get("__spec__"), "name", key) != key:
+            yield Slot("sys", ("modules", ITEM + _label(key))), (key, sys.modules[key])  # an alias, as for old pickles
+        for holder in _meanings(chain, past):
+            if _is_a_table(holder.obj) and dict.__contains__(holder.obj, key):
+                yield holder.slot(ITEM + _label(key)), (key, dict.__getitem__(holder.obj, key))
+    for chain in list(past.mutated):  # as by `update` or `append`, with a key or a member that the code spells out
+        for holder in _meanings(chain, past):
+            if _is_a_table(holder.obj):
+                entries = ((key, dict.__getitem__(holder.obj, key)) for key in dict.keys(holder.obj) & past.words)
+                yield from (
+                    (holder.slot(ITEM + _label(each[0])), each) for each in entries if user_modules.is_plain(each)
+                )
+            elif type(holder.obj) in (list, set):
+                members = (each for each in list(holder.obj) if type(each) is str and each in past.words)
+                yield from ((holder.slot(MEMBER + _label(each)), each) for each in members)
+
+
+def _is_a_table(obj: Any) -> bool:
+    return issubclass(type(obj), dict) and "RcParams" not in type(obj).__name__  # those go as settings
+
+
+def in_classes(classes: Collection[type]) -> dict[Slot, Any]:
     """As after `type(model.block).forward = mine`."""
-    holders = (_at_home(base) for base in {base for cls in classes for base in cls.__mro__})
-    return {
-        slot: each for holder in holders if holder and holder.is_librarys for slot, each in _users_in(holder).items()
-    }
+    found: dict[Slot, Any] = {}
+    past = history.current() if classes else None
+    for holder in map(_at_home, {base for cls in classes for base in cls.__mro__}):
+        if holder is not None and past is not None and holder.is_librarys:
+            found.update(_users_in(holder))
+            found.update(_settings_in(holder, past))
+    return found
 
 
 def _is_its_own_home(value: Any, slot: Slot) -> bool:

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.machinery
-import linecache
 import os
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from nbddp._compat import library_files
-from nbddp._kernel.capture import user_modules
+from nbddp._kernel.capture import history, user_modules
 from nbddp._protocol.messages import UserModule
-from nbddp._transfer.state import code
+from nbddp._sync import source_scan
 
-_IMPORT = re.compile(r"\bfrom +(\w+)[\w.]* +import\b|\bimport +([\w., ]+)")
 _MOST_FILES = 5000
 
 
@@ -24,30 +22,24 @@ def with_sources() -> dict[str, UserModule]:
     """Those that the kernel has imported, the rest of their packages, and those that any of this code would import."""
     imported = user_modules.describe()
     files = {name: module.file for name, module in imported.items()}
-    namespace = code.namespace()
-    texts = list(namespace.get("_ih") or ["".join(linecache.getlines(namespace.get("__file__") or ""))])
+    texts: list[str | bytes] = [*history.cells()]
     found: dict[str, UserModule] = {}
     seen: set[str] = set()
     wanted = {name.partition(".")[0] for name in imported}
     while files or texts or wanted:
-        wanted.update(name for text in texts for name in _imports_in(text))
+        wanted.update(name for text in texts for name in source_scan.packages_imported(text))
         files.update(each for name in sorted(wanted - seen) for each in files_of(name) if each[0] not in files)
         seen, wanted, texts = seen | wanted, set(), []
         for name in files.keys() - found.keys():
             source = Path(files[name]).read_bytes() if os.path.exists(files[name]) else b""  # a namespace package
-            found[name] = UserModule(files[name], imported[name].settings if name in imported else {}, source)
-            texts.append(source.decode(errors="replace"))
+            found[name] = dataclasses.replace(imported.get(name) or UserModule(files[name], {}), source=source)
+            texts.append(source)
         files = {}
         if len(found) > _MOST_FILES:
             raise ValueError(
                 f"Over {_MOST_FILES:,} of your own modules would be sent. Install the large packages on the nodes."
             )
     return found
-
-
-def _imports_in(text: str) -> Iterator[str]:
-    for package, listed in _IMPORT.findall(text.replace("\\n", "\n")):  # the history has a %%ddp cell as a string
-        yield from [package] if package else re.findall(r"(?:^|,) *(\w+)", listed)
 
 
 def files_of(name: str) -> Iterator[tuple[str, str]]:

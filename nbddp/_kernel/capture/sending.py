@@ -13,18 +13,19 @@ from torch import nn
 from torch.utils import data
 
 from nbddp._kernel.capture import carried, rewrapping, stale_ids
-from nbddp._kernel.capture.placeholder import Placeholder, explanation
+from nbddp._sync.placeholder import Placeholder, explanation
+from nbddp._sync.replica import ChangeSet, Replica
 from nbddp._transfer.bulk import cache
 from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import reducers, wrappers
 from nbddp._transfer.state import code, slots
+from nbddp._transfer.state.modes import Modes
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
 from nbddp._transfer.table.entries import Entry, Survey, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 
-_LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
 _NO_COMPANIONS = (nn.Module, data.DataLoader, data.Dataset, data.Sampler)  # asking for a loader's state may start it
 _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
 
@@ -61,7 +62,10 @@ def pack_call(
         models[name if name not in models else f"{name}_{len(models)}"] = wrappers.unwrap(entry.obj)
 
     to_wrap = [*rewrapping.attributes(entry.obj for entry in survey.entries), *rewrapping.variables(survey.names)]
-    preamble, brought = Preamble(carried.imports(), to_wrap), _to_bring_back(bring_back, survey, roots)
+    preamble, brought = (
+        Preamble(carried.imports(), to_wrap, modes=Modes.current()),
+        _to_bring_back(bring_back, survey, roots),
+    )
     owned = set(held_by(stateful))
     loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
     updated = [entry.obj for entry in (*stateful, *loose)]
@@ -72,9 +76,7 @@ def pack_call(
     outbox.expect({**roots, **survey.names}, survey.entries)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
     table.cache.offer(outbox.tokens)
-    for entry in survey.entries:
-        entry.shared = True
-    table.agree(survey.entries)
+    Replica(table).commit(ChangeSet(survey, new=survey.entries))
     return payload, span
 
 
@@ -168,7 +170,7 @@ def add_names_looked_up(
         wanted += code.uses(function.__code__).writes if cell else ()
     for each in (*cell, *(function.__code__ for function in functions if function.__globals__ is namespace)):
         used = code.uses(each)
-        by_name = not _LOOKS_UP_NAMES.isdisjoint(used.reads)
+        by_name = not code.LOOKS_UP_NAMES.isdisjoint(used.reads)
         unpickles = "load" in used.words and not _UNPICKLERS.isdisjoint(used.words)
         if by_name or unpickles or "__subclasses__" in used.words:
             sorts = (type, types.FunctionType) if by_name else (type,)

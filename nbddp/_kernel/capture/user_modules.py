@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.machinery
+import itertools
 import os
 import pathlib
 import re
@@ -19,12 +20,13 @@ import struct
 import sys
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._compat import library_files
-from nbddp._kernel.capture import global_random, history, module_text
+from nbddp._kernel.capture import global_random, history
 from nbddp._protocol.messages import UserModule
+from nbddp._sync import source_scan
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.state.glance import attributes
 from nbddp._transfer.state.slots import Slot
@@ -32,6 +34,7 @@ from nbddp._transfer.state.slots import Slot
 _Path = tuple[str, ...]
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), pathlib.PosixPath, range)
 _MOST_ITEMS = 10_000  # a larger table is data, and not a setting that another module's import would read
+_versions = itertools.count(1)
 
 
 @dataclass
@@ -44,6 +47,7 @@ class _Seen:
     watched: slots.Watched
     is_late: bool  # something may have been set before the first look
     drew: bool = False  # its import drew random numbers, so another import would give other values
+    version: int = field(default_factory=_versions.__next__)  # it rises with each import or reload of any module
 
 
 _seen: dict[str, _Seen] = {}
@@ -91,8 +95,9 @@ def _first_look(module: types.ModuleType, *, is_late: bool) -> _Seen:
 
 
 def look() -> None:
-    """Note the modules that were imported or reloaded since the last look."""
+    """Note the modules that were imported or reloaded since the last look, and the scripts that were run."""
     global _last_look, _seen
+    history.current()  # now, while a script is where the cell found it
     # Going through torch's thousands of modules takes milliseconds, after every cell and in every launch.
     now = 0, 0
     with contextlib.suppress(RuntimeError):  # another thread is importing
@@ -120,6 +125,14 @@ def is_users(name: object) -> bool:
     return name in _seen
 
 
+def any_imported() -> bool:
+    return bool(_seen)
+
+
+def latest_version() -> int:
+    return max((seen.version for seen in _seen.values()), default=0)
+
+
 def file_of(name: str) -> str | None:
     return _seen[name].file if name in _seen else None
 
@@ -145,21 +158,22 @@ def is_users_own(value: Any) -> bool:
     return type(home) is str and (home == "__main__" or is_users(home))
 
 
-def changed() -> dict[Slot, Any]:
+def changed(*, reads_bytes: bool = True) -> dict[Slot, Any]:
     look()
+    _follow_autoreload()
     found: dict[Slot, Any] = {}
     for seen in _existing().values():
         for slot in _set_before_the_first_look(seen) if seen.is_late else ():
             seen.watched.note_changed(slot)
-        found.update(seen.watched.changed())
+        found.update(seen.watched.changed(reads_bytes=reads_bytes))
         if (own := [*_models(seen), *(_may_be_random(seen) if seen.drew else ())]) and not _is_edited(seen):
             found.update({slot: slot.get() for slot in own})
     # After `from config import LR` a module keeps the old value, where a rank's import would give it the new.
-    names = {slot.steps for slot, value in found.items() if len(slot.steps) == 1 and _is_plain(value)}
+    names = {slot.steps for slot, value in found.items() if len(slot.steps) == 1 and is_plain(value)}
     for name, seen in _existing().items() if names else ():
         copies = [slot for steps in names if (slot := Slot(name, steps)) in seen.watched.first and slot not in found]
         if copies and not _is_edited(seen) and seen.source is not None:
-            found.update({slot: slot.get() for slot in copies if slot.steps[0] in module_text.imported(seen.source)})
+            found.update({slot: slot.get() for slot in copies if slot.steps[0] in source_scan.imported(seen.source)})
     return found
 
 
@@ -177,7 +191,7 @@ def _may_be_random(seen: _Seen) -> list[Slot]:
         slot
         for slot, value in watched.first.items()
         if len(slot.steps) == 1 and value is not None and type(value) not in per_rank
-        if _is_plain(value) or (slot in watched.glances and watched.glances[slot].holds_data())
+        if is_plain(value) or (slot in watched.glances and watched.glances[slot].holds_data())
     ]
 
 
@@ -197,12 +211,15 @@ def _existing() -> dict[str, _Seen]:
 def describe() -> dict[str, UserModule]:
     """With the plain values that were set, which another module may read as a rank imports it."""
     settings: dict[str, dict[_Path, Any]] = {}
-    for slot, value in changed().items():
+    for slot, value in changed(reads_bytes=False).items():
         inner = {} if issubclass(type(value), (type, types.ModuleType)) else attributes(value)
         for path, each in (((), value), *(((name,), each) for name, each in list(inner.items()) if type(name) is str)):
-            if not slot.steps[-1].startswith("__") and _is_plain(each):
+            if not slot.steps[-1].startswith("__") and is_plain(each):
                 settings.setdefault(slot.module, {})[(*slot.steps, *path)] = each
-    return {name: UserModule(seen.file, settings.get(name, {})) for name, seen in _existing().items()}
+    return {
+        name: UserModule(seen.file, settings.get(name, {}), None, seen.version, _is_autoreloaded(name, seen.file))
+        for name, seen in _existing().items()
+    }
 
 
 def _set_before_the_first_look(seen: _Seen) -> Iterator[Slot]:
@@ -218,15 +235,15 @@ def _set_before_the_first_look(seen: _Seen) -> Iterator[Slot]:
                 yield from [] if is_class or slot not in watched.first else [slot]
             obj = attributes(obj).get(step)
     is_named = any(value is seen.module for value in namespace.copy().values())
-    literals, mentioned = module_text.literals(seen.source) if is_named and seen.source is not None else ({}, None)
+    literals, mentioned = source_scan.literals(seen.source) if is_named and seen.source is not None else ({}, None)
     for slot, value in watched.first.items():
         glance = watched.glances.get(slot)
         inside = () if glance is None else (*glance.leaves, *map(type, glance.objects()))
         homes = {each.__globals__.get("__name__") for each in inside if type(each) is types.FunctionType}
         homes.update(attributes(each).get("__module__") for each in inside if issubclass(type(each), type))
         is_set = "__main__" in homes or (len(slot.steps) > 1 and any(is_users(each) for each in homes - {slot.module}))
-        if _is_plain(value) and len(slot.steps) == 1:
-            is_set |= seen.source is not None and slot.steps[0] in module_text.declared_global(seen.source)
+        if is_plain(value) and len(slot.steps) == 1:
+            is_set |= seen.source is not None and slot.steps[0] in source_scan.declared_global(seen.source)
             is_set |= literals.get(slot.steps, value) != value or (
                 mentioned is not None and slot.steps[0] not in mentioned
             )
@@ -241,19 +258,26 @@ def _name(seen: _Seen) -> str:
 def edited() -> list[str]:
     """The modules of which the kernel holds an older version than the disk."""
     look()
-    return [name for name, seen in _seen.items() if _is_edited(seen) and not _is_autoreloaded(name, seen.file)]
+    _follow_autoreload()
+    return [name for name, seen in _seen.items() if _is_edited(seen)]
 
 
 def _is_edited(seen: _Seen) -> bool:
     return seen.source is None or (_stamp(seen.file) != seen.stamp and _read(seen.file) not in (None, seen.source))
 
 
-def _is_autoreloaded(name: str, file: str) -> bool:
+def _follow_autoreload() -> None:
     """IPython 9's %autoreload patches a module's functions in place, which leaves no trace of a reload."""
+    for name, seen in _seen.items():
+        if _is_autoreloaded(name, seen.file) and _is_edited(seen):
+            seen.source, seen.stamp, seen.version = _read(seen.file), _stamp(seen.file), next(_versions)
+
+
+def _is_autoreloaded(name: str, file: str) -> bool:
     with contextlib.suppress(KeyError, AttributeError, OSError):  # it is not loaded
         reloader = vars(sys.modules["IPython"].get_ipython().magics_manager.registry["AutoreloadMagics"])["_reloader"]
         is_current = reloader.modules_mtimes[name] == os.stat(file).st_mtime
-        return bool(reloader.enabled and is_current and file not in reloader.failed)
+        return bool(is_current and file not in reloader.failed)
     return False
 
 
@@ -281,7 +305,7 @@ def _edited_since_import(file: str, cached: object) -> bool:
     return False
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     pending, count = [value], 0
     while pending:
         item = pending.pop()

@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from nbddp._kernel.cells.sync_state import Needs
+from nbddp._kernel.cells.cell_diff import Needs
 from nbddp._transfer import cell_codes
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code

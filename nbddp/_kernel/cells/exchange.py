@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 
 from nbddp._kernel.capture import sending
+from nbddp._kernel.cells.notebook_replica import CellInputs
 from nbddp._kernel.cells.session import Session
-from nbddp._kernel.cells.sync_state import Shipment
 from nbddp._kernel.returns import remote_errors
 from nbddp._protocol import messages
 from nbddp._run.errors import WorkerError
@@ -22,6 +22,7 @@ from nbddp._supervisor import salvage
 from nbddp._supervisor.decisions import liveness
 from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.supervisor import CELL, Ending, Supervisor
+from nbddp._transfer.memory import free_memory
 from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta
@@ -43,16 +44,16 @@ class Exchange:
 
     def __init__(self, session: Session, supervisor: Supervisor) -> None:
         self._session = session
-        self._sync = session.sync
+        self._replica = session.replica
         self._supervisor = supervisor
         self._group, self._result, self._note = supervisor.group, supervisor.job.result, supervisor.observers.note
-        self._interrupts = supervisor.interrupts
+        self.interrupts = supervisor.interrupts
         self._everyone = range(self._group.ranks.size)
         self._blamed = 0
 
     def run(
         self,
-        shipment: Shipment,
+        inputs: CellInputs,
         outbox: delta.Outbox,
         spans: list[tuple[int, int]],
         seed: int | None,
@@ -64,8 +65,8 @@ class Exchange:
         supervisor, shown = self._supervisor, self._supervisor.job.description.shown
         message = messages.RunCell(
             spans[0],
-            self._sync.table.round,
-            list(shipment.survey.names),
+            self._replica.table.round,
+            list(inputs.changes.survey.names),
             self._session.new_surroundings(),
             seed,
             False,
@@ -84,7 +85,7 @@ class Exchange:
         ended = [reply.message for reply in replies.values()]
         self._offer_the_debugger(error, [rank for rank in self._everyone if replies[rank].message.keeps_frames])
         if all(each.loaded for each in ended):
-            self._sync.commit(shipment)
+            self._replica.commit(inputs)
         elif any(each.loaded for each in ended):
             assert error is not None
             raise RanksLost(error)
@@ -100,15 +101,14 @@ class Exchange:
             assert error is not None
             self._note(_UNAVERAGED)
             raise RanksLost(error)
-        kept, began = [] if is_push else sorted(self._sync.kept.names), time.monotonic()
+        kept, began = [] if is_push else self._replica.kept(), time.monotonic()
         collect = messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept)
         changes = self._ask(collect, self._everyone, messages.Changes, error)
         with sending.notebook_lock:
             self._take(changes)
-            self._sync.watch_kept()
         if error is None:
             self._mention_keep(time.monotonic() - began, changes[0].message)
-        if error is None and self._interrupts.count:
+        if error is None and self.interrupts.count:
             return Interrupted("The cell had just finished.")
         return error
 
@@ -121,7 +121,7 @@ class Exchange:
             self._session.has_mentioned_keep = True
             self._note(
                 f"Bringing back this cell's changes took {seconds:.0f} s. `%%ddp --keep {','.join(names)}` leaves "
-                "those on the ranks until `%ddp pull`."
+                "those on the ranks until the notebook uses them."
             )
 
     def _salvage(self) -> None:
@@ -131,14 +131,14 @@ class Exchange:
         if reply is None or reply.segment is None or not isinstance(weights, messages.Weights) or not weights.trained:
             return
         with contextlib.suppress(Exception), sending.notebook_lock:  # the cell's own error matters more
-            self._result.weights = delta.unpack(self._sync.table, reply.memory, weights.delta).value
+            self._result.weights = delta.unpack(self._replica.table, reply.memory, weights.delta).value
             self._result.trained = weights.trained
             self._note(f"nbddp.last_run().weights has the weights as rank {reply.rank} had them.")
 
     def _error_of(self, ending: Ending) -> BaseException | None:
         """What the cell is to raise, if its ranks can go on."""
         failure, note = ending.failure, self._note
-        error = None if failure is None else remote_errors.error_for(failure, self._sync.table)
+        error = None if failure is None else remote_errors.error_for(failure, self._replica.table)
         if failure is not None:
             self._blamed = failure.rank
         if ending.how == "answered":
@@ -169,45 +169,44 @@ class Exchange:
         self, order: messages.Order, ranks: Sequence[int], kind: type[_M], error: BaseException | None = None
     ) -> dict[int, Reply[_M]]:
         """`error` is that of the cell, from which the ranks are to recover."""
-        supervisor, interrupts = self._supervisor, self._interrupts.count
+        supervisor, interrupts = self._supervisor, self.interrupts.count
         self._group.send(order, ranks)
         for _ in supervisor.ticks() if error is None else supervisor.ticks_while_working():
             if self._group.replies(kind).keys() >= set(ranks):
                 return self._group.take(kind)
             if (failure := supervisor.failures.first()) is not None:
-                cause = remote_errors.error_for(failure, self._sync.table)
+                cause = remote_errors.error_for(failure, self._replica.table)
                 if error is not None:
                     self._note(f"The ranks could not recover: {cause}")
                 raise RanksLost(error or cause)
-            if self._interrupts.count > max(1, interrupts):
+            if self.interrupts.count > max(1, interrupts):
                 raise RanksLost(KeyboardInterrupt())
         raise RanksLost(error or WorkerError("the ranks did not answer"))
 
     def _take(self, replies: dict[int, Reply[messages.Changes]]) -> None:
-        sync = self._sync
+        replica = self._replica
         reports = [replies[rank].message for rank in self._everyone]
         for rank, report in enumerate(reports):
-            sync.note_keys(rank, report)
+            replica.note_report(rank, report)
         self._session.memory = [report.memory for report in reports]
         first, stays = reports[0], dict(reports[0].stays)
-        known_behind = set(sync.behind.values())
+        known_behind, differing = replica.behind(), replica.compare(reports)
         if self._try_to_take(replies[0]) is not None:
             # One value that does not load here must not cost the others.
             for name in (name for name, digest in first.digests.items() if digest is not None and name not in stays):
                 if (why := self.pull(name, 0)) is not None:
-                    stays[name] = messages.Stays("value", why, False, [], [])
+                    stays[name] = replica.did_not_arrive(name, why)
         else:
             self._take_weights(replies[0])
-        sync.delete(name for name, digest in first.digests.items() if digest is None)
+        replica.delete(name for name, digest in first.digests.items() if digest is None)
 
         remarks, whole = [], self._merge_metrics(reports)
-        differing = [name for name in sync.compare(reports) if name not in stays and not name.startswith("_")]
-        sync.differing -= whole
-        differing = [name for name in differing if name not in whole]
-        sync.hidden.take(first.digests, sync.differing)
-        if differing:
+        replica.note_merged(whole)
+        replica.update_modules(first.digests)
+        if differing := [name for name in differing if name not in {*stays, *whole} and not name.startswith("_")]:
             remarks.append(f"Differ between ranks (the notebook has rank 0's): {', '.join(differing)}.")
-        if staying := [name for name in stays if sync.leave_on_ranks(name, stays[name]) and slots.shown(name) == name]:
+        staying = [name for name in stays if replica.leave_on_ranks(name, stays[name])]
+        if staying := [name for name in staying if slots.shown(name) == name]:
             remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
         if remarks:
             self._supervisor.observers.tell(lambda each: each.remark(" ".join(remarks)))
@@ -217,9 +216,9 @@ class Exchange:
 
     def _merge_metrics(self, reports: list[messages.Changes]) -> set[str]:
         """Gives the variables that now have all ranks' samples. The next cell sees a change of the notebook's."""
-        sync = self._sync
-        keys = {key for each in reports for key in each.metric_states if key not in sync.behind}
-        metrics = {key: entry.obj for key in keys if (entry := sync.table.entry_for(key)) is not None}
+        withheld = reports[0].withheld.values()
+        keys = {key for each in reports for key in each.metric_states}.difference(*withheld)
+        metrics = {key: entry.obj for key in keys if (entry := self._replica.table.entry_for(key)) is not None}
         if not metrics:
             return set()
         others = [
@@ -231,13 +230,17 @@ class Exchange:
             return set()
         return {name for name in reports[0].digests if metric_states.is_only_metrics(code.namespace().get(name))}
 
-    def _try_to_take(self, reply: Reply[messages.Changes]) -> str | None:
+    def _try_to_take(self, reply: Reply[messages.Changes], *, assigns: bool = True) -> str | None:
         """Gives the reason if the changes could not be taken."""
         try:
-            notes = self._sync.take(reply.message, reply.memory, self._session.options)
+            if not free_memory.fits(size := reply.message.new_bytes):
+                raise MemoryError(f"it takes {size / 2**30:.1f} GiB, and {free_memory.free() / 2**30:.1f} GiB are free")
+            notes = self._replica.apply(reply.message, reply.memory, self._session.options, assigns=assigns)
         except Exception as error:
             self._group.send(messages.Retract(), [0])
             return reply.message.delta if isinstance(reply.message.delta, str) else f"{type(error).__name__}: {error}"
+        finally:
+            self._replica.note_withheld(reply.message)
         for note in notes:
             self._note(note)
         return None
@@ -247,7 +250,7 @@ class Exchange:
         if not isinstance(weights, messages.Weights):
             self._result.weights = {} if weights is None else Lost(weights)
             return
-        states = delta.unpack(self._sync.table, reply.memory, weights.delta).value
+        states = delta.unpack(self._replica.table, reply.memory, weights.delta).value
         self._result.weights, self._result.trained = states, weights.trained
         variables = {name: code.namespace().get(name) for name in (*states, *reply.message.digests)}
         found = {
@@ -260,39 +263,41 @@ class Exchange:
             if not any(model is each for each in trained)
         }
         for name in weights.sharded:
-            if (why := self._sync.take_weights(name, states[name])) is not None:
+            if (why := self._replica.take_weights(name, states[name])) is not None:
                 self._note(
                     f"{name} is sharded on the ranks, and {why}. Its whole weights are in nbddp.last_run().weights."
                 )
         reply.memory.trim()
 
-    def pull(self, name: str, rank: int) -> str | None:
-        """Gives the reason if the variable could not be brought."""
-        was_kept = bool(self._sync.kept.names) or name in self._sync.placeholders()
+    def pull(self, name: str, rank: int, *, assigns: bool = True) -> str | None:
+        """Bring a variable into the notebook. Gives the reason if it could not be brought."""
+        has_stayed = bool(self._replica.kept()) or name in self._replica.on_ranks()
         reply = self._ask(messages.Pull(name), [rank], messages.Changes)[rank]
-        self._sync.note_keys(rank, reply.message)
+        changes = reply.message
+        self._replica.note_report(rank, changes)
         if rank == 0:
-            why = self._try_to_take(reply)
-            if why is None and (name in reply.message.stays or name in reply.message.withheld.values()):
-                return str(reply.message.stays[name].why if name in reply.message.stays else reply.message.notes[0])
-            if why is None and was_kept:
+            with sending.notebook_lock:
+                why = self._try_to_take(reply, assigns=assigns)
+                self._replica.update_modules([name])
+            if why is None and (name in changes.stays or changes.withheld.get(name)):
+                return changes.stays[name].why if name in changes.stays else changes.notes[0]
+            if why is None and has_stayed:
                 self._group.send(messages.Settle(name), self._everyone[1:])
-                self._sync.release_kept(name)
             return why
         try:
-            self._sync.take_copy(name, reply.message, reply.memory)
+            self._replica.take_copy(name, reply.message, reply.memory)
         except Exception as error:
             return str(error)
         return None
 
     def copy_of_part(self, name: str, steps: Sequence[tuple[bool, Any]], rank: int) -> Any:
-        """Or a `Lost`."""
+        """Copy a part of a variable from one rank. Gives `Lost`, with the reason, if the part cannot be sent."""
         reply = self._ask(messages.Pull(name, steps), [rank], messages.Changes)[rank]
-        self._sync.note_keys(rank, reply.message)
+        self._replica.note_report(rank, reply.message)
         if isinstance(reply.message.delta, str) or reply.message.delta is None:
             return Lost(str(reply.message.delta))
         try:
-            return delta.unpack(self._sync.table, reply.memory, reply.message.delta, copy=True).value
+            return delta.unpack(self._replica.table, reply.memory, reply.message.delta, copy=True).value
         except Exception as error:
             return Lost(f"{type(error).__name__}: {error}")
 

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from nbddp._kernel import options
 from nbddp._kernel.capture.sending import notebook_lock
+from nbddp._kernel.cells.cell_diff import Needs
+from nbddp._kernel.cells.notebook_replica import CellInputs, NotebookReplica
 from nbddp._kernel.cells.session import Session
-from nbddp._kernel.cells.sync_state import Needs, Shipment, SyncState
 from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import writeback
+from nbddp._run import tracebacks
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.recording.folder_rules import check_folder
 from nbddp._transfer.bulk import cache
@@ -27,6 +30,7 @@ class Manager:
     def __init__(self) -> None:
         self.news: list[str] = []  # for the next cell to say
         self.folder = FolderOptions()  # that of the last cell; later cells go on in it
+        self.bring: Callable[[str], None] = id  # type: ignore[assignment]  # pulls a variable; the magics set it
         self._session: Session | None = None
         self._given: dict[str, Any] = {}  # the options that the last ranks were started with
         self._assigned: set[str] = set()  # by plain cells since the last tidying, even if to the same object
@@ -42,13 +46,40 @@ class Manager:
     def watched_names(self) -> set[str]:
         """The variables for which assigning the very same object is a change."""
         session = self._session
-        return {*self._orphans, *(() if session is None else session.sync.differing | session.sync.wrapped)}
+        return {*self._orphans, *(() if session is None else session.replica.uneven())}
+
+    def has_values_on_ranks(self) -> bool:
+        return self._session is not None and bool(self._session.replica.on_ranks())
+
+    def fetch(self, *names: str) -> None:
+        """Bring whatever these variables lead to that is newer on the ranks."""
+        try:
+            while self._session is not None and (needed := self._session.replica.needed_by(names)):
+                self.bring(needed[0])
+        except BaseException as error:
+            tracebacks.hide_own_frames(error)
+            raise
+
+    def _fetch_all(self, session: Session) -> None:
+        """Before the ranks are ended. Raises if something would be lost that the notebook could have had."""
+        while waiting := session.replica.on_ranks():
+            try:
+                self.bring(waiting[0])
+            except RuntimeError as error:
+                if self._session is not session:
+                    raise
+                raise RuntimeError(
+                    f"The ranks stay up, since ending them would lose {', '.join(waiting)}. {error}\nMake room and "
+                    "try again, or save it from a %%ddp cell and drop it with `%ddp stop --discard`."
+                ) from None
 
     def note_assigned(self, *names: str) -> None:
         self._assigned.update(names)
 
     def tidy(self) -> None:
         """After each cell: free what the notebook has replaced, here and on the ranks."""
+        if self._session is not None:
+            self._fetch_what_lost_its_name(self._session)
         with notebook_lock if self._orphans or self._session else contextlib.nullcontext():
             for name, (value, _) in list(self._orphans.items()):
                 if name in self._assigned or code.namespace().get(name, self) is not value:
@@ -57,6 +88,14 @@ class Manager:
                 self._session.tidy(self._assigned)
             self._assigned.clear()
         cache.of_launches.tidy()
+
+    def _fetch_what_lost_its_name(self, session: Session) -> None:
+        """After `model = None` the ranks will drop their model, while `learner.model` still has the older weights."""
+        try:
+            while dropped := session.replica.dropped_while_needed():
+                self.bring(dropped[0])
+        except RuntimeError as error:
+            print(f"nbddp: What else holds the former {dropped[0]} keeps its older value. {error}", file=sys.stderr)
 
     def notes_for_a_launch(self) -> list[str]:
         session = self._session  # not `current`, which would take the messages of a cell that runs in another thread
@@ -68,7 +107,7 @@ class Manager:
 
     def refuse_older_values(self, objects: Iterable[Any]) -> None:
         """For a launch, which may reach by another name what has a newer value on the ranks."""
-        if self._session is not None and (names := self._session.sync.newer_on_ranks(objects)):
+        if self._session is not None and (names := self._session.replica.newer_on_ranks(objects)):
             raise RuntimeError(
                 f"This launch uses {names[0]}, whose newer value stayed on the %%ddp ranks. Choose one: "
                 f"`%ddp pull {names[0]}` takes the ranks' value, and `%ddp push {names[0]}` the notebook's."
@@ -82,8 +121,11 @@ class Manager:
         gpus, pids = session.options.gpus or (), session.ranks.pids
         return {pids[rank]: session.memory[rank][1] for rank, own in enumerate(gpus) if own == gpu and rank in pids}
 
-    def stop(self) -> str:
-        """End the ranks, and say what went with them."""
+    def stop(self, *, discard: bool = False) -> str:
+        """End the ranks, and say what went with them. Unless that is to be discarded, first bring what they have."""
+        if not discard and (session := self.current()) is not None:
+            self.tidy()
+            self._fetch_all(session)
         self._given, self.folder = {}, FolderOptions()
         cache.of_launches.clear()
         said = "No ranks are up." if self.current() is None else f"The ranks have ended. {self.end(died=False)}"
@@ -95,17 +137,16 @@ class Manager:
             assert self._session is not None
             session, self._session = self._session, None
             session.close(gently=not died)
-            namespace, sync = code.namespace(), session.sync
-            lost, outdated = sync.close()
-            differed = sorted(name for name in sync.differing if name not in lost and not name.startswith("_"))
+            namespace = code.namespace()
+            lost, differed, outdated, wrapped = session.replica.close()
             # A model that was a wrapper would train on without DDP, which is as wrong as a stale value.
-            orphans = (name for name in (*differed, *sync.wrapped) if name in namespace)
+            orphans = (name for name in (*differed, *wrapped) if name in namespace)
             self._orphans.update({name: (namespace[name], died) for name in orphans})
         losses = (
             (lost, "Lost, since only the ranks had them"),
             (differed, "Lost except for rank 0's, since they differed between ranks"),
             (outdated, "Back at the notebook's older value"),
-            (sorted(map(slots.shown, sync.wrapped)), "Bare models now, so wrap them again"),
+            (sorted(map(slots.shown, wrapped)), "Bare models now, so wrap them again"),
         )
         return " ".join(f"{what}: {', '.join(names)}." for names, what in losses if names)
 
@@ -135,7 +176,9 @@ class Manager:
         with notebook_lock:
             session = self.current()
             if session is not None and (fresh or session.options != wanted):
-                _check_before_restarting(needs, folder if fresh else self.folder_for(folder))
+                check_folder(folder if fresh else self.folder_for(folder), is_cell=True)
+                self._fetch_all(session)
+                _check_before_restarting(needs)
                 where = "on free GPUs" if wanted.least_free else wanted.where
                 why = "as asked" if fresh else f"as the cell asks for other ones ({where})"
                 self.news.append(f"Restarting the ranks, {why}. {self.end(died=False)}".strip())
@@ -152,13 +195,10 @@ class Manager:
     def folder_for(self, asked: FolderOptions) -> FolderOptions:
         return self.folder if asked == FolderOptions() else asked
 
-    def adopt_orphans(self, shipment: Shipment, needs: Needs) -> list[str]:
+    def adopt_orphans(self, inputs: CellInputs, needs: Needs) -> list[str]:
         """Gives the lines to show. Raises if the cell needs what each rank had its own of, and a rank died."""
-        notes = list(shipment.notes)
-        if shipment.overwritten:
-            changed = ", ".join(shipment.overwritten)
-            notes.append(f"All ranks now have the notebook's {changed}, since it was changed here.")
-        orphans = [name for name in shipment.bindings if name in self._orphans and name not in needs.stores]
+        notes = list(inputs.notes)
+        orphans = [name for name in inputs.changes.bindings if name in self._orphans and name not in needs.stores]
         if refused := [name for name in orphans if self._orphans[name][1]]:
             raise RuntimeError(
                 f"Each rank had its own {', '.join(refused)}, and that was lost when a rank died. Run the cell that "
@@ -174,18 +214,18 @@ class Manager:
             self._orphans.pop(name, None)
 
 
-def _check_before_restarting(needs: Needs, folder: FolderOptions) -> None:
+def _check_before_restarting(needs: Needs) -> None:
     """A cell that is refused must leave the old ranks up."""
-    check_folder(folder, is_cell=True)
-    trial = SyncState(1)
+    trial = NotebookReplica(1)
     trial.table.watch = False
     with contextlib.ExitStack() as afterwards:
         afterwards.callback(trial.table.clear)
-        refuse_spread(trial.prepare(needs, push=True))  # which leaves the hidden variables alone
+        refuse_spread(trial.diff(needs, push=True))  # which leaves the hidden variables alone
 
 
-def refuse_spread(shipment: Shipment) -> None:
-    writeback.refuse_spread({name: each for name, each in shipment.bindings.items() if isinstance(each, nn.Module)})
+def refuse_spread(inputs: CellInputs) -> None:
+    bindings = inputs.changes.bindings
+    writeback.refuse_spread({name: each for name, each in bindings.items() if isinstance(each, nn.Module)})
 
 
 cells = Manager()

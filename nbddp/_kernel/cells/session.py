@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from nbddp._cluster.base import Ranks
 from nbddp._kernel.capture import surroundings
-from nbddp._kernel.cells.sync_state import SyncState
+from nbddp._kernel.cells.notebook_replica import NotebookReplica
 from nbddp._kernel.options import Options
 from nbddp._protocol import messages
 from nbddp._supervisor.interrupts import Interrupts
@@ -19,7 +19,7 @@ _EXIT_WAIT = 6.0
 class Session:
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.sync = SyncState(options.size)
+        self.replica = NotebookReplica(options.size)
         self.ranks: Ranks | None = None
         self.seed = 0
         self.has_mentioned_keep = False
@@ -35,7 +35,7 @@ class Session:
         return len(self.ranks.alive) < self.ranks.size
 
     def tidy(self, assigned: set[str]) -> None:
-        forget = self.sync.tidy(assigned)
+        forget = self.replica.tidy(assigned)
         if forget is not None and self.ranks is not None:
             with Interrupts():  # the cell is over, and half a message would be the ranks' end
                 for rank in self.ranks.alive:
@@ -45,11 +45,12 @@ class Session:
         if self.ranks is None:
             return self.options.claim.release()
         try:
-            for rank in self.ranks.alive if gently else ():
-                self.ranks.send(rank, messages.Exit())
-            deadline = time.monotonic() + _EXIT_WAIT
-            while gently and self.ranks.alive and time.monotonic() < deadline:
-                self.ranks.poll(0.1)
+            if gently:
+                for rank in self.ranks.alive:
+                    self.ranks.send(rank, messages.Exit())
+                deadline = time.monotonic() + _EXIT_WAIT
+                while self.ranks.alive and time.monotonic() < deadline:
+                    self.ranks.poll(0.1)
         finally:
             self.ranks.close()
             self.options.claim.release()

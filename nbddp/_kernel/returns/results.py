@@ -8,12 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from nbddp._compat.interruptible import uninterrupted
 from nbddp._kernel.capture.sending import notebook_lock
 from nbddp._kernel.options import Options
 from nbddp._kernel.returns import post_mortem, remote_errors, writeback
+from nbddp._kernel.returns.reconcile import reconcile
 from nbddp._protocol import messages
 from nbddp._run.job import Job
 from nbddp._run.result import Lost
@@ -23,8 +22,7 @@ from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, settings
-from nbddp._transfer.table import delta, kinds
-from nbddp._transfer.table.entries import Entry, held_by
+from nbddp._transfer.table import delta, paths
 from nbddp._transfer.table.object_table import ObjectTable
 
 
@@ -170,22 +168,14 @@ class Results:
         return not left_out
 
     def _leave_out_changed(self, delivery: delta.Delivery) -> list[str]:
-        """Take out the updates of what the notebook has changed since, and of an optimizer whose model it changed."""
-        table, stateful = self._table, self._payload.stateful
-        brought, namespace = self._payload.brought, code.namespace()
+        """Take out the updates that clash with what the notebook has done since, and name their objects."""
+        payload, namespace = self._payload, code.namespace()
         rebound = [name for name in delivery.bindings if namespace.get(name) is not self._before.get(name)]
         delivery.bindings = {name: value for name, value in delivery.bindings.items() if name not in rebound}
-        tops = list(dict.fromkeys(table.entries_of([*wrappers.not_submodules(stateful), *brought.values()])))
-        held = {top: set(held_by([top])) for top in tops}  # as they were sent
-        table.survey([top.obj for top in tops])
-        held = {top: set(table.after_splits(entries)) for top, entries in held.items()}
-        changed = {top for top in tops if any(entry.dirty for entry in held[top])}
-        of_models = {entry for top in changed if isinstance(top.obj, nn.Module) for entry in held[top]}
-        weights = {entry for entry in of_models if entry.kind is kinds.BYTES}
-        changed.update(top for top in tops if not weights.isdisjoint(held[top]))
-        skipped: set[Entry] = set().union(*(held[top] for top in changed))
-        skipped.difference_update(*(held[top] for top in tops if top not in changed))
-        delivery.updates = [update for update in delivery.updates if update[0] not in skipped]
-        names = {id(value): name for name, value in reversed(code.namespace().copy().items()) if name[0] != "_"}
-        names.update({id(model): name for name, model in self._payload.models.items()})
-        return [*(names.get(id(top.obj), type(top.obj).__name__) for top in tops if top in changed), *rebound]
+        conflicts = reconcile(delivery, [*wrappers.not_submodules(payload.stateful), *payload.brought.values()])
+        if parts := list(paths.paths_to(self._table, payload.models, conflicts.overwritten).values()):
+            listed = ", ".join(parts[:3]) + (" and more" if len(parts) > 3 else "")
+            self._note(f"Both the notebook and the run changed {listed}. The run's values hold.")
+        names = {id(value): name for name, value in reversed(namespace.copy().items()) if name[0] != "_"}
+        names.update({id(model): name for name, model in payload.models.items()})
+        return [*(names.get(id(obj), type(obj).__name__) for obj in conflicts.left_out), *rebound]

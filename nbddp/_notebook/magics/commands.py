@@ -24,12 +24,13 @@ from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import post_mortem
 from nbddp._notebook import shell
 from nbddp._notebook.magics import cell_source
-from nbddp._notebook.magics.assignments import MarkAssignments
+from nbddp._notebook.magics.plain_cells import PlainCells
 from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
 from nbddp._protocol import messages
 from nbddp._supervisor import trackers
 from nbddp._supervisor.plan import Options
+from nbddp._sync.variable_states import Newest, VariableState
 
 
 class _Parser(argparse.ArgumentParser):
@@ -99,10 +100,11 @@ _CELL.add_argument("--independent", action="store_true")
 
 _cell_arguments = functools.lru_cache(16)(_CELL.read)
 
-_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop")
+_LINE = _Parser(prog="%ddp", usage="%%ddp status | pull NAME [--rank R] | push NAME | debug [RANK] | stop [--discard]")
 _LINE.add_argument("command", choices=["status", "pull", "push", "debug", "stop"])
 _LINE.add_argument("names", nargs="*")
 _LINE.add_argument("--rank", type=int)
+_LINE.add_argument("--discard", action="store_true")
 
 
 class _Result:
@@ -160,12 +162,14 @@ def run_cell(line: str, text: str) -> _Result | None:
         return JobSpec("%%ddp", ranks, watch, shown=shown, **asked, **more)
 
     if arguments.detach:
+        cells.fetch(*needs.reads, *needs.guesses)
         fn = as_a_launch.function_for(cell, needs)
         call = Invocation(fn, (), {}, {"%%ddp": fn}, bring_back=True)
         executors.submit(spec_on(free_gpus.choose(wanted), call=call, executor="detached"), WriteBack(in_place=True))
         return None
-    if not any(isinstance(each, MarkAssignments) for each in ipython.ast_transformers):
-        ipython.ast_transformers.append(MarkAssignments())
+    if not any(isinstance(each, PlainCells) for each in ipython.ast_transformers):
+        ipython.ast_transformers.append(PlainCells())
+    cells.bring = functools.partial(cell_jobs.bring, watch=watch)
     with cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh) as session:
         view = cell_jobs.run_cell(spec_on(session.options), session, cell, needs, arguments.keep)
     return view.result and _Result(view.result)
@@ -179,17 +183,21 @@ def run_line(line: str) -> Any:
         re.sub(r"\S*\[.*?\](?=\s|$)|\S*\[\S*", lambda found: shlex.quote(found[0]), line) or "status"
     )
     command, names = arguments.command, arguments.names
+    if arguments.discard and command != "stop":
+        _LINE.error("--discard belongs to stop")
     if command == "debug" and len(names) + (arguments.rank is not None) <= 1 and all(map(str.isdecimal, names)):
         return _debug(int(names[0]) if names else arguments.rank)
     if bool(names) != (command in ("pull", "push")) or (arguments.rank is not None and command != "pull"):
         _LINE.error(f"these are not the arguments of {command}")
     if command == "stop":
-        print(cells.stop())
+        print(cells.stop(discard=arguments.discard))
     elif command == "status":
         _status()
-    for name in names if command == "push" else ():
-        cell_jobs.push(name, Quiet)
-    parts = [cell_jobs.pull(*_part(name), arguments.rank or 0, Quiet) for name in names if command == "pull"]
+    elif command == "push":
+        for name in names:
+            cell_jobs.push(name, Quiet)
+    watch = display.choose(options.check_display(None))
+    parts = [cell_jobs.pull(*_part(name), arguments.rank or 0, watch) for name in names if command == "pull"]
     return parts[0] if len(parts) == 1 else tuple(parts) if any(each is not None for each in parts) else None
 
 
@@ -230,25 +238,29 @@ def _status() -> None:
     if session is None or session.ranks is None:
         print("No ranks are up.")
         return
-    ranks, sync = cell_jobs.describe(Quiet), session.sync
+    ranks = cell_jobs.describe(Quiet)
     lines = [f"{session.options.where}, over {session.options.backend}, seed {session.seed}"]
     for rank, each in enumerate(ranks):
         on_gpu = f", {render.size(each.memory[1])} on the GPU" if each.device != "cpu" else ""
         lines.append(
             f"  rank {rank}: {each.device}, process {each.pid}, {render.size(each.memory[0])} of memory{on_gpu}"
         )
-    flags = (
-        (sync.placeholders(), "only on the ranks"),
-        (sync.kept.names, "kept"),
-        (sync.differing, "differs between ranks"),
-        (sync.wrapped, "bare in the notebook"),
-        (set(sync.behind.values()), "newer on the ranks"),
-    )
     rows = [
-        (name, kind, render.size(size) if size else "", ", ".join(text for names, text in flags if name in names))
+        (name, kind, render.size(size) if size else "", _flags(session.replica.state_of(name)))
         for name, kind, size in sorted(ranks[0].variables)
     ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines.append("Variables on rank 0:" if rows else "No variables.")
     lines += ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     sys.stdout.write("\n".join(lines) + "\n")
+
+
+def _flags(state: VariableState) -> str:
+    flags = {
+        "only on the ranks": state.newest is Newest.ONLY_ON_RANKS,
+        "newer on the ranks": state.newest is Newest.ON_RANKS or state.stale,
+        "kept": state.is_kept,
+        "differs between ranks": state.differs,
+        "bare in the notebook": state.is_wrapped,
+    }
+    return ", ".join(text for text, holds in flags.items() if holds)

@@ -17,6 +17,8 @@ class UserModule:
     file: str
     settings: dict[tuple[str, ...], Any]  # what the notebook set on it, by attribute path
     source: bytes | None = None
+    load: int = 0  # when the kernel last ran it, counted over all such modules
+    is_autoreloaded: bool = False
 
 
 @dataclass

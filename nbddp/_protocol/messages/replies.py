@@ -131,6 +131,7 @@ class Stays:
     can_pull: bool
     keys: list[int]
     reads: list[str]
+    is_unread: bool = False  # under --keep: its bytes were not hashed, so all of them count as changed
 
 
 @dataclass
@@ -143,7 +144,8 @@ class Changes:
     memory: tuple[int, int]  # bytes held: of the CPU's, and of the GPU's
     delta: Span | str | None = None
     stays: dict[str, Stays] = field(default_factory=dict)
-    withheld: dict[int, str] = field(default_factory=dict)  # changed objects that are not sent, and who holds each
+    withheld: dict[str, list[int]] = field(default_factory=dict)  # by variable: its changed objects that are not sent
+    new_bytes: int = 0  # of the tensors and arrays in the delta that the notebook has no memory for yet
     # Variables of which the notebook gets what is inside, each with DDP's options if it is DDP that is left behind.
     wrapped: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     wrapped_in: list[tuple[int, Any, dict[str, Any]]] = field(default_factory=list)  # the same, by key and attribute

@@ -68,7 +68,8 @@ class CallJob:
         roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
         with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
             Modules(self._link).prepare(payload.preamble, payload.carried)
-            value = payload.fn(*arguments, **payload.kwargs)
+            with payload.preamble.modes.entered():
+                value = payload.fn(*arguments, **payload.kwargs)
             replicas.returns = value is not None
         if self._loop.how != "finished":
             for obj in (*payload.stateful, *self._found.trained):

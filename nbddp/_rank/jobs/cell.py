@@ -24,6 +24,7 @@ from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches.patch_prompts import Debugger
+from nbddp._sync.replica import Replica
 from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.payload import CellCode
@@ -33,7 +34,6 @@ from nbddp._transfer.table import delta, kinds
 from nbddp._transfer.table.entries import Entry, below, bytes_in, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 from nbddp._transfer.table.pruning import Pruner
-from nbddp._transfer.table.variables import Variables
 
 
 class Cells:
@@ -48,8 +48,8 @@ class Cells:
         self._world = world
         self._loop = loop
         self._failure: BaseException | None = None  # of the last cell, for the debugger
-        self._variables = Variables(table)
-        self._reporter = ChangeReporter(table, self._variables, link)
+        self._replica = Replica(table)
+        self._reporter = ChangeReporter(self._replica, link)
         self._modules = Modules(link)
         self._in_reach: list[Entry] = []
         self._reached: list[str] = []
@@ -83,10 +83,7 @@ class Cells:
         for name in names:
             code.namespace().pop(name, None)
             self._reporter.forget(name)
-        self._table.make_single(single := set(keys))
-        for key in single:
-            if (entry := self._table.entry_for(key)) is not None:
-                entry.shared = False
+        self._replica.unshare(keys)
         self._free()
 
     def _free(self, *, after_a_model: bool = False) -> None:
@@ -129,17 +126,16 @@ class Cells:
             if name not in message.reached:  # the notebook has taken it back
                 del code.namespace()[name]
                 self._reporter.forget(name)
+        self._modules.follow_reloads()
         delivery = delta.unpack(self._table, segment, message.delta, gpu=self._rank.device)
         offers.loaded.clear()
         with placement.keeping_models_whole(delivery):
             delivery.apply()
         if self._rank.rank:
             metric_states.reset([*delivery.new[1], *(entry.obj for entry, _ in delivery.updates)], in_cells=True)
-        delivery.enter()
-        for name in delivery.bindings:
-            self._reporter.received(name)
+        self._reporter.accept(delivery)
         # What the cell can reach is looked at afterwards even if no variable leads to it any more.
-        self._reached, self._in_reach = message.reached, below(self._variables.held(message.reached))
+        self._reached, self._in_reach = message.reached, below(self._replica.held(message.reached))
         if message.seed is not None:
             setup.seed()
         cell: CellCode | None = delivery.value
@@ -148,14 +144,14 @@ class Cells:
     def _execute(self, cell: CellCode) -> None:
         cell_files.remember(cell.body.co_filename, cell.source)
         if self._rank.rank == 0 and (edited := imports.edited()):
-            note = f"The ranks hold an older version of {', '.join(edited)} than the disk. %%ddp --fresh loads the new."
-            self._link.send(messages.Note(note))
+            remedy = "Reload it in the notebook, and they do so too."
+            self._link.send(messages.Note(f"The ranks hold an older {', '.join(edited)} than the disk. {remedy}"))
         used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
         objects = itertools.chain([cell.body, cell.last], used)
         self._loop.expect(self._world, objects, is_cell=True, is_independent=cell.independent)
         pruner = Pruner(self._table, lambda: list(code.namespace().values()), keeps_changed=True)
         try:
-            with self._loop.reclaimer.during(pruner, self._variables.let_go), self._loop.job():
+            with self._loop.reclaimer.during(pruner, self._replica.let_go), self._loop.job():
                 for name in cell.imports:
                     importlib.import_module(name)
                 if not dist.is_initialized():  # an earlier cell destroyed the group
@@ -199,9 +195,9 @@ class Cells:
 
     def _describe(self) -> messages.Description:
         variables = []
-        for name in self._variables:
+        for name in self._replica:
             value = code.namespace().get(name)
-            held = held_by(self._variables.held([name]))
+            held = held_by(self._replica.held([name]))
             size = bytes_in(held)
             if not isinstance(value, type(os)) and not name.startswith(slots.PREFIX):
                 variables.append((name, type(value).__name__, size))

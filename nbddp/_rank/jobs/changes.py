@@ -15,12 +15,11 @@ from nbddp._rank.jobs import digests, return_bar, unsendable
 from nbddp._rank.jobs.unsendable import is_pending
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
+from nbddp._sync.replica import ChangeSet, Replica
 from nbddp._transfer.pickling import metric_states, per_process, wrappers
 from nbddp._transfer.state import code, settings, slots
 from nbddp._transfer.table import delta, kinds, paths
 from nbddp._transfer.table.entries import Entry, Survey, below, bytes_in, held_by
-from nbddp._transfer.table.object_table import ObjectTable
-from nbddp._transfer.table.variables import Variables
 
 MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting models and optimizers
 
@@ -29,26 +28,29 @@ def _is_own(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
 
 
+def _is_a_shard(entry: Entry) -> bool:
+    return entry.error is not None and type(entry.obj).__name__ == "DTensor"
+
+
 class ChangeReporter:
-    def __init__(self, table: ObjectTable, variables: Variables, link: Link) -> None:
+    def __init__(self, replica: Replica, link: Link) -> None:
         assert context.current is not None
         self.kept: Collection[str] = ()  # variables that stay on the ranks until they are pulled
         self._kept_entries: set[Entry] = set()
         self._is_main = context.current.rank == 0
-        self._table = table
-        self._variables = variables
+        self._table, self._replica = replica.table, replica
         self._link = link
         self._said: set[str] = set()
         self._dropped_a_model = False
         self._staying: set[str] = set()  # the notebook has a placeholder for these
-        self._last_sent: tuple[list[str], list[int], list[int]] = [], [], []
+        self._last_assigned: list[str] = []
 
-    def received(self, name: str) -> None:
-        self._variables.agree(name)
-        self._staying.discard(name)
+    def accept(self, delivery: delta.Delivery) -> None:
+        self._replica.accept(delivery)
+        self._staying.difference_update(delivery.bindings)
 
     def forget(self, name: str) -> None:
-        self._variables.forget(name)
+        self._replica.forget(name)
         self._staying.discard(name)
 
     def collect_garbage(self) -> bool:
@@ -63,11 +65,13 @@ class ChangeReporter:
 
     def survey(self, objects: list[Any], reached: Iterable[str]) -> Survey:
         namespace = code.namespace()
-        rebound = [name for name in namespace if not _is_own(name) and self._variables.is_rebound(name)]
+        rebound = [name for name in namespace if not _is_own(name) and self._replica.is_rebound(name)]
         table, names = self._table, sorted({*reached, *rebound})
         kept = [namespace[name] for name in self.kept if name in namespace]
         if kept:
             found = table.survey(kept, read=False).entries
+            if any(map(_is_a_shard, found)):  # no pull could gather it, so its weights come back after each cell
+                kept = [value for value in kept if not any(map(_is_a_shard, held_by(table.entries_of([value]))))]
             table.singly(entry for entry in found if entry.kind is kinds.BULK and entry.obj.nbytes)
         table.resting = self._kept_entries = set(held_by(table.entries_of(kept)))
         try:
@@ -88,24 +92,28 @@ class ChangeReporter:
         gathered: Mapping[nn.Module, dict[str, Any]],
         notes: list[str],
     ) -> None:
-        table, variables = self._table, self._variables
+        table, replica = self._table, self._replica
         meter = return_bar.meter(self._link, table) if self._is_main else None
         survey = self.survey(objects, reached)
         if (lines := unsendable.leave_out_attributes(table, survey.entries, survey.names)) is not None:
             notes += [line for line in lines if line not in self._said]
             self._said.update(lines)
             survey = self.survey(objects, reached)
+        if self._kept_entries and self._holds_kept(
+            set(survey.entries) - set(below(table.entries_of(survey.names.values())))
+        ):
+            survey = self.survey(objects, [*reached, *self.kept])  # the cell may have changed them by a route now gone
         closures = {name: below(table.entries_of([value])) for name, value in survey.names.items() if not _is_own(name)}
         keeping = {name for name, entries in closures.items() if self._holds_kept(entries)}
         changed = [
             name
             for name, entries in closures.items()
-            if name in keeping or variables.must_be_sent(name) or any(entry.dirty for entry in entries)
+            if name in keeping or replica.must_be_sent(name) or any(entry.dirty for entry in entries)
         ]
         summary: dict[str, int | None] = {
             name: 0 if name in keeping else digests.digest(table, survey.names[name]) for name in changed
         }
-        for name in variables:
+        for name in replica:
             if name not in code.namespace():
                 summary[name] = None
                 self.forget(name)
@@ -124,19 +132,17 @@ class ChangeReporter:
                 pending = [entry for entry in survey.entries if is_pending(entry) and entry not in self._kept_entries]
                 states = metric_states.read([entry.obj for entry in pending], in_cells=True)
                 changes.metric_states = {pending[at].key: state for at, state in states.items()}
-                table.agree(survey.entries)
-                for entry in survey.entries:
-                    entry.shared = True  # as far as this rank can tell
+                replica.commit(ChangeSet(survey, new=survey.entries))  # as far as this rank can tell
             for name in changed:
-                variables.agree(name)
+                replica.agree(name)
             self._collect()  # the kernel must know what this rank has dropped before it packs the next cell
             self._send(changes, outbox)
         self._kept_entries = set()
 
     def settle(self, name: str) -> None:
         if name in code.namespace():
-            self._table.agree(self._table.survey([code.namespace()[name]]).entries)
-            self._variables.agree(name)
+            self._replica.overlook(self._table.survey([code.namespace()[name]]).entries)
+            self._replica.agree(name)
 
     def pull(self, name: str, steps: Sequence[tuple[bool, Any]]) -> None:
         table, changes = self._table, messages.Changes({}, set(), set(), usage.memory(), gpu_peak=usage.gpu_peak())
@@ -152,7 +158,7 @@ class ChangeReporter:
                 entries = below(table.entries_of([value]))
                 self._staying.add(name)
                 self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
-                self._variables.agree(name)
+                self._replica.agree(name)
             else:
                 try:
                     changes.delta = outbox.pack(bindings={name: code.namespace()[name]}, has=delta.is_shared_code)
@@ -172,11 +178,8 @@ class ChangeReporter:
             return paths.why_not(self._table, {"it": value}, error)
 
     def retract(self) -> None:
-        names, updated, new = self._last_sent
-        self._staying.update(names)
-        for key in (*updated, *new):
-            if (entry := self._table.entry_for(key)) is not None:
-                entry.dirty, entry.shared = key in updated, key in updated
+        self._staying.update(self._last_assigned)
+        self._replica.rollback()
 
     def _send(self, changes: messages.Changes, outbox: delta.Outbox | None) -> None:
         table = self._table
@@ -199,48 +202,51 @@ class ChangeReporter:
         table = self._table
         stuck = unsendable.stuck_among(survey.entries)
         of_models = set(held_by(entry for entry in survey.entries if kinds.is_stateful(type(entry.obj))))
-        bindings, withheld = {}, set(stuck)
+        assigned, withheld = [], set(stuck)
         for name, entries in changed.items():
-            value, pending = survey.names[name], [entry for entry in entries if is_pending(entry)]
-            to_bind = name in self._staying or self._variables.must_be_sent(name)
-            data = [entry for entry in pending if entry not in of_models]
-            size = bytes_in(data)
-            root = table.entry_of(value)
+            value, root = survey.names[name], table.entry_of(survey.names[name])
+            data = [entry for entry in entries if is_pending(entry) and entry not in of_models]
             if root in stuck and not root.shared:
-                changes.stays[name] = self._stays(name, value, entries, stuck[root], can_pull=False)
+                changes.stays[name] = _stays(value, entries, self._why(name, value, stuck[root]), can_pull=False)
             elif self._holds_kept(entries):
-                changes.stays[name] = self._stays(name, value, entries, "under --keep", can_pull=True)
-                withheld.update(held_by(entries[:1]))
-                pending = [entry for entry in entries if is_pending(entry) or entry.kind is kinds.BYTES]
-            elif limit is not None and size > limit:
-                changes.stays[name] = self._stays(name, value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
+                changes.stays[name] = _stays(value, entries, "under --keep", can_pull=True, is_unread=True)
+                withheld.update(held_by(entries[:1]), self._kept_entries.intersection(entries))
+            elif limit is not None and (size := bytes_in(data)) > limit:
+                changes.stays[name] = _stays(value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
                 withheld.update(data)
-            elif to_bind:
-                bindings[name] = value
-            for entry in pending:
-                if entry.shared and entry in withheld:
-                    changes.withheld.setdefault(entry.key, name)
-                    if entry in stuck and name not in changes.stays and not any(value is each for each in gathered):
-                        changes.notes.append(self._half_sent(name, value, stuck[entry]))
+            elif name in self._staying or self._replica.must_be_sent(name):
+                assigned.append(name)
             if wrappers.inner_of(value) is not None:
                 changes.wrapped[name] = ddp.plain_options(value)
+        for name, entries in changed.items():
+            value, stale = survey.names[name], self._stale_among(entries, withheld)
+            if stale or name in changes.stays:
+                changes.withheld[name] = [entry.key for entry in stale]
+            if name not in changes.stays and not any(value is each for each in gathered):
+                changes.notes += (self._half_sent(name, value, stuck[entry]) for entry in stale if entry in stuck)
 
-        updates = [entry for entry in survey.entries if entry.dirty and entry.shared and entry not in withheld]
+        sent = self._replica.diff(survey, assigned, withheld=withheld)
         try:
-            new = outbox.new_entries(bindings.values(), updates)
-            outbox.expect(survey.names, [*updates, *new])
-            changes.delta = outbox.pack(settings.read_hook_counter(), bindings=bindings, updates=updates, new=new)
+            sent.new = outbox.new_entries(sent.bindings.values(), sent.updates)
+            outbox.expect(survey.names, [*sent.updates, *sent.new])
+            counter = settings.read_hook_counter()
+            changes.delta = outbox.pack(counter, bindings=sent.bindings, updates=sent.updates, new=sent.new)
         except Exception as error:  # such as nesting too deep; the kernel then asks name by name
             changes.delta = f"{type(error).__name__}: {error}"
-            self._staying.update(bindings, changes.stays)
-            self._last_sent = [], [], []
-            return False
-        self._staying = self._staying.difference(bindings).union(changes.stays)
-        self._last_sent = list(bindings), [entry.key for entry in updates], [entry.key for entry in new]
-        table.agree(entry for entry in survey.entries if not (entry.shared and entry.dirty and entry in withheld))
-        for entry in new:
-            entry.shared = True
-        return True
+            self._staying.update(assigned, changes.stays)
+            sent = ChangeSet(Survey())
+        else:
+            self._staying = self._staying.difference(assigned).union(changes.stays)
+        changes.new_bytes, self._last_assigned = bytes_in(sent.new), list(sent.bindings)
+        self._replica.commit(sent)
+        return not isinstance(changes.delta, str)
+
+    def _stale_among(self, entries: list[Entry], withheld: set[Entry]) -> list[Entry]:
+        """The notebook's objects that have changed here and are not sent. Memory that was not read counts."""
+        if not withheld:
+            return []
+        shared = (entry for entry in entries if entry.shared and entry in withheld)
+        return [entry for entry in shared if entry.dirty or (entry.kind is kinds.BYTES and entry in self._kept_entries)]
 
     def _pack_weights(
         self,
@@ -271,13 +277,14 @@ class ChangeReporter:
         why = self._why(name, value, cause)
         return f"Part of {slots.shown(name)} stays on the ranks, so the notebook's is behind: {why}."
 
-    def _stays(
-        self, name: str, value: Any, entries: list[Entry], why: Entry | str, *, can_pull: bool
-    ) -> messages.Stays:
-        # The notebook sends what it changes of these when a cell uses the variable.
-        unshared = below(entries[:1], lambda entry: not entry.shared)
-        shared = [child for entry in unshared for child in entry.children if child.shared] or entries[:1]
-        reads = {read for entry in unshared for read in entry.kind.reads(entry.obj)}
-        keys = [entry.key for entry in dict.fromkeys(shared) if entry.shared]
-        reason = why if isinstance(why, str) else self._why(name, value, why)
-        return messages.Stays(type(value).__name__, reason, can_pull, keys, sorted(reads))
+
+def _stays(value: Any, entries: list[Entry], why: str, *, can_pull: bool, is_unread: bool = False) -> messages.Stays:
+    """It names what the value holds by links that the notebook has not seen, so that changes to those still arrive."""
+    pending = [entry for entry in entries if is_pending(entry)]
+    # A changed list's blocks are mostly those that the notebook's has too, and naming them would split them.
+    linked = (
+        child for entry in pending for child in entry.children if not entry.shared or child.kind is not kinds.BULK
+    )
+    keys = [entry.key for entry in dict.fromkeys([*entries[:1], *linked]) if entry.shared]
+    reads = {read for entry in entries for read in entry.kind.reads(entry.obj)}
+    return messages.Stays(type(value).__name__, why, can_pull, keys, sorted(reads), is_unread)

@@ -28,6 +28,15 @@ class Modules:
         self._originals: dict[str, Any] = {}
         self._tried: set[str] = set()  # to import
 
+    def follow_reloads(self) -> None:
+        """Before a cell's objects are loaded, since they may name what is new in a module."""
+        for module in imports.outdated():
+            imports.reload(module)
+            for name in list(self._values):  # these go into the new module again
+                if (slot := Slot.named(name)) is not None and slot.module == module:
+                    del self._values[name]
+                    self._originals.pop(name, None)
+
     def prepare(self, preamble: Preamble, variables: Mapping[str, Any]) -> None:
         assert context.current is not None
         hidden = {name: value for name, value in variables.items() if name.startswith(slots.PREFIX)}

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -131,6 +132,25 @@ class Memory:
             segment.copy_into(offset, view_of(self.pointer, self.nbytes))
             return
         copies.write(self.owner, lambda chunk, at: segment.read_into(offset + at, _view_of(chunk)))
+
+
+def nested(buffers: Iterable[Memory], others: Callable[[], Iterable[Memory]]) -> dict[Memory, tuple[Memory, int]]:
+    """Those that lie within one of the others, as `torch.from_numpy(array[10:])` does, with that and their offset."""
+    storages = (each for each in buffers if each.device == CPU and isinstance(each.owner, torch.UntypedStorage))
+    if not (borrowed := [each for each in storages if not each.owner.resizable()]):
+        return {}
+    outermost: list[Memory] = []
+    on_cpu = (each for each in others() if each.device == CPU and each.valid)
+    for each in sorted(on_cpu, key=lambda each: (each.pointer, -each.nbytes)):
+        if not outermost or each.pointer + each.nbytes > outermost[-1].pointer + outermost[-1].nbytes:
+            outermost.append(each)
+    found = {}
+    for each in borrowed:
+        if at := bisect.bisect_right(outermost, each.pointer, key=lambda outer: outer.pointer):
+            outer = outermost[at - 1]
+            if outer is not each and each.pointer + each.nbytes <= outer.pointer + outer.nbytes:
+                found[each] = outer, each.pointer - outer.pointer
+    return found
 
 
 def _view_of(chunk: torch.Tensor) -> memoryview:

@@ -258,6 +258,10 @@ class Unpickler(pickle.Unpickler):
         assert self._earlier is not None
         return self._memory(self._earlier, span, was_on_gpu)
 
+    def memory_within(self, place: tuple[Memory, int, int], was_on_gpu: bool) -> Memory:
+        outer, offset, length = place
+        return Memory.of(outer.storage()[offset : offset + length])
+
     def _memory(self, segment: Segment, span: Span, was_on_gpu: bool) -> Memory:
         device = self.gpu if was_on_gpu else CPU
         if self._copy or device != CPU or span[1] < MAPPED_FROM:

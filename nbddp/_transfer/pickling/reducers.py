@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import copyreg
 import functools
+import gc
 import importlib
 import io
 import operator
@@ -20,7 +22,7 @@ from torch.utils.data import DataLoader
 
 from nbddp._compat import internals
 from nbddp._transfer.memory import tensors
-from nbddp._transfer.pickling import custom_ops, per_process, subclasses, wrappers
+from nbddp._transfer.pickling import custom_ops, exceptions, per_process, subclasses, wrappers
 from nbddp._transfer.pickling.default_state import set_attributes
 from nbddp._transfer.state import code
 
@@ -28,6 +30,11 @@ Reducer = Callable[[Any], tuple[Any, ...] | None]  # None leaves the object to p
 
 _new = getattr(copyreg, "__newobj__")  # noqa: B009
 _LRU_CACHE = type(functools.lru_cache(len))
+DICT_VIEWS = {
+    type(getattr(table, name)()): getattr(type(table), name)
+    for table in (dict[Any, Any](), collections.OrderedDict[Any, Any]())
+    for name in ("keys", "values", "items")
+}
 
 # These would arrive broken or not at all, and a copy of some would close a descriptor of the receiver's.
 _BOUND_TO_PROCESS = {
@@ -96,6 +103,10 @@ def _choose(cls: type) -> Reducer | None:
         return lambda view: (_memoryview, (bytes(view) if view.readonly else bytearray(view), view.format, view.shape))
     if cls in _BY_TYPE:
         return _BY_TYPE[cls]
+    if cls in DICT_VIEWS:  # cloudpickle would make a view of a copy
+        return lambda view: (DICT_VIEWS[cls], tuple(gc.get_referents(view)))
+    if issubclass(cls, BaseException) and exceptions.would_run_init(cls):
+        return exceptions.reduce
     names = lineage(cls)
     if names & (_BOUND_TO_PROCESS | KNOW_THEIR_RANK) and not issubclass(cls, (io.BytesIO, io.StringIO)):
         return _stream

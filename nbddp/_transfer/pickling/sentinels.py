@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib
 import sys
 import weakref
@@ -16,6 +17,18 @@ from nbddp._transfer.state.glance import attributes
 
 _singletons: weakref.WeakKeyDictionary[type, dict[int, tuple[str, str]]] = weakref.WeakKeyDictionary()
 _bare_objects: dict[int, tuple[object, tuple[str, str] | None]] = {}
+
+
+class _Named:
+    def __init__(self, module: str, name: str) -> None:
+        self._home = module, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return by_name, self._home
+
+
+# Pickle takes a string for a value, so the one that the standard library compares by identity needs a stand-in.
+SUPPRESS, SUPPRESS_BY_NAME = argparse.SUPPRESS, _Named("argparse", "SUPPRESS")
 
 
 def home_of(obj: Any) -> tuple[str, str] | None:

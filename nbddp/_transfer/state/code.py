@@ -17,11 +17,13 @@ import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from nbddp._compat import cell_files
 
+LOOKS_UP_NAMES = frozenset(["globals", "eval", "exec"])
+_IN_A_QUERY = re.compile(r"@([^\W\d]\w*)")  # pandas: frame.query("a > @limit")
 _READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _WRITES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 _FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -35,6 +37,11 @@ class Uses(NamedTuple):
     words: frozenset[str]  # every name and attribute
     strings: frozenset[str]  # the text constants that could be names
     imports: tuple[str, ...]  # `module`, or `module:name` for `from module import name`
+
+    @property
+    def variables(self) -> list[str]:
+        """The globals that it reads, and those that it may look up by a name that it spells out."""
+        return [*self.reads, *named_in(self.strings, self.reads)]
 
 
 _uses: weakref.WeakKeyDictionary[types.CodeType, Uses] = weakref.WeakKeyDictionary()
@@ -60,7 +67,7 @@ def uses(code: types.CodeType) -> Uses:
             elif isinstance(constant, str) and constant.isidentifier():
                 strings.add(constant)
             elif isinstance(constant, str) and words & {"query", "eval"}:
-                reads += re.findall(r"@([^\W\d]\w*)", constant)  # pandas: frame.query("a > @limit")
+                reads += _IN_A_QUERY.findall(constant)
         once = tuple(dict.fromkeys(reads)), tuple(dict.fromkeys(writes))
         _uses[code] = Uses(*once, frozenset(words), frozenset(strings), tuple(imports))
     return _uses[code]
@@ -77,6 +84,13 @@ def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
 
 def words_in(text: str) -> list[str]:
     return re.findall(r"[^\W\d]\w*", text)
+
+
+def named_in(texts: Iterable[str], words: Collection[str]) -> list[str]:
+    """The variables that code with these words may reach through these text constants."""
+    if not LOOKS_UP_NAMES.isdisjoint(words):
+        return [word for text in texts for word in words_in(text)]
+    return [name for text in texts for name in _IN_A_QUERY.findall(text)] if "query" in words else []
 
 
 def namespace() -> dict[str, Any]:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import ctypes
 import enum
+import importlib
 import logging
 import operator
 import pickle
@@ -21,8 +23,7 @@ from nbddp._compat import internals
 SCALARS = frozenset([type(None), bool, int, float, complex, str, bytes, range])
 _LEAVES = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType, logging.Logger, enum.Enum)
 _COLLECTIONS = (list, tuple, set, frozenset, collections.deque)
-_MOST = 100_000  # objects; changes beyond these go unseen
-_WHOLE_UP_TO = 4 << 20  # bytes; of larger tensors and arrays it takes a sample
+_MOST = 100_000  # objects
 _STATES: dict[tuple[str, str], Callable[[Any], object]] = {  # of objects whose state is in C
     ("random", "Random"): lambda each: each.getstate(),
     ("itertools", "count"): repr,
@@ -59,36 +60,43 @@ def _parts(obj: Any) -> tuple[Any, ...]:
 
 
 def _content(obj: Any) -> object:
-    """For a tensor, an array, a buffer or a random generator."""
-    torch, numpy, version = sys.modules.get("torch"), sys.modules.get("numpy"), None
+    """For a tensor, an array, a buffer or a random generator. It covers every byte."""
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     with contextlib.suppress(Exception):  # sparse, lazy, or otherwise without plain memory
-        if type(obj) in (bytearray, memoryview):
-            return xxhash.xxh3_64_intdigest(obj[:_WHOLE_UP_TO])
+        if type(obj) in (bytearray, memoryview, array.array):
+            return xxhash.xxh3_64_intdigest(obj)
         if (state := _STATES.get((type(obj).__module__, type(obj).__name__))) is not None:
             return state(obj)
         if issubclass(type(obj), getattr(torch, "Tensor", ())):
             with internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)():
-                storage, version = (
-                    obj.untyped_storage(),
-                    None if obj.is_inference() else internals.find(obj, "_version"),
-                )
-                address, size = storage.data_ptr(), storage.nbytes() if obj.is_cpu else 0
-        elif type(obj) is getattr(numpy, "ndarray", None) and obj.flags.forc and obj.flags.writeable:
-            address, size = obj.ctypes.data, obj.nbytes
-        else:
-            return None
-        data = memoryview((ctypes.c_char * size).from_address(address) if size and address else b"").cast("B")
-        return (
-            version,
-            address,
-            xxhash.xxh3_64_intdigest(data if size <= _WHOLE_UP_TO else bytes(data[:: size >> 12 | 1])),
-        )
+                return obj.dtype, obj.shape, obj.stride(), obj.requires_grad, _storage_hash(obj.untyped_storage())
+        if numpy is not None and issubclass(type(obj), numpy.ndarray) and not issubclass(type(obj), numpy.memmap):
+            plain = numpy.ndarray.view(obj, numpy.ndarray)
+            dense = plain if plain.flags.forc else plain.copy()
+            return plain.dtype, plain.shape, _hash_at(dense.ctypes.data, dense.nbytes)
     return None
+
+
+def _storage_hash(storage: Any) -> int | None:
+    if storage.device.type == "cpu":
+        return _hash_at(storage.data_ptr(), storage.nbytes())
+    if storage.device.type == "meta":
+        return None
+    # By name, since these import torch.
+    copies, checksum = (importlib.import_module(f"nbddp._devices.{name}") for name in ("copies", "checksum"))
+    return int(checksum.of(copies.as_bytes(storage)))
+
+
+def _hash_at(address: int, size: int) -> int:
+    return xxhash.xxh3_64_intdigest(
+        memoryview((ctypes.c_char * size).from_address(address)) if size and address else b""
+    )
 
 
 class Glance:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.leaves: list[Any] = []  # the functions, classes and modules in it
+        self.is_whole = True  # or else it holds too many objects, and `has_changed` looks at the first of them
         self._seen: dict[int, tuple[Any, tuple[Any, ...], object]] = {}
         pending = list(roots)
         for obj in pending:
@@ -99,7 +107,11 @@ class Glance:
             elif len(self._seen) < _MOST:
                 parts = _parts(obj)
                 self._seen[id(obj)] = obj, parts, _content(obj)
-                pending += () if SCALARS.issuperset(map(type, parts)) else parts[:_MOST]
+                if not SCALARS.issuperset(map(type, parts)):
+                    pending += parts
+            else:
+                self.is_whole = False
+                break
 
     def objects(self) -> list[Any]:
         """Those that can change."""
@@ -109,12 +121,12 @@ class Glance:
     def holds_data(self) -> bool:
         return any(content is not None for _, _, content in self._seen.values())
 
-    def has_changed(self) -> bool:
+    def has_changed(self, *, reads_bytes: bool = True) -> bool:
         for obj, parts, content in self._seen.values():
             now = _parts(obj)
             if len(now) != len(parts) or not all(map(operator.is_, now, parts)):
                 return True
-            if content is not None and content != _content(obj):
+            if reads_bytes and content is not None and content != _content(obj):
                 return True
         return False
 

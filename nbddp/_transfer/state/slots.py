@@ -67,7 +67,7 @@ class Slot(NamedTuple):
             holder[value[0]] = value[1]
             return value[0], old
         if step.startswith(MEMBER):
-            if any(each is value for each in holder):
+            if any(each is value or (type(each) is type(value) is str and each == value) for each in holder):
                 return Absent
             (holder.add if isinstance(holder, set) else holder.append)(value)
             return value
@@ -170,18 +170,21 @@ class Watched:
     def note_changed(self, slot: Slot) -> None:
         self._changed[slot] = None
 
-    def changed(self) -> dict[Slot, Any]:
-        """Each slot that has ever differed, with its value now."""
+    def changed(self, *, reads_bytes: bool = True) -> dict[Slot, Any]:
+        """Each slot that has ever differed, with its value now. One with too many objects to compare counts too."""
         now = of_module(self.module)
         for slot in {**self.first, **now}:
-            if slot not in self._changed and self._differs(slot, now.get(slot, Absent)):
+            if slot not in self._changed and self._differs(slot, now.get(slot, Absent), reads_bytes):
                 self._changed[slot] = None
         return {slot: now[slot] if slot in now else slot.get() for slot in self._changed}
 
-    def _differs(self, slot: Slot, value: Any) -> bool:
+    def _differs(self, slot: Slot, value: Any, reads_bytes: bool) -> bool:
         if value is Absent and (slot.steps[-1] in _DEFAULTS or slot.get() is not Absent):
             return False  # it is no longer one that is watched
         holders = (Slot(slot.module, slot.steps[:length]) for length in range(1, len(slot.steps)))
         if any(each in self.first and each.get() is not self.first[each] for each in holders):
             return False  # it goes with what has replaced its holder
-        return value is not self.first.get(slot, Absent) or (slot in self.glances and self.glances[slot].has_changed())
+        if value is not self.first.get(slot, Absent):
+            return True
+        glance = self.glances.get(slot)
+        return glance is not None and (not glance.is_whole or glance.has_changed(reads_bytes=reads_bytes))

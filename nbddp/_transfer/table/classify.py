@@ -101,7 +101,9 @@ def _kind_for(cls: type) -> Kind:
         return kinds.INSTANCE
     if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)) and reducers.is_made_plainly(cls):
         return opaque.REDUCED
-    return kinds.BY_STATE_DICT if kinds.is_stateful(cls) else opaque.REDUCED
+    # The state dict of a source of data says where to resume, so loading it would skip what one pass has read.
+    is_a_source = any(hasattr(cls, name) for name in ("__iter__", "__next__", "__getitem__"))
+    return opaque.BY_STATE_DICT if kinds.is_stateful(cls) and not is_a_source else opaque.REDUCED
 
 
 def _is_made_by_namedtuple(cls: Any) -> bool:

@@ -17,9 +17,9 @@ from nbddp._transfer.bulk import block as blocks
 from nbddp._transfer.bulk import bundle
 from nbddp._transfer.bulk.block import Block
 from nbddp._transfer.memory import free_memory
-from nbddp._transfer.memory.buffers import CPU, Memory
+from nbddp._transfer.memory.buffers import CPU, Memory, nested
 from nbddp._transfer.memory.segment import Segment, Span
-from nbddp._transfer.pickling import wrappers
+from nbddp._transfer.pickling import sentinels, wrappers
 from nbddp._transfer.pickling.pickler import Pickler, call_loader
 from nbddp._transfer.state import code
 from nbddp._transfer.table import kinds
@@ -119,10 +119,20 @@ class Outbox:
             states = [(entry.key, self._state(entry, bundler)) for entry in updates]
             content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
             pickler = _DeltaPickler(file, self, bindings, has, bundler)
+            pickler.nested = self._nested(new, has)
             pickler.dump((() if updates else bundler.opening(), *content))
         self.imports.update(pickler.imports)
         self._total += (length := sum(map(len, file)))
         return self.segment.write(length, self._counted(file))
+
+    def _nested(self, new: Sequence[Entry], has: Callable[[Entry], bool]) -> dict[Memory, tuple[Memory, int]]:
+        own = [entry.obj for entry in new if entry.kind is kinds.BYTES and not entry.obj.belongs_on_gpu]
+
+        def there() -> list[Memory]:
+            known = (entry.obj for entry in self._table.entries() if entry.kind is kinds.BYTES and has(entry))
+            return [*own, *(each for each in known if not each.belongs_on_gpu and not each.moved_on_ranks)]
+
+        return nested(own, there)
 
     def _state(self, entry: Entry, bundler: Bundler) -> Any:
         if entry.kind is kinds.BYTES:
@@ -201,11 +211,12 @@ class _DeltaPickler(Pickler):
         self._inside, self._block_at = outbox._table._inside, outbox._table.block_at
         self._bundler = bundler
         self._has = has
+        self.nested: dict[Memory, tuple[Memory, int]] = {}
         super().__init__(file, to_ranks=outbox._table.in_kernel, bindings=bindings)
 
     def persistent_id(self, obj: Any) -> Any:
         if (cls := type(obj)) is str or cls is int:
-            return None
+            return sentinels.SUPPRESS_BY_NAME if obj is sentinels.SUPPRESS else None
         if (entry := self._entry(id(obj))) is not None:
             if self._has(entry):
                 return entry.key
@@ -229,6 +240,8 @@ class _DeltaPickler(Pickler):
         return super().reducer_override(obj)
 
     def locate(self, buffer: Memory) -> tuple[str, Any]:
+        if buffer in self.nested:
+            return "memory_within", (*self.nested[buffer], buffer.nbytes)
         return self._outbox._locate(buffer)
 
 

@@ -6,7 +6,6 @@ An object's *state* is shallow. The objects that it holds have states of their o
 from __future__ import annotations
 
 import collections
-import copy
 import datetime
 import decimal
 import enum
@@ -372,22 +371,9 @@ class Opaque(Kind):
         return code.uses(obj.gi_code).reads if isinstance(obj, types.GeneratorType) else ()
 
 
-class ByStateDict(Opaque):
-    in_place = True
-
-    def state(self, obj: Any) -> Any:
-        return obj.state_dict()
-
-    def backup(self, obj: Any) -> Any:
-        return copy.deepcopy(obj.state_dict())  # loading may write into the tensors that it has
-
-    def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
-        obj.load_state_dict(state)
-
-
 FROZEN, SEQUENTIAL, KEYED, INSTANCE = Frozen(), Sequential(), Keyed(), Instance()
 DENSE, BYTES, ARRAY, FUNCTION, CELL, CLASS = Dense(), Bytes(), Array(), Function(), Cell(), Class()
-WRAPPER, SCRIPTED, OPAQUE, BY_STATE_DICT, BULK = Wrapper(), Scripted(), Opaque(), ByStateDict(), Bulk()
+WRAPPER, SCRIPTED, OPAQUE, BULK = Wrapper(), Scripted(), Opaque(), Bulk()
 
 BY_TYPE: dict[type, Kind] = {
     **dict.fromkeys([tuple, frozenset], FROZEN),

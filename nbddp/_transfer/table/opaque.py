@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import copy
 import copyreg
+import gc
 import marshal
 import types
 from collections.abc import Callable, Iterable
@@ -14,9 +16,10 @@ import xxhash
 
 from nbddp._transfer.bulk import block
 from nbddp._transfer.memory.buffers import Memory
-from nbddp._transfer.pickling import subclasses, wrappers
+from nbddp._transfer.pickling import reducers, subclasses, wrappers
 from nbddp._transfer.pickling.default_state import halves, set_attributes
 from nbddp._transfer.pickling.pickler import Pickler, Unpickler
+from nbddp._transfer.state import glance
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.kinds import ATOMS, Look
 
@@ -89,6 +92,8 @@ def members(obj: Any) -> list[Any]:
         found += dict.values(obj)
     elif isinstance(obj, (list, tuple, set, frozenset, collections.deque)):
         found += obj
+    elif type(obj) in reducers.DICT_VIEWS:
+        found += gc.get_referents(obj)
     elif isinstance(obj, types.MethodType):
         found += obj.__self__, obj.__func__
     elif isinstance(obj, types.GeneratorType) and obj.gi_frame is not None:
@@ -200,4 +205,33 @@ def _derived(obj: Any, state: dict[str, Any]) -> dict[str, Any]:
     return {name: each for name, each in computed.items() if not callable(each)}
 
 
-REDUCED = Reduced()
+class ByStateDict(kinds.Opaque):
+    """A helper that pickles in a way of its own. Its `load_state_dict` keeps its tensors where they are.
+
+    One that has no tensors and pickles all its attributes takes those instead, since a state dict may leave some out.
+    """
+
+    in_place = True
+
+    def state(self, obj: Any) -> Any:
+        pickled = REDUCED.state(obj)
+        is_whole = type(pickled[0]) is dict and Look(_flat(pickled[0])).matches(Look(_flat(glance.attributes(obj))))
+        return (pickled, None) if is_whole and not glance.Glance([obj]).holds_data() else (None, obj.state_dict())
+
+    def backup(self, obj: Any) -> Any:
+        pickled, state_dict = self.state(obj)
+        return pickled, copy.deepcopy(state_dict)  # loading may write into the tensors that it has
+
+    def apply(self, obj: Any, state: Any, loader: Unpickler) -> None:
+        pickled, state_dict = state
+        if pickled is None:
+            obj.load_state_dict(state_dict)
+        else:
+            REDUCED.apply(obj, pickled, loader)
+
+
+def _flat(attributes: dict[str, Any]) -> list[Any]:
+    return [*attributes, *attributes.values()]
+
+
+REDUCED, BY_STATE_DICT = Reduced(), ByStateDict()

@@ -69,7 +69,11 @@ class Walk:
     def _read(self, names: Iterable[str]) -> None:
         namespace = code.namespace()
         for name in names:
-            if name not in self._survey.names and name in namespace and name not in _MODULE_ATTRIBUTES:
+            if (
+                name not in self._survey.names
+                and name in namespace
+                and not _ranks_have_their_own(name, namespace[name])
+            ):
                 self._survey.names[name] = namespace[name]
                 self._root(namespace[name], name)
 
@@ -311,6 +315,11 @@ def items_among(entry: Entry, parts: Sequence[Any]) -> int:
 
 
 _MODULE_ATTRIBUTES = frozenset(["__builtins__", "__name__", "__spec__", "__loader__", "get_ipython"])
+
+
+def _ranks_have_their_own(name: str, value: Any) -> bool:
+    """IPython puts `exit` and `quit` among the variables. A rank finds Python's in the builtins."""
+    return name in _MODULE_ATTRIBUTES or (name in ("exit", "quit") and type(value).__module__.startswith("IPython."))
 
 
 def _is_unused(memory: Memory) -> bool:

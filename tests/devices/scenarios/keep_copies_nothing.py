@@ -1,4 +1,4 @@
-# --keep leaves a model on the ranks, unread, and a pull then copies only what changed.
+# --keep leaves a model on the ranks, unread, and using it then copies only what changed.
 # %%
 import os
 
@@ -29,13 +29,12 @@ net, pids = nbddp.prepare(model), nbddp.gather(os.getpid())
 loop(net, opt)
 # %%
 assert "Stay on the ranks: model, net, opt" in SHOWN and "Differ" not in SHOWN, SHOWN
-assert "%ddp pull model" in repr(model) and torch.equal(alias[1].weight, before) and copied() < 1000
+assert copied() < 1000
 # %% %%ddp
 loop(net, opt)
 trained = model[1].weight.sum().item()
 # %%
 assert copied() < 1000 and "Differ" not in SHOWN
-# %% %ddp pull model opt
 # %%
 assert model is alias and abs(model[1].weight.sum().item() - trained) < 1e-4 and copied() < 4.1 * before.nbytes
 assert opt.state[model[1].weight]["step"] == 4

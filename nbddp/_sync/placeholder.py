@@ -57,6 +57,11 @@ Placeholder.__torch_function__ = classmethod(  # type: ignore[attr-defined]
 )
 
 
+def stands_for(name: str, value: Any) -> bool:
+    """Whether the value is this variable's own placeholder."""
+    return type(value) is Placeholder and value._nbddp_name == name
+
+
 def _first_in(items: list[Any]) -> Placeholder:
     for item in items:
         if type(item) is Placeholder:
@@ -70,7 +75,10 @@ def explanation(placeholder: Placeholder) -> str:
     if placeholder._nbddp_lost:
         return f"{name} ({stays.type_name}) was only on the ranks, which have ended. Run the cell that made it again."
     if stays.can_pull:
-        return f"{name} ({stays.type_name}, {stays.why}) stayed on the ranks. `%ddp pull {name}` brings it here."
+        return (
+            f"{name} ({stays.type_name}, {stays.why}) stayed on the ranks. A cell that names it brings it here, and so "
+            f"does `%ddp pull {name}`."
+        )
     return (
         f"{name} ({stays.type_name}) stayed on the ranks, and `%ddp pull {name}` cannot bring it here: "
         f"{stays.why}. Use it in a %%ddp cell, or pull a part of it, as in `%ddp pull {name}.attribute`."
