@@ -1,4 +1,4 @@
-"""All that nbddp adds to a step of 10 ms: a bar, `log`, `prepare`, its watching of the loop, and the timing of steps.
+"""All that nbddp adds to a step of 10 ms: a bar, `log`, `prepare`, `loader`, its watching of the loop, and the timing of steps.
 
 The speed of a shared machine drifts by far more than that. So the same two ranks take turns with and without nbddp's
 patches, and count CPU time, leaving out that of the step's own matrix products. Those still empty the caches.
@@ -36,7 +36,7 @@ def job(seconds, steps, turns):
     data = torch.ones(2 * steps * (turns + 3), 16)
     loader = torch.utils.data.DataLoader(data, sampler=torch.utils.data.DistributedSampler(data, shuffle=False))
     bare = DDP(copy.deepcopy(model)), iter(loader), lambda **_: None
-    ways = [bare, (nbddp.prepare(model), iter(tqdm(loader)), nbddp.log)]
+    ways = [bare, (nbddp.prepare(model), iter(tqdm(nbddp.loader(data, 1))), nbddp.log)]
     optimizers = [torch.optim.SGD(net.parameters(), lr=0.1) for net, _, _ in ways]
     (reporter,) = (each.ident for each in threading.enumerate() if each.name == "nbddp-reporter")
     clock, costs = time.pthread_getcpuclockid(reporter), []

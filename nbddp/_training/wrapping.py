@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from nbddp._compat import internals
 from nbddp._devices import accelerator
 from nbddp._rank import context
-from nbddp._rank.distributed import ddp, gradients, tensor_collectives
+from nbddp._rank.distributed import beside, ddp, gradients, tensor_collectives
+from nbddp._rank.loop import fingerprints
 from nbddp._training import buckets, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
@@ -105,7 +106,7 @@ class Distributed(_Prepared, DistributedDataParallel):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             if self._nbddp_averager.has_news or self._nbddp_averager.frozen:
-                self._before_forward()
+                self._before_forward((inputs, kwargs))
             output = DistributedDataParallel.forward(self, *inputs, **kwargs)
             self._after_forward()
             return output
@@ -114,10 +115,11 @@ class Distributed(_Prepared, DistributedDataParallel):
             inputs, kwargs = to_device((inputs, kwargs), self.device)
         return self.module(*inputs, **kwargs)
 
-    def _before_forward(self) -> None:
+    def _before_forward(self, inputs: Any) -> None:
         if any(each.requires_grad for each in gradients.of(self).frozen) and not gradients.steps_alone(self):
             ddp.rebuild(self)  # DDP knows only the parameters that were trainable when it was built
         if (averager := gradients.of(self)).has_news:
+            beside.batch_rows = fingerprints.batch_length(inputs)
             averager.before_forward()
 
     def _note_bare_backward(self) -> None:

@@ -19,6 +19,8 @@ from nbddp._rank.distributed import roll_call, tensor_collectives
 _FSDP_MARKS = frozenset(["_is_flat_param", "_fsdp_flattened"])
 _FEW = 16  # values, as of a temperature or of the weights of several losses
 
+batch_rows: int | None = None  # of the latest batch that the loop drew or gave a wrapper
+
 
 def is_whole(parameter: Any) -> bool:
     """Whether it is trainable, and no shard of FSDP's."""
@@ -104,14 +106,9 @@ class Outsiders:
         watches = {each: self._watches.get(each) for key in self._reached if (each := key()) is not None}
         found = []
         for optimizer, watch in watches.items():
-            if watch is None or not all(type(each) is nn.Parameter for each in watch.parameters):
-                continue  # a plain tensor is an input, such as an adversarial perturbation
-            is_few = sum(each.numel() for each in watch.parameters) <= _FEW
-            holders = _holders_of(watch.parameters)
-            is_a_layer = any(
-                type(each).__module__.startswith("torch.nn") and hasattr(each, "weight") for each in holders
-            )
-            if (is_few and not is_a_layer) or (with_the_model and holders):
+            if watch is None:
+                continue
+            if _belong_to_all(watch.parameters, with_the_model=with_the_model):
                 found.append(optimizer)
             elif with_the_model:
                 self._refused.add(optimizer)
@@ -133,6 +130,27 @@ class Outsiders:
             return []
         tensor_collectives.broadcast_values(parameters)
         return parameters
+
+
+def _belong_to_all(parameters: list[torch.Tensor], *, with_the_model: bool) -> bool:
+    if not all(map(_is_a_weight, parameters)):
+        return False
+    if with_the_model:
+        return not any(map(_has_a_row_per_sample, parameters)) or bool(_holders_of(parameters))
+    return sum(each.numel() for each in parameters) <= _FEW and not any(map(_is_a_layer, _holders_of(parameters)))
+
+
+def _is_a_weight(tensor: torch.Tensor) -> bool:
+    """A plain tensor, unless it is tiny, is an input, such as an adversarial perturbation."""
+    return type(tensor) is nn.Parameter or (tensor.dim() < 2 and tensor.numel() <= _FEW)
+
+
+def _has_a_row_per_sample(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 1 and len(tensor) == batch_rows
+
+
+def _is_a_layer(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn") and hasattr(module, "weight")
 
 
 def _holders_of(parameters: list[torch.Tensor]) -> list[nn.Module]:

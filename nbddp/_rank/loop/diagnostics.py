@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 from nbddp._compat import user_code
 from nbddp._protocol import messages
 from nbddp._rank import context
-from nbddp._rank.distributed import gradients, roll_call, seeding
+from nbddp._rank.distributed import beside, gradients, roll_call, seeding
 from nbddp._rank.link import Link
 from nbddp._rank.loop import fingerprints
 from nbddp._rank.loop.models import Models
@@ -130,11 +130,12 @@ class Diagnostics:
         if this is None:
             return
         this.draws += 1
+        beside.batch_rows = fingerprints.batch_length(batch)
         if this.draws == 1:
             self.sampler_epochs.take_back()
             if this.whole is not None:
                 with contextlib.suppress(Exception):
-                    this.batch_length, this.whole.facts = fingerprints.batch_length(batch), fingerprints.of_batch(batch)
+                    this.batch_length, this.whole.facts = beside.batch_rows, fingerprints.of_batch(batch)
 
     def fed(self, wrapper: Any, inputs: Any) -> None:
         """A DDP model is called, with gradients on."""

@@ -6,9 +6,10 @@ import contextlib
 import dis
 import functools
 import inspect
+import re
 import sys
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +20,9 @@ from nbddp._rank.distributed import tensor_collectives
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _GATHERS = ("gather", "all_gather", "all_gather_object", "all_gather_into_tensor", "gather_object")
+_GATHER = "<gather>"  # stands for a collective of those names, as opposed to `Tensor.gather`
+_WITHOUT_GRADIENTS = frozenset(["no_grad", "inference_mode"])
+_MAY_TRAIN = re.compile(r"backward|^step$|_step$|^(train|fit|learn|optimize)|^enable_grad$|^<yield>$")
 _DEPTH = 4  # of calls
 
 _backward_passes = 0
@@ -30,49 +34,87 @@ def mentions(name: str) -> bool:
 
 
 def gathers() -> bool:
-    """Whether the body of the `for` that is asking for a batch has a gather, itself or in the user's functions."""
+    """Whether the body of the `for` that is asking for a batch has a gather."""
+    return _GATHER in _words_of_the_body()
+
+
+def only_evaluates() -> bool:
+    """Whether gradients are off, or that body turns them off and has nothing that may train."""
+    if not torch.is_grad_enabled():
+        return True
+    words = _words_of_the_body()
+    return not _WITHOUT_GRADIENTS.isdisjoint(words) and not any(map(_MAY_TRAIN.search, words))
+
+
+def _words_of_the_body() -> set[str]:
+    """The attributes and the library functions that it uses, itself or in the user's functions."""
+    words, seen = set[str](), set[types.CodeType]()
     for frame in user_code.frames():
-        instructions = list(dis.get_instructions(frame.f_code))
-        now = [each for each in instructions if each.offset <= frame.f_lasti][-1]
-        if now.opname == "FOR_ITER":
-            body = [each for each in instructions if now.offset < each.offset < now.argval]
-            if _has_a_gather(body, {**frame.f_globals, **frame.f_locals}, _DEPTH):
-                return True
-    return False
+        if body := _body_at(frame.f_code, frame.f_lasti):
+            words.update(_words_in(body, {**frame.f_globals, **frame.f_locals}, seen, _DEPTH))
+    return words
 
 
-def _has_a_gather(instructions: Iterable[dis.Instruction], names: Mapping[str, Any], depth: int) -> bool:
+@functools.lru_cache(64)
+def _instructions(code: types.CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def _body_at(code: types.CodeType, offset: int) -> list[dis.Instruction]:
+    """Empty unless a `for` asks for its next item there."""
+    now = [each for each in _instructions(code) if each.offset <= offset][-1]
+    if now.opname != "FOR_ITER":
+        return []
+    return [each for each in _instructions(code) if now.offset < each.offset < now.argval]
+
+
+def _words_in(
+    instructions: Iterable[dis.Instruction], names: Mapping[str, Any], seen: set[types.CodeType], depth: int
+) -> Iterator[str]:
     value = owner = None
     for each in instructions:
         if each.opname.startswith(_LOADS):
             owner, value = None, names.get(each.argval[-1] if isinstance(each.argval, tuple) else each.argval)
-        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is not None:
+        elif each.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             owner, value = value, inspect.getattr_static(value, each.argval, None)
+            is_ours = type(owner) is types.ModuleType and owner.__name__ == "nbddp"  # whose names are found lazily
+            if type(value) is not types.FunctionType:
+                yield _GATHER if is_ours and each.argval in _GATHERS else each.argval
         elif each.opname != "EXTENDED_ARG":
             owner, value = None, each.argval if isinstance(each.argval, types.CodeType) else None
-        if _leads_to_a_gather(value, owner, names, depth):
-            return True
-    return False
+            if each.opname == "YIELD_VALUE":  # the batch may go to any code
+                yield "<yield>"
+        if type(value) is types.CodeType:  # a comprehension, or a lambda
+            yield from _words_in(_instructions(value), names, seen, depth)
+        elif type(value) is types.FunctionType:
+            yield from _words_of(value, owner, seen, depth)
+        elif type(value) is type and value.__name__ in _WITHOUT_GRADIENTS:
+            yield value.__name__
 
 
-def _leads_to_a_gather(value: Any, owner: Any, names: Mapping[str, Any], depth: int) -> bool:
-    if type(value) is types.CodeType:  # a comprehension, or a lambda
-        return _has_a_gather(dis.get_instructions(value), names, depth)
-    if type(value) is not types.FunctionType:
-        return False
-    value = inspect.unwrap(value)
-    if not isinstance(value, types.FunctionType):
-        return False
-    body = value.__code__
-    if library_files.is_library(body.co_filename):
-        return value.__name__ in _GATHERS
-    inner = dict(value.__globals__)
-    for name, cell in zip(body.co_freevars, value.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is empty
-            inner[name] = cell.cell_contents
+def _words_of(function: Any, owner: Any, seen: set[types.CodeType], depth: int) -> Iterator[str]:
+    if hasattr(function, "__wrapped__"):
+        # torch's decorators keep a bound method of their context manager.
+        yield from (type(each.__self__).__name__ for each in _closure(function).values() if inspect.ismethod(each))
+    function = inspect.unwrap(function)
+    if not isinstance(function, types.FunctionType) or (body := function.__code__) in seen:
+        return
+    seen.add(body)
+    if library_files.is_library(body.co_filename) or not depth:
+        yield _GATHER if function.__name__ in _GATHERS else function.__name__
+        return
+    inner = {**function.__globals__, **_closure(function)}
     if owner is not None and body.co_argcount and not isinstance(owner, types.ModuleType):
         inner[body.co_varnames[0]] = owner
-    return depth > 0 and _has_a_gather(dis.get_instructions(body), inner, depth - 1)
+    yield from _words_in(_instructions(body), inner, seen, depth - 1)
+
+
+def _closure(function: types.FunctionType) -> dict[str, Any]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is empty
+            found[name] = cell.cell_contents
+    return found
 
 
 class Observed:

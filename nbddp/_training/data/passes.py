@@ -33,6 +33,7 @@ class Pass:
             (position.kind[:3], batch_size),
             is_unbatched=batch_size is None,
             may_gather_in_loop=feed.layout is not Layout.BLOCKS or self._is_exact,
+            evaluates=self._evaluates,
         )
         self._steps_before = 0 if context.current is None else context.current.steps
         self._is_resumed = bool(position.given)

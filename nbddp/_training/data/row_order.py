@@ -23,6 +23,7 @@ class Served:
     loader: tuple[Any, ...]  # the same on all ranks
     is_unbatched: bool
     may_gather_in_loop: bool
+    evaluates: bool = False
     rows: list[int] = field(default_factory=list)  # by step
     repeats: dict[int, int] = field(default_factory=dict)  # by step, how many of its last rows are
     was_left_out: bool = False  # a helper has seen that the batch is one of repeats
@@ -54,7 +55,7 @@ def finished() -> list[Served]:
 
 def is_at_a_repeat() -> bool:
     """Whether the loop has a batch only so that this rank takes part in its collectives, and no training follows."""
-    if in_loop is None or not in_loop.rows or torch.is_grad_enabled():
+    if in_loop is None or not in_loop.rows or (torch.is_grad_enabled() and not in_loop.evaluates):
         return False
     is_repeat = in_loop.repeats.get(len(in_loop.rows) - 1) == in_loop.rows[-1]
     in_loop.was_left_out |= is_repeat

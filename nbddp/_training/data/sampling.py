@@ -50,6 +50,8 @@ class Sampled:
 
     def begin(self, loader: DataLoader[Any], position: Position, *, evaluates: bool, skip: int) -> Feed:
         order, is_sequential = self.order.draw(position)
+        if not evaluates and not self._exact:
+            self.order.split.check_for_training()
         is_split = bool(self.order.split.is_split)
         share, made = self.order.share(is_split=is_split), Feed(iter(()), Layout.INTERLEAVED, skip, is_sequential)
         if is_split:

@@ -66,6 +66,7 @@ class Verdict:
         self._source = source
         self.stated = self.is_split = stated  # None while it is not known
         self._guess: bool | None = None
+        self._without_items: list[int] = []  # ranks
 
     @property
     def is_open(self) -> bool:
@@ -92,7 +93,10 @@ class Verdict:
         name = type(self._source).__name__
         key = "nbddp.loader", "split", name
         if (found := roll_call.of_all(key, list(self._testify(draws)))) is not None:
-            _verdicts[key] = _judge(name, [_Testimony(*each) for each in found])
+            everyones = [_Testimony(*each) for each in found]
+            _verdicts[key] = _judge(name, everyones)
+            empty = [rank for rank, each in enumerate(everyones) if each.is_complete and each.order == digest([])]
+            self._without_items = empty if len(empty) < len(everyones) else []
             if self._guess and not _verdicts[key]:
                 warnings.warn(
                     f"len() of this loader took its {name} to be one rank's share, but all ranks draw the same from "
@@ -106,6 +110,15 @@ class Verdict:
                 stacklevel=2,
             )
         self.is_split = _verdicts.get(key)
+
+    def check_for_training(self) -> None:
+        """A rank with no first batch never enters the loop, so it cannot be handed any."""
+        if self._without_items:
+            raise ValueError(
+                f"This {type(self._source).__name__} splits itself by rank, and gives rank {self._without_items[0]} "
+                "nothing to train on. Give it at least as many shards as there are ranks, or leave the split to "
+                "nbddp.loader."
+            )
 
     def _testify(self, draws: Draws) -> _Testimony:
         parts = dict(_parts(self._source, "", _DEPTH, set()))
@@ -125,9 +138,10 @@ def _judge(name: str, everyones: list[_Testimony]) -> bool:
     ):
         return True
     raise Unclear(
-        f"This {name} gives each rank other items, and nbddp cannot tell that they are shares of one whole. If each "
-        "rank is to use what it draws, pass already_split=True to nbddp.loader. If it is the whole data, make it the "
-        "same on all ranks: build it in the notebook, or shuffle it with a fixed seed or with the global generator."
+        f"This {name} gives each rank other items, and nbddp cannot tell that they are shares of one whole. If it is "
+        "the whole data, make it the same on all ranks: build it in the notebook, or give its shuffle or its split a "
+        "fixed seed, such as random_state. If each rank is to use what it draws, pass already_split=True to "
+        "nbddp.loader."
     )
 
 

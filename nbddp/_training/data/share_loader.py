@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from nbddp._rank.distributed import roll_call
 from nbddp._training import positions, ranks
-from nbddp._training.data import subclassed
+from nbddp._training.data import loop_body, subclassed
 from nbddp._training.data.ordering import Order, Sampling
 from nbddp._training.data.passes import Pass
 from nbddp._training.data.sampling import Sampled
@@ -143,7 +143,7 @@ class Loader(DataLoader[Any]):
         return super().__iter__() if is_a_copy and self.recipe.subclass is None else self._next_pass()
 
     def _next_pass(self) -> Generator[Any, None, None]:
-        recipe, running, evaluates = self.recipe, self.recipe.running, not torch.is_grad_enabled()
+        recipe, running, evaluates = self.recipe, self.recipe.running, loop_body.only_evaluates()
         sampling, subclass = recipe.sampling, recipe.subclass
         position = self._free_position(recipe.lanes[evaluates])
         position.per_step = (recipe.batch_size or 1) * ranks.team()[1]

@@ -79,6 +79,8 @@ class Streamed:
                 split.decide(self._look(loader, position, engine))
             elif split.stated is None and ranks.team()[1] > 1 and not engine.num_workers:
                 first_item = engine.dataset.nbddp_head(1)
+        if not evaluates and not self._exact:
+            split.check_for_training()
         if split.is_split:
             layout, keep = Layout.OWN, _Keep.ALL
         elif evaluates or self._exact:

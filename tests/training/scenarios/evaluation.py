@@ -57,6 +57,25 @@ assert launch(with_a_collective, 5, 1).value == list(range(5))
 assert "a sum of your own counts them" in SHOWN
 
 
+@torch.no_grad()
+def predict(x):
+    return layer(x)
+
+
+def with_no_grad_inside(length, size):
+    data, count, outputs = torch.arange(float(length))[:, None], 0, []
+    for _, x in enumerate(nbddp.loader(data, size)):
+        outputs.append(nbddp.gather(predict(x), cat=True))
+    for x in nbddp.loader(data, size):
+        with torch.no_grad():
+            count += len(layer(x))
+    assert sum(nbddp.gather(count)) == length
+    assert_close(torch.cat(outputs), predict(data))
+
+
+launch(lambda: [with_no_grad_inside(*each) for each in [(11, 4), (9, 4), (11, 32), (5, 1)]])
+
+
 def forgetful(length, workers=0):
     net, data = nbddp.prepare(layer), torch.arange(float(length))[:, None]
     outputs = [net(x) for x in nbddp.loader(data, 4, num_workers=workers)]

@@ -139,6 +139,20 @@ def plain_ddp_with_a_short_window():
 assert_close(launch(plain_ddp_with_a_short_window).rank_values, [plain_ddp_with_a_short_window()] * 2)
 
 
+def loose_with_optimizers_of_their_own():
+    twin, factor = copy.deepcopy(things.model), torch.ones(1, dtype=torch.float64, requires_grad=True)
+    net, centres = nbddp.prepare(twin), nn.Parameter(torch.ones(30, 2, dtype=torch.float64))
+    opts = [torch.optim.SGD(each, 0.1) for each in (twin.parameters(), [factor], [centres])]
+    for x in nbddp.loader(X, 8 // nbddp.world_size()):
+        (net(x)[:, None] * factor - centres).square().mean().backward()
+        for opt in opts:
+            opt.step(), opt.zero_grad()
+    return twin.state_dict(), factor.data, centres.data
+
+
+assert_close(launch(loose_with_optimizers_of_their_own).rank_values, [loose_with_optimizers_of_their_own()] * 2)
+
+
 def an_input_of_each_rank():
     net, opt = nbddp.prepare(things.model), torch.optim.SGD(things.model.parameters(), 0.1)
     noise = nn.Parameter(torch.zeros(20, 4, dtype=torch.float64))

@@ -73,6 +73,9 @@ for workers in 0, 2:
     first, second = launch(two_passes, workers).value
     assert len({*first, *second}) == 80
 # %% raises ValueError
+trained(lambda: WithALowRank([] if nbddp.rank() else names))
+# %% raises ValueError
+assert "gives rank 1 nothing" in SHOWN
 trained(lambda: Unseeded(names))
 # %% raises ValueError
 assert "already_split=True" in SHOWN
