@@ -7,6 +7,8 @@ JOBS ?= 3
 
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses $(JOBS)
+WITH_CLUSTER := tests/support/servers/with-cluster
+SHARED_TESTS := on_clusters or anywhere
 # Kernels are started as `python`, so the environment comes first on the path.
 export PATH := $(abspath $(BIN)):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
@@ -17,7 +19,7 @@ MIDDLE := VENV=.venv-middle PYTHON=python3.12 TORCH=2.9.1 PIP=--no-compile
 NEWEST := VENV=.venv-newest PYTHON=python3.14 TORCH=2.16.0 PIP=--no-compile
 
 .PHONY: setup demo lab lint docs stress stress-long bench run-benchmarks test test-gpu test-slow test-frameworks test-ray test-install
-.PHONY: test-browser test-cuda-build test-vision test-exec test-versions test-oldest test-middle test-newest
+.PHONY: test-clusters test-slurm test-ssh test-browser test-cuda-build test-vision test-exec test-versions test-oldest test-middle test-newest
 
 # All that the targets need in this environment, so that several can run at once.
 setup: $(VENV)/has-dev-$(TORCH)
@@ -45,7 +47,16 @@ test-frameworks: $(VENV)/has-frameworks-$(TORCH)
 
 # Where no network namespace can be made, the tests skip and say so.
 test-ray: $(VENV)/has-test-ray-$(TORCH)
-	$$(benchmarks/loopback-only true && echo benchmarks/loopback-only) $(BIN)/pytest --ray -m "ray or anywhere" $(ARGS)
+	$$(benchmarks/loopback-only true && echo benchmarks/loopback-only) $(BIN)/pytest --cluster ray -m "ray or $(SHARED_TESTS)" $(ARGS)
+
+# Real servers, unpacked from Debian's packages, in namespaces that have only loopback. They need root.
+test-clusters: test-slurm test-ssh
+
+test-slurm: $(VENV)/has-frameworks-$(TORCH)
+	$(WITH_CLUSTER) slurm $(abspath $(BIN))/python -m pytest --cluster slurm --basetemp /run/tests -m "slurm or $(SHARED_TESTS)" $(ARGS)
+
+test-ssh: $(VENV)/has-test-$(TORCH)
+	$(WITH_CLUSTER) ssh $(abspath $(BIN))/python -m pytest --cluster ssh -m "ssh or $(SHARED_TESTS)" $(ARGS)
 
 # Needs chromium on the path, or named by CHROMIUM.
 test-browser: $(VENV)/has-browser-$(TORCH)
@@ -95,7 +106,7 @@ stress-long: $(VENV)/has-test-$(TORCH)
 	TEST_FAULTS=$(FAULTS) TEST_FAULT_SEED=$(SEED) $(BIN)/pytest -m stress -s tests/soak/test_random_faults.py $(ARGS)
 
 # The peers get an environment of their own. It runs every benchmark, and fails if any missed a target.
-BENCHMARKS ?= launch cell throughput payload sizes step_cost detached experiments ray_train
+BENCHMARKS ?= launch cell throughput payload sizes step_cost detached experiments ray_train clusters
 bench:
 	$(MAKE) run-benchmarks VENV=.venv-bench
 

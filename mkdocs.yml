@@ -23,6 +23,9 @@ nav:
       - checkpoints.md
       - frameworks.md
       - clusters.md
+      - slurm.md
+      - ssh.md
+      - ray.md
       - security.md
   - API reference: reference.md
   - Development:

@@ -17,6 +17,8 @@ from nbddp._notebook import shell as _shell
 if _typing.TYPE_CHECKING:
     from nbddp._api import notebook_launch, spawn
     from nbddp._cluster.ray.ray_cluster import RayCluster
+    from nbddp._cluster.slurm.slurm_cluster import SlurmCluster
+    from nbddp._cluster.ssh.ssh_cluster import SSHCluster
     from nbddp._experiments import parallel_map, sweep
     from nbddp._kernel.folders.stored import list_runs, load_run
     from nbddp._run.errors import WorkerError
@@ -39,6 +41,8 @@ __all__ = [
     "RayCluster",
     "Run",
     "Runs",
+    "SSHCluster",
+    "SlurmCluster",
     "WorkerError",
     "barrier",
     "broadcast",
@@ -71,6 +75,8 @@ __all__ = [
 _HOMES = {
     "_api": ("notebook_launch", "spawn"),
     "_cluster.ray.ray_cluster": ("RayCluster",),
+    "_cluster.slurm.slurm_cluster": ("SlurmCluster",),
+    "_cluster.ssh.ssh_cluster": ("SSHCluster",),
     "_run.errors": ("WorkerError",),
     "_run.interrupted": ("Interrupted",),
     "_run.run": ("Run", "last_run"),

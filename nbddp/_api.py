@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, ParamSpec, TypeVar
 
-from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._jobs import executors
 from nbddp._jobs.collectors import WriteBack
 from nbddp._jobs.spec import Invocation, JobSpec
@@ -60,7 +60,7 @@ def notebook_launch(
     resume: bool | str | os.PathLike[str] = False,
     overwrite: bool = False,
     max_restarts: int = 0,
-    cluster: RayCluster | None = None,
+    cluster: RemoteCluster | None = None,
     log_to: Any = None,
     detach: bool = False,
     independent: bool = False,
@@ -88,7 +88,7 @@ def notebook_launch(
     resume: True goes on with the run in `run_dir`; a path goes on from another run's checkpoint.
     overwrite: replace the run in `run_dir`.
     max_restarts: launch again after a failure, this many times. `nbddp.restore` then finds the last checkpoint.
-    cluster: a `RayCluster`, to run `nprocs` ranks on each of its nodes.
+    cluster: a `SlurmCluster`, `SSHCluster` or `RayCluster`, to run `nprocs` ranks on each of its nodes.
     log_to: "tensorboard", "wandb", a `SummaryWriter`, a wandb run, a callable `(values, step)`, or a list of them.
     independent: each rank is meant to train a model of its own, so nbddp neither compares nor adds any averaging.
     """
@@ -116,7 +116,7 @@ def spawn(
     resume: bool | str | os.PathLike[str] = False,
     overwrite: bool = False,
     max_restarts: int = 0,
-    cluster: RayCluster | None = None,
+    cluster: RemoteCluster | None = None,
     log_to: Any = None,
     detach: bool = False,
     independent: bool = False,

@@ -24,7 +24,7 @@ def main() -> int:
         return report.main()
     parser = argparse.ArgumentParser(prog="python -m nbddp", description="Check this machine, or look after runs.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="check this machine, with a real launch")
+    commands.add_parser("doctor", help="check this machine or a cluster, with a real launch")
     listing = commands.add_parser(
         "runs", help="list the runs under a folder; by default nbddp-runs/ and all detached ones"
     )

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from nbddp._api import Display, take_job_options, with_clear_errors
 from nbddp._cluster import machine
-from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._devices import visible
 from nbddp._jobs import executors, sweeps
 from nbddp._jobs.collectors import Gather
@@ -44,7 +44,7 @@ def sweep(
     overwrite: bool = False,
     allow_code_change: bool = False,
     max_restarts: int = 0,
-    cluster: RayCluster | None = None,
+    cluster: RemoteCluster | None = None,
     log_to: Any = None,
     independent: bool = False,
 ) -> Runs:
@@ -64,7 +64,7 @@ def sweep(
     run_dir: the sweep's folder, with a run folder for each trial. Default: a new one under nbddp-runs/.
     resume: skip the trials in `run_dir` that have finished with the same values. It is refused if their code changed.
     allow_code_change: with `resume`, keep the finished trials and the checkpoints even so.
-    cluster: a `RayCluster`, on whose nodes Ray places the trials.
+    cluster: a `SlurmCluster`, `SSHCluster` or `RayCluster`. Each trial runs on one of its nodes.
 
     The other options are those of `notebook_launch`.
     """
@@ -107,7 +107,7 @@ def parallel_map(
     deterministic: bool = False,
     env: Mapping[str, Any] | None = None,
     display: Display | None = None,
-    cluster: RayCluster | None = None,
+    cluster: RemoteCluster | None = None,
 ) -> Any:
     """Call `fn` on each item, on all the GPUs, and return the results on the CPU, in the items' order.
 

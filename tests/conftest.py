@@ -8,8 +8,9 @@ import tempfile
 import accelerator
 import live_runs
 import local_ray
+import local_servers
 import pytest
-from kernels import ON_RAY, PRELUDE, TRAINING, Kernel, is_running
+from kernels import ON_A_CLUSTER, PRELUDE, TRAINING, Kernel, is_running
 
 from nbddp._protocol.start_method import uses_exec
 
@@ -41,19 +42,22 @@ __import__("os").chdir({folder!r})
 
 
 def pytest_addoption(parser):
-    parser.addoption("--ray", action="store_true", help="run the ranks on a Ray cluster (make test-ray)")
+    parser.addoption("--cluster", choices=["ray", "slurm", "ssh"], help="run the ranks there (make test-ray and so on)")
 
 
 @pytest.fixture(scope="session")
-def ray(request, tmp_path_factory):
-    """With --ray, a cluster whose nodes cannot see the tests' folders. Otherwise None."""
-    if not request.config.getoption("ray"):
+def cluster(request, tmp_path_factory):
+    """What --cluster names, or None. Only Slurm's nodes can see the tests' folders."""
+    kind = request.config.getoption("cluster")
+    if kind is None:
         yield None
         return
     if not local_ray.has_loopback_alone():
-        pytest.skip("Ray is started only in a network namespace with loopback alone, and none could be made")
-    with contextlib.closing(local_ray.LocalRay(hidden=tmp_path_factory.getbasetemp())) as cluster:
-        yield cluster
+        pytest.skip("Servers are started only in a network namespace with loopback alone, and none could be made")
+    servers = {"slurm": local_servers.LocalSlurm, "ssh": local_servers.LocalSsh}
+    started = local_ray.LocalRay(hidden=tmp_path_factory.getbasetemp()) if kind == "ray" else servers[kind]()
+    with contextlib.closing(started):
+        yield started
 
 
 def pytest_runtest_setup(item):
@@ -65,7 +69,7 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def shared_kernel(tmp_path_factory, ray):
+def shared_kernel(tmp_path_factory, cluster):
     """Starting a kernel and its fork server takes seconds, so tests share one, and replace it after a failure."""
     kernels = {}
 
@@ -73,7 +77,7 @@ def shared_kernel(tmp_path_factory, ray):
         key = tuple(env.items())
         if key not in kernels or not is_running(kernels[key].process):
             folder = tmp_path_factory.mktemp("kernel")
-            kernels[key] = Kernel(folder, {**env, "SIM_STATS_DIR": str(folder / "counters")}, ray)
+            kernels[key] = Kernel(folder, {**env, "SIM_STATS_DIR": str(folder / "counters")}, cluster)
             kernels[key].run(PRELUDE + SETTLE)
         return kernels[key]
 
@@ -101,7 +105,7 @@ def nb(shared_kernel, device, tmp_path, request):
     """An empty notebook in `tmp_path`, with the usual imports. Nothing may be left over afterwards."""
     kernel = shared_kernel(device[0])
     kernel.run(RESET.format(folder=str(tmp_path)))
-    kernel.run(PRELUDE + (ON_RAY if kernel.ray else "") + device[1])
+    kernel.run(PRELUDE + (kernel.cluster.prelude + ON_A_CLUSTER if kernel.cluster else "") + device[1])
     kernel.folder = tmp_path
     yield kernel
     with contextlib.ExitStack() as unless_clean:
@@ -120,14 +124,14 @@ def trainer(nb):
 
 
 @pytest.fixture
-def new_kernel(tmp_path, device, ray):
+def new_kernel(tmp_path, device, cluster):
     """Starts kernels of the test's own, for what would spoil a shared one."""
     numbers = itertools.count()
     with contextlib.ExitStack() as cleanup:
 
         def start(env=None, prelude=PRELUDE):
             folder = tmp_path / f"kernel{next(numbers)}"
-            kernel = Kernel(folder, {**device[0], "SIM_STATS_DIR": str(folder / "counters"), **(env or {})}, ray)
+            kernel = Kernel(folder, {**device[0], "SIM_STATS_DIR": str(folder / "counters"), **(env or {})}, cluster)
             cleanup.callback(kernel.close)
             kernel.run(prelude and prelude + device[1])
             return kernel
@@ -159,7 +163,8 @@ def registry(request):
 
 @pytest.fixture
 def flags(nb):
-    """The notebook's `flag(name)` is a path that its ranks see too, also on Ray nodes."""
-    with tempfile.TemporaryDirectory(prefix="flags", dir="/tmp") as folder:
+    """The notebook's `flag(name)` is a path that its ranks see too, also on a cluster."""
+    with tempfile.TemporaryDirectory(prefix="flags", dir=nb.cluster.shared if nb.cluster else "/tmp") as folder:
+        os.chmod(folder, 0o777 if nb.cluster else 0o700)  # over SSH the ranks are another user's
         nb.run(f"flag = lambda name: os.path.join({folder!r}, name)")
         yield

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from nbddp._cluster import fork_server, machine
-from nbddp._cluster.base import LAST_WORDS, Event, Request, Seat, Waiting
+from nbddp._cluster.base import LAST_WORDS, Conditions, Event, Request, Seat, Waiting
 from nbddp._devices import nccl
 from nbddp._protocol import messages
 from nbddp._protocol.channel import Channel
@@ -58,8 +58,11 @@ class ThisMachine:
     nodes = 1
     _is_this_machine = True
 
+    def _where(self) -> str:
+        return ""
+
     def _gpus_per_node(self) -> int:
-        from nbddp._devices import visible  # a Ray node imports this file, and needs no torch
+        from nbddp._devices import visible  # a node's agent imports this file, and needs no torch
 
         return len(visible.devices())
 
@@ -144,6 +147,9 @@ class LocalRanks:
 
     def send(self, rank: int, message: object, fd: int | None = None) -> None:
         self._outgoing[rank].send(message, () if fd is None else [fd])
+
+    def conditions(self) -> Conditions:
+        return Conditions()
 
     def preload(self, modules: list[str]) -> None:
         fork_server.preload(modules)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 from pathlib import Path
 
 
@@ -26,3 +27,16 @@ def boot_id() -> str | None:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return None
+
+
+def oom_kills() -> int:
+    """How many processes of this cgroup were killed for lack of memory. 0 where the system does not tell."""
+    count = 0
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            name = {"": "memory.events", "memory": "memory.oom_control"}.get(controllers)
+            with contextlib.suppress(OSError):
+                text = Path("/sys/fs/cgroup", controllers, group.lstrip("/"), name).read_text() if name else ""
+                count += sum(map(int, re.findall(r"^oom_kill (\d+)", text, re.MULTILINE)))
+    return count

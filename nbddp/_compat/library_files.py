@@ -6,6 +6,7 @@ import functools
 import glob
 import os
 import pathlib
+import re
 import site
 import sysconfig
 
@@ -16,12 +17,19 @@ _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purel
 _FOLDERS = tuple(
     {os.path.realpath(each) + os.sep for each in (*_PYTHONS, *site.getsitepackages(), site.getusersitepackages())}
 )
+# The ranks' stacks name files of other machines too: nbddp's code as it was sent there, and that Python's own library.
+_SENT = re.compile(r"/code-[0-9a-f]{16}/nbddp/")
+_STANDARD = re.compile(r"/lib(64)?/python3\.\d+t?/")
+
+
+def is_nbddps(path: str) -> bool:
+    return path.startswith(PACKAGE) or _SENT.search(path) is not None
 
 
 @functools.cache
 def is_library(path: str) -> bool:
     """Installed code, as opposed to the user's own."""
-    if path.startswith((*_FOLDERS, PACKAGE)):
+    if path.startswith(_FOLDERS) or is_nbddps(path) or _STANDARD.search(path):
         return True
     real = os.path.realpath(path)
     installed = f"{os.sep}site-packages{os.sep}" in real or f"{os.sep}dist-packages{os.sep}" in real

@@ -56,6 +56,11 @@ def traits() -> Traits:
     return TRAITS.get(kind() or "cuda", Traits())
 
 
+def kind_on_a_cluster() -> str:
+    """A laptop's own GPU says nothing about those of the nodes."""
+    return (kind() if traits().has_collectives else None) or "cuda"
+
+
 def is_device(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta")
 

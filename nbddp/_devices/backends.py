@@ -20,7 +20,8 @@ _NCCL_TIMEOUT = timedelta(minutes=10)  # torch's default
 
 def for_devices(*, remote: bool = False) -> str:
     """For ranks that each have a device. The notebook's torch may be a CPU build where a cluster's is not."""
-    name = str(dist.Backend.default_device_backend_map.get(accelerator.kind() or "cuda", "gloo"))
+    kind = accelerator.kind_on_a_cluster() if remote else accelerator.kind() or "cuda"
+    name = str(dist.Backend.default_device_backend_map.get(kind, "gloo"))
     return name if remote or dist.is_backend_available(name) else "gloo"
 
 

@@ -7,7 +7,7 @@ import fcntl
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbddp._security import private_folders
@@ -18,8 +18,12 @@ _FOLDER = "/tmp"  # the same for all users, whatever their TMPDIR
 class Claim:
     def __init__(self) -> None:
         self.fds: list[int] = []
-        weakref.finalize(self, _close, self.fds)
+        self.elsewhere: list[Callable[[], object]] = []  # each releases a part that a node's agent holds
+        weakref.finalize(self, _release, self.fds, self.elsewhere).atexit = False
         _all.add(self)
+
+    def __bool__(self) -> bool:
+        return bool(self.fds or self.elsewhere)
 
     def take(self, name: str) -> bool:
         """Says whether nobody else has it."""
@@ -34,7 +38,7 @@ class Claim:
 
     def release(self) -> None:
         """A process that was sent the descriptors still holds it."""
-        _close(self.fds)
+        _release(self.fds, self.elsewhere)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Claim, ()
@@ -66,13 +70,16 @@ def turn() -> Iterator[bool]:
         own.release()
 
 
-def _close(fds: list[int]) -> None:
+def _release(fds: list[int], elsewhere: list[Callable[[], object]]) -> None:
     while fds:
         os.close(fds.pop())
+    while elsewhere:
+        elsewhere.pop()()
 
 
 def _release_in_child() -> None:
     for claim in list(_all):
+        claim.elsewhere.clear()
         claim.release()
 
 

@@ -21,9 +21,10 @@ print(count.value if driver.cuInit(0) == 0 == driver.cuDeviceGetCount(ctypes.byr
 _ASK_TORCH = "import torch; print(torch.accelerator.device_count())"
 
 
-def variables(env: Mapping[str, str]) -> list[str]:
+def variables(env: Mapping[str, str], *, remote: bool = False) -> list[str]:
     """Those that choose the devices in this environment. The first one wins."""
-    names = accelerator.traits().visibility
+    traits = accelerator.TRAITS.get(accelerator.kind_on_a_cluster()) if remote else accelerator.traits()
+    names = () if traits is None else traits.visibility
     return [name for name in names if name in env or name == names[-1]]
 
 
@@ -41,9 +42,9 @@ def devices() -> list[str]:
     return list(map(str, range(count))) if listed is None else listed.replace(" ", "").split(",")[:count]
 
 
-def showing_only(chosen: Sequence[str], env: Mapping[str, str]) -> dict[str, str]:
+def showing_only(chosen: Sequence[str], env: Mapping[str, str], *, remote: bool = False) -> dict[str, str]:
     """The variables that leave a rank these devices. Empty for a kind of accelerator that has none."""
-    return dict.fromkeys(variables(env), ",".join(chosen))
+    return dict.fromkeys(variables(env, remote=remote), ",".join(chosen))
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 import nbddp
+from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._devices import accelerator, nccl
 from nbddp._doctor.environment import Finding
 
@@ -41,7 +42,10 @@ def _job(model: nn.Module, data: Any) -> tuple[float, str]:
     return summed.min().item() if summed.min() == summed.max() else float("nan"), described
 
 
-def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Finding]:
+def launch(
+    nprocs: int, devices: list[int] | None, patience: float, cluster: RemoteCluster | None = None
+) -> Iterator[Finding]:
+    size = nprocs * (cluster.nodes if cluster else 1)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1)).to(dtype := accelerator.traits().widest_float)
     data = torch.utils.data.TensorDataset(*torch.randn(_STEPS * _PER_RANK * size, 17, dtype=dtype).split(16, 1))
@@ -49,7 +53,7 @@ def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Fi
     _train(expected, data, _PER_RANK * size, alone=True)
     try:
         run = nbddp.notebook_launch(
-            _job, (model, data), size, devices=devices or "cpu", background=True, display="none"
+            _job, (model, data), nprocs, devices=devices or "cpu", cluster=cluster, background=True, display="none"
         )
         run.wait(patience)
     except TimeoutError:
@@ -60,7 +64,7 @@ def launch(size: int, devices: list[int] | None, patience: float) -> Iterator[Fi
         return
 
     yield Finding("launch", repr(run).partition("finished, ")[2].rstrip(">"))
-    for index, (_, described) in zip(devices or (), run.rank_values, strict=False):
+    for index, (_, described) in zip((devices or []) * (size // nprocs), run.rank_values, strict=False):
         yield Finding(f"GPU {index}", described)
     sums, right = [each[0] for each in run.rank_values], size * (size + 1) / 2
     wrong = any(each != right for each in sums)

@@ -99,5 +99,7 @@ def after_exec() -> NoReturn:
 
 def _run(fds: list[int], scratch: str) -> NoReturn:
     from nbddp._rank.main import main
+    from nbddp._rank.patches import patch_sigterm
 
+    patch_sigterm.install()
     main(fds[0], fds[1], fds[2] if len(fds) > 2 else None, scratch)

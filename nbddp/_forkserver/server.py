@@ -36,7 +36,7 @@ from nbddp._compat import debug_log
 from nbddp._compat.debug_log import log
 from nbddp._forkserver import daemon, forking, preload
 from nbddp._forkserver.spares import Spares
-from nbddp._protocol import messages
+from nbddp._protocol import messages, sigterm
 from nbddp._protocol.channel import Channel
 
 _IMPORT_LIMIT = 180.0  # seconds, after which a preload is taken to hang
@@ -76,7 +76,7 @@ class _Server:
         self._waker.setblocking(False)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.signal(signal.SIGTERM, lambda *_: self._exit())
+        signal.signal(signal.SIGTERM, sigterm.ignore if sigterm.is_outlasted() else lambda *_: self._exit())
         for source in (self._kernel, self._wakeup):
             self._selector.register(source, selectors.EVENT_READ)
         while True:

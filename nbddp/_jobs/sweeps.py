@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from nbddp._cluster.nodes.remote_cluster import Share
 from nbddp._compat import interruptible
-from nbddp._jobs import collectors
+from nbddp._jobs import collectors, handing_over
 from nbddp._jobs.preparation import PreparedJob, prepare
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel.capture import log_records
@@ -49,6 +50,7 @@ def submit(
     allow_code_change: bool,
 ) -> Runs:
     """Run `count` trials, which are spelled out or a study, each on the next of `places` that falls free."""
+    handing_over.catch_up(spec)
     listed = None if grid.is_study(trials) else trials
     layout = Layout(spec.title, fn, listed, count)
 
@@ -98,13 +100,17 @@ def _where(places: list[Options]) -> str:
     ranks = f"{places[0].size} rank{'s' if places[0].size > 1 else ''}"
     used = dict.fromkeys(gpu for place in places for gpu in place.gpus or ())
     devices = f"GPU{'s' if len(used) > 1 else ''} {', '.join(map(str, used))}" if used else "the CPU"
-    return f"{len(places)} at a time, {ranks} each, on {devices if places[0].cluster._is_this_machine else 'Ray'}"
+    if isinstance(share := places[0].cluster, Share):
+        devices = "Ray" if share.node is None else f"{devices} of {share.whole._where()}"
+    return f"{len(places)} at a time, {ranks} each, on {devices}"
 
 
 def _detach(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderSweep) -> None:
     work.request = detaching.for_another_process(work.request)
-    work.places = [dataclasses.replace(each, cluster=work.request.plan.options.cluster) for each in work.places]
+    work.places = [dataclasses.replace(each, cluster=each.cluster._for_another_process()) for each in work.places]
     try:
+        if handing_over.is_needed(job.spec.options.cluster):
+            return _hand_over(job, work, folder, watched)
         fds = [job.sent.segment.fd, folder.lock]
         channel = detaching.detach(work, job.request.plan, fds, job.supervisor.interrupts.check)
         if channel.receive() is None:
@@ -116,6 +122,15 @@ def _detach(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderS
         raise
     folder.close()
     watched.follow(channel)
+
+
+def _hand_over(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderSweep) -> None:
+    """To another machine. The sweep is then followed through its files."""
+    handover = handing_over.Handover(job.spec.options.cluster, folder.path)
+    with job.supervisor.interrupts.raising():
+        handover.submit(work, job.request.plan, job.sent.segment.fd, continues=bool(job.spec.folder.resume))
+    folder.close()
+    watched.view.note(handover.note)
 
 
 def _start_thread(job: PreparedJob, work: Sweep, folder: SweepFolder, watched: FolderSweep) -> None:

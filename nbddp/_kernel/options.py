@@ -16,11 +16,14 @@ import torch.distributed as dist
 
 from nbddp._cluster import machine
 from nbddp._cluster.base import Cluster
+from nbddp._cluster.fork_server import StartError
 from nbddp._cluster.local import ThisMachine
-from nbddp._cluster.ray.ray_cluster import RayCluster
+from nbddp._cluster.nodes.node import NodeLost
+from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._compat import debug_log
 from nbddp._devices import accelerator, backends, visible
 from nbddp._kernel.gpus import free_gpus
+from nbddp._run.errors import WorkerError
 from nbddp._supervisor import trackers
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._transfer.memory import free_memory
@@ -135,15 +138,18 @@ def resolve(
         raise TypeError(f"nprocs must be a whole number, such as nprocs=4, not {nprocs!r}.")
     if nprocs is not None and nprocs < 1:
         raise ValueError(f"nprocs must be at least 1, not {nprocs}. Leave it out for one rank per GPU.")
-    if cluster is not None and not isinstance(cluster, RayCluster):
-        raise TypeError(f"cluster must be an nbddp.RayCluster(address, nodes=2), not {cluster!r}.")
-    place: Cluster = cluster or ThisMachine()
-    if str(devices) == "free" and cluster is None:
-        most = list(range(len(free_gpus.candidates(nprocs or 1))))[:nprocs]
-        at_most = resolve(None, most, backend, timeout, seed, deterministic, env)
-        return dataclasses.replace(at_most, least_free=int(nprocs or 1))
-    devices = None if str(devices) == "free" else devices  # Ray gives out only free ones
-    gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
+    place: Cluster = check_cluster(cluster) or ThisMachine()
+    try:
+        if cluster is not None:
+            cluster._reach()
+        if str(devices) == "free" and not _assigns_gpus(place):
+            most = list(range(free_gpus.candidates(nprocs or 1, cluster)))[:nprocs]
+            at_most = resolve(None, most, backend, timeout, seed, deterministic, env, cluster)
+            return dataclasses.replace(at_most, least_free=int(nprocs or 1))
+        devices = None if str(devices) == "free" else devices  # a scheduler gives out only free ones
+        gpus = None if str(devices) == "cpu" else _gpus(devices, nprocs, _gpu_count(place, devices, nprocs))
+    except (StartError, NodeLost) as error:
+        raise WorkerError(str(error)) from None
     note = ""
     if place._is_this_machine and not accelerator.traits().has_collectives and str(devices) != "cpu":
         if (nprocs or 1) > 1 and devices is None:
@@ -165,6 +171,16 @@ def resolve(
         gpu_names=tuple(str(index) if names is None else names[index] for index in dict.fromkeys(gpus or ())),
         note=note,
     )
+
+
+def check_cluster(cluster: object) -> RemoteCluster | None:
+    if cluster is not None and not isinstance(cluster, RemoteCluster):
+        raise TypeError(f"cluster must be an nbddp.SlurmCluster, SSHCluster or RayCluster, not {cluster!r}.")
+    return cluster
+
+
+def _assigns_gpus(place: Cluster) -> bool:
+    return isinstance(place, RemoteCluster) and place._assigns_gpus
 
 
 def _is_whole(value: object) -> bool:
@@ -192,6 +208,8 @@ def _gpu_count(place: Cluster, devices: Any, nprocs: int | None) -> int:
     count = place._gpus_per_node()
     if place._is_this_machine:
         return count if accelerator.traits().has_collectives or devices is not None or (nprocs or 1) == 1 else 0
+    if not _assigns_gpus(place):
+        return count
     return max(count, len(devices)) if isinstance(devices, (list, tuple)) else count and max(count, nprocs or 0)
 
 

@@ -63,7 +63,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --env      an environment variable for the ranks; give it once for each
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
-      --cluster  the variable that holds an nbddp.RayCluster; N is then per node
+      --cluster  the variable that holds a SlurmCluster, SSHCluster or RayCluster; N is then per node
       --log-to   a tracker for this cell's metrics and images, or the variable that holds one
 
     The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,

@@ -40,6 +40,9 @@ class Control:
     def rest(self) -> None:
         """Let go of what can be read again from the folder."""
 
+    def fetch_checkpoints(self) -> None:
+        """Into the folder, if that is a copy of one on another machine."""
+
     def check_reach(self) -> None:
         """Raise if the job is running where its ranks cannot be seen."""
 

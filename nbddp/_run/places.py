@@ -62,8 +62,8 @@ def from_dump(text: str) -> list[Place]:
 
 def listing(stack: Sequence[Place]) -> str:
     """As in a traceback: the latest call last, without nbddp's frames or those that started the rank."""
-    ours = [at for at, each in enumerate(stack) if each.file.startswith(library_files.PACKAGE)]
-    shown = (each for each in stack[ours[0] if ours else 0 :] if not each.file.startswith(library_files.PACKAGE))
+    ours = [at for at, each in enumerate(stack) if library_files.is_nbddps(each.file)]
+    shown = (each for each in stack[ours[0] if ours else 0 :] if not library_files.is_nbddps(each.file))
     return "".join(
         f"  {file_name(each.file)}, line {each.line}, in {each.function}\n"
         + (f"    {source(each)}\n" if source(each) else "")

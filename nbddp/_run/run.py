@@ -174,6 +174,7 @@ class Run:
         """`.last` and `.best`, the paths of the checkpoints in the run's folder, and `.best_score`."""
         if (folder := self._status(whole=False).folder) is None:
             return Checkpoints()
+        self._job.control.fetch_checkpoints()
         return Checkpoints(
             *(path if path.exists() else None for path in (folder.checkpoints.last, folder.checkpoints.best))
         )

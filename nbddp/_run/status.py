@@ -24,6 +24,7 @@ class Status:
         self.state: State = "running"
         self.phase: Phase = "starting"  # while it is running
         self.hang: str | None = None  # where the ranks are while they make no progress, or what they wait for
+        self.allocation = ""  # of a scheduler, with the time that is left
         self.outcome = ""  # why it failed, or how it stopped
         self.folder: RunFolder | None = None
         self.started = clock()
@@ -50,6 +51,9 @@ class Status:
     def set_hang(self, text: str | None) -> None:
         self.hang = text
 
+    def set_allocation(self, text: str) -> None:
+        self.allocation = text
+
     def add_output(self, rank: int, text: str) -> None:
         self.output.setdefault(rank, []).append(text)
 
@@ -61,7 +65,7 @@ class Status:
                 del self.bars[bar.id]
 
     def restart(self) -> None:
-        self.phase, self.bars, self.hang = "starting", {}, None
+        self.phase, self.bars, self.hang, self.allocation = "starting", {}, None, ""
         self.ranks = [RankStatus(self.clock) for _ in self.ranks]
 
     def end(self, state: State, outcome: str = "") -> None:

@@ -3,37 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
-import struct
-import sys
 import time
 from pathlib import Path
 from typing import Any, Self
 
-from nbddp._storage import checkpoint_files, files, image_files
+from nbddp._storage import checkpoint_files, files, image_files, locks
 from nbddp._storage.result_files import ResultFiles
 
 PARENT = "nbddp-runs"
 
-_LOCK, _STOP, _RESERVE = ".nbddp-lock", ".nbddp-stop", ".nbddp-reserve"
+_LOCK, _STOP, _RESERVE = locks.NAME, ".nbddp-stop", ".nbddp-reserve"
 _CLUTTER = (".DS_Store", ".ipynb_checkpoints", "lost+found", _LOCK, _STOP, _RESERVE, files.UNFINISHED)
 _ENDING_SIZE = 16 << 10  # bytes that the facts may grow by during a run
 
 _TRASH = re.compile(r"\.?Trash(-\d+)?|\.trashed.*")
 
 _locked: set[Folder] = set()
-
-
-def _lock(fd: int) -> None:
-    """The lock belongs to this descriptor. `lockf`'s ends when the process closes any, as in copying the folder."""
-    if sys.platform == "linux":
-        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0))
-    else:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _let_go_in_child() -> None:
@@ -221,23 +209,12 @@ class Folder:
             return True
 
     def _try_lock(self) -> bool:
-        fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            _lock(fd)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # any other means a file system without locks
-                os.close(fd)
-                return False
-        self.take_lock(fd)
-        return True
+        if (fd := locks.take(self.path / _LOCK)) is not None:
+            self.take_lock(fd)
+        return fd is not None
 
     def is_in_use(self) -> bool:
-        try:
-            with open(self.path / _LOCK, "rb") as file:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-        except OSError as error:
-            return error.errno in (errno.EACCES, errno.EAGAIN) and os.access(self.path / _LOCK, os.R_OK)
-        return False
+        return locks.is_held(self.path / _LOCK)
 
     def close(self) -> None:
         if self._lock is not None:

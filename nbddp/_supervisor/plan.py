@@ -26,6 +26,7 @@ class Options:
     side_by_side: int = 1  # jobs like this one that share the machine's cores
     least_free: int = 0  # for devices="free", until its GPUs are chosen; `local_gpus` are then the most that it can use
     claim: Claim = field(default_factory=Claim, compare=False)  # on the chosen ones
+    claimed: tuple[tuple[str, ...], ...] = field(default=(), compare=False)  # on a cluster, each node's chosen ones
 
     @property
     def size(self) -> int:
@@ -38,11 +39,9 @@ class Options:
 
     @property
     def where(self) -> str:
-        ranks, gpus, nodes = f"{self.size} rank{'s' if self.size > 1 else ''}", self.local_gpus, self.cluster.nodes
+        ranks, gpus = f"{self.size} rank{'s' if self.size > 1 else ''}", self.local_gpus
         devices = "the CPU" if gpus is None else f"GPU{'s' if len(gpus) > 1 else ''} {', '.join(map(str, gpus))}"
-        return f"{ranks} on {devices}" + (
-            f" of {nodes} Ray node{'s' if nodes > 1 else ''}" if not self.cluster._is_this_machine else ""
-        )
+        return f"{ranks} on {devices}" + ("" if self.cluster._is_this_machine else f" of {self.cluster._where()}")
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Outcome:
     frames: Reply[messages.Locals] | None = None  # of that failure
     error: Exception | None = None  # the supervisor's own, as when no rank can be started
     crash: Exception | None = None  # the same, if it was not foreseen
+    eviction: str = ""  # why the scheduler has cut the job short, if it has
 
 
 class Runner:
@@ -115,11 +116,43 @@ class Runner:
         supervisor.recorder.begin_attempt(self._plan.options)
         supervisor.attach(supervisor.start_ranks(self._plan))
         supervisor.group.send(self._call, range(len(self._status.ranks)), self._payload)
-        if (verdict := self._judge(supervisor.watch(LAUNCH))) is None:
+        ending = supervisor.watch(LAUNCH)
+        verdict = None if self._queues_again(ending) else self._judge(ending)
+        if verdict is not None and verdict[0] != "finished" and supervisor.eviction is not None:
+            self.outcome.eviction = supervisor.eviction.why
+        if verdict is None:
             self._abandon()
             supervisor.end_ranks()
             supervisor.release()
         return verdict
+
+    def _may_restart(self) -> bool:
+        plan, eviction = self._plan, self.supervisor.eviction
+        return plan.restarts < plan.max_restarts and not self._interrupts.count and not (eviction and eviction.is_final)
+
+    def _has_checkpoint(self) -> bool:
+        return self._status.folder is not None and self._status.folder.checkpoints.last.exists()
+
+    def _note_restart(self, cause: str) -> None:
+        plan, origin = self._plan, "last checkpoint" if self._has_checkpoint() else "start"
+        self.supervisor.observers.note(
+            f"Restart {plan.restarts + 1} of {plan.max_restarts}, from the {origin}, since {cause}"
+        )
+
+    def _queues_again(self, ending: Ending) -> bool:
+        """Whether a job that was stopped because its nodes are being taken away goes on elsewhere."""
+        eviction = ending.stopping and ending.stopping.eviction
+        has_finished = all(view.state == "finished" for view in self._status.ranks)
+        if not eviction or ending.failure is not None or has_finished or not self._may_restart():
+            return False
+        if eviction.is_time_limit and not self._has_checkpoint():
+            self.supervisor.observers.note(
+                "The run has saved no checkpoint, so it would only get as far again, and is not restarted. "
+                "Call nbddp.save and nbddp.restore in it, or ask for more time."
+            )
+            return False
+        self._note_restart(eviction.why)
+        return True
 
     def _judge(self, ending: Ending) -> Verdict | None:
         outcome, returned = self.outcome, self.supervisor.group.replies(messages.Returned)
@@ -161,12 +194,9 @@ class Runner:
         return {}
 
     def _after_failure(self, failure: Failure, stopping: Stopping | None) -> Verdict | None:
-        plan, group, folder = self._plan, self.supervisor.group, self._status.folder
-        if plan.restarts < plan.max_restarts and not self._interrupts.count and not failure.is_a_mistake:
-            origin = "last checkpoint" if folder is not None and folder.checkpoints.last.exists() else "start"
-            self.supervisor.observers.note(
-                f"Restart {plan.restarts + 1} of {plan.max_restarts}, from the {origin}, since {failure.summary}"
-            )
+        group = self.supervisor.group
+        if self._may_restart() and not failure.is_a_mistake:
+            self._note_restart(failure.summary)
             return None
         has_frames, interrupts = failure.raised is not None and self._for_debugger, self._interrupts.count
         if has_frames:

@@ -23,20 +23,24 @@ def unless_said(notes: Iterable[str]) -> list[str]:
     return new
 
 
+def request_for(plan: Plan) -> Request:
+    options, around = plan.options, plan.surroundings
+    return Request(
+        options.nprocs,
+        list(options.gpu_names),
+        options.env,
+        around.env,
+        list(plan.imports),
+        plan.restarts > 0,
+        options.side_by_side,
+        options.claimed,
+        around.cwd,
+    )
+
+
 def start_ranks(plan: Plan, waiting: Waiting) -> Ranks:
-    options = plan.options
-    gpus = list(options.gpu_names)
     try:
-        request = Request(
-            options.nprocs,
-            gpus,
-            options.env,
-            plan.surroundings.env,
-            list(plan.imports),
-            plan.restarts > 0,
-            options.side_by_side,
-        )
-        ranks = options.cluster._start(request, waiting)
+        ranks = plan.options.cluster._start(request_for(plan), waiting)
     except fork_server.StartError as error:
         raise WorkerError(str(error)) from None
     try:
@@ -66,7 +70,7 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str, secret: bytes) -> mes
         if any(name in given for name in fork_server.THREAD_VARIABLES)
         else max(1, seat.cores // (options.nprocs * options.side_by_side))
     )
-    shown = visible.showing_only(seat.gpus, given)
+    shown = visible.showing_only(seat.gpus, given, remote=seat.home is not None)
     gpu = None if options.local_gpus is None else options.local_gpus[local_rank]
     if options.local_gpus is not None and shown:
         gpu = list(dict.fromkeys(options.local_gpus)).index(options.local_gpus[local_rank])

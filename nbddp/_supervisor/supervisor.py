@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple
 
-from nbddp._cluster.base import Ranks
+from nbddp._cluster.base import Eviction, Ranks, Transfer
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._protocol.start_method import uses_exec
@@ -43,6 +43,7 @@ from nbddp._transfer.memory.segment import Segment
 
 TICK = 0.1
 SILENCE = 120.0  # seconds
+_TRANSFER_BAR = -3  # no other bar has this id
 _CHATTY = 20  # reads of output in a row, after which the pipes may fill a little between reads
 
 
@@ -80,6 +81,8 @@ class Supervisor:
         self.answerer: Callable[[int, Any], Any] | None = None  # gets a rank and its question
         self.has_ranks = False
         self.last_failure = ""
+        self.eviction: Eviction | None = None  # of the ranks that are attached
+        self._transfer: Transfer | None = None
         self._chatter = 0
 
     @property
@@ -151,7 +154,7 @@ class Supervisor:
     def attach(self, ranks: Ranks) -> None:
         self.group = RankGroup(ranks)
         self._listener = Listener(self.group, self.job, self.observers, self.interrupts)
-        self.has_ranks = True
+        self.has_ranks, self.eviction = True, None
         self.observers.tell(lambda each: each.attempt())
         self._note_progress()
 
@@ -165,8 +168,10 @@ class Supervisor:
     def _watch(self, policy: Policy) -> Ending:
         failure: Failure | None = None
         stopping: Stopping | None = None
-        views = self.status.ranks
+        views, is_sending = self.status.ranks, True
+        self._note_conditions()
         while True:
+            is_sending &= self._transfer is not None and self._transfer.is_outgoing
             answered = self.group.replies(policy.last_word)
             for rank in answered:
                 views[rank].end_as("finished")  # a push runs no code
@@ -182,9 +187,16 @@ class Supervisor:
                 return Ending("failed", failure, stopping)
             if is_over:
                 return Ending("answered", failure, stopping)
+            if self.interrupts.count and is_sending and not policy.keeps_ranks:
+                return Ending("too early")
             if self.interrupts.count:
                 stopping = stopping or Stopping(self.group, self.job)
+            elif self.eviction is not None and self.eviction.seconds > 0 and stopping is None and not self.failures:
+                self.observers.note(f"{self.eviction.why} The run stops between two steps.")
+                stopping = Stopping(self.group, self.job, eviction=self.eviction)
             if stopping is not None:
+                if self._transfer is not None:
+                    stopping.postpone()
                 stopping.advance()
                 if stopping.too_early and not policy.keeps_ranks:
                     return Ending("too early", None, stopping)
@@ -224,6 +236,7 @@ class Supervisor:
         events = ranks.poll(timeout)
         self._chatter = self._chatter + 1 if any(type(each.message) is messages.Output for each in events) else 0
         listener.hear(events)
+        self._note_conditions()
         while listener.requests:
             asker, request, segment = listener.requests.popleft()
             if isinstance(request, messages.Store):
@@ -246,6 +259,21 @@ class Supervisor:
             views[rank].note_prompt(False)
             self._note_progress()
 
+    def _note_conditions(self) -> None:
+        """On a cluster: the time that is left, and a large transfer, which is no hang."""
+        status = self.status
+        allocation, self.eviction, self._transfer = self.group.ranks.conditions()
+        status.set_allocation(allocation)
+        if self._transfer is not None:
+            nodes, is_outgoing, done, total = self._transfer
+            label = f"{'sending to' if is_outgoing else 'receiving from'} {nodes}"
+            stats = f"{done / 2**20:,.0f} of {total / 2**20:,.0f} MiB"
+            status.add_progress(0, [messages.Bar(_TRANSFER_BAR, label, done, total, stats, leave=False)], ())
+            self._listener.worked_at = status.clock()
+            self._note_progress()
+        elif _TRANSFER_BAR in status.bars:
+            status.add_progress(0, [messages.Bar(_TRANSFER_BAR, "", 0, None, "", closed=True, leave=False)], ())
+
     def _answer_questions(self) -> None:
         while self._listener.questions and self.answerer is not None:
             rank, asked = self._listener.questions.popleft()
@@ -267,6 +295,7 @@ class Supervisor:
 
     def end(self, state: State, outcome: str = "") -> None:
         log.debug("%s: %s. %s", self.job.description.title, state, outcome)
+        self.status.bars.pop(_TRANSFER_BAR, None)
         self.status.end(state, outcome)
         self._peeks.end()
 

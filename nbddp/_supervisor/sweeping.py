@@ -28,6 +28,7 @@ from nbddp._supervisor.decisions.giving_up import EarlyStop
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions, Options
+from nbddp._supervisor.recording.progress_file import ProgressWriter
 from nbddp._supervisor.recording.sweep_recorder import SweepRecorder
 from nbddp._supervisor.runner import Outcome, Runner, RunRequest, Verdict
 from nbddp._supervisor.supervisor import TICK, Supervisor
@@ -80,6 +81,7 @@ class Sweep:
     probes: list[int] | None  # see `EarlyStop`
     source: Source = field(default_factory=Source)
     observers: Sequence[Observer] = ()  # of every trial
+    shows_progress: bool = False  # in the trials' folders, for watchers on other machines
 
     def run(self, kernel: Channel, fds: Sequence[int], interrupts: Interrupts) -> None:
         """Supervise it in a detached process."""
@@ -123,6 +125,7 @@ class _Scheduler:
         self._waiting = [index for index, each in enumerate(trials) if not each["kept"]][::-1]
         self._early_stop = EarlyStop(len(trials), sweep.probes, has_results=len(self._waiting) < len(trials))
         self._running: dict[interruptible.Task, Interrupts] = {}
+        self._eviction = ""
         self._free = list(sweep.places)[::-1]
         self._events: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()  # for this thread, from the trials'
 
@@ -147,7 +150,7 @@ class _Scheduler:
         return bool(self._running)
 
     def _may_start(self) -> bool:
-        return not (self._interrupts.count or self.fault or self._early_stop.is_hopeless)
+        return not (self._interrupts.count or self.fault or self._eviction or self._early_stop.is_hopeless)
 
     def _lost_trials(self) -> list[int]:
         """The trials whose results were deleted with the sweep's folder. A study has been told its own."""
@@ -168,6 +171,8 @@ class _Scheduler:
             why = f"{type(self.fault).__name__}: {self.fault}".rstrip(".")
             outcome = f"The sweep could not go on: {why}. resume=True runs the trials that are not done."
             return {"status": "failed", "outcome": outcome}
+        if self._eviction:
+            return {"status": "stopped", "outcome": f"{self._eviction} resume=True runs the trials that are not done."}
         if self._early_stop.is_hopeless or (self._early_stop.have_all_failed and not self._waiting):
             return {"status": "failed", "outcome": self._early_stop.explanation(), "blamed": 0}
         return {"status": "stopped" if self._interrupts.count else "finished"}
@@ -191,6 +196,8 @@ class _Scheduler:
                 trial.postpone()
             else:
                 trial.end(status.state)
+            if outcome.eviction:  # with no restart left, so no later trial may queue for new nodes either
+                self._eviction = outcome.eviction
             cause = _cause(outcome) if status.state == "failed" else None
             post(lambda: self._early_stop.record(trial.index, cause, trial.params))
             # Ranks that have returned take no more of the cores, but they hold their GPU's memory to the end.
@@ -199,6 +206,8 @@ class _Scheduler:
 
         try:
             supervisor = Supervisor(Job(description, status), interrupts, *sweep.observers)
+            if sweep.shows_progress:
+                supervisor.observers.add(ProgressWriter(status))
             self._open_folder(supervisor, trial)
             request = sweep.request._replace(plan=sweep.request.plan._replace(options=place))
             with contextlib.closing(_TrialRunner(supervisor, request, self._payload, trial)) as runner:

@@ -4,7 +4,7 @@ import re
 
 import kernels
 import pytest
-from kernels import ROOT, code_cells
+from kernels import ROOT, code_cells, run_page
 
 pytestmark = pytest.mark.slow
 
@@ -92,12 +92,8 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     kernel.check_clean()
 
 
-def run_page(kernel, name):
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
-        kernel.run(block)
-
-
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if page.name != "clusters.md")]
+ON_CLUSTERS = ("ray.md", "slurm.md", "ssh.md")  # tests/clusters runs these
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if page.name not in ON_CLUSTERS)]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])

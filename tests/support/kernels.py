@@ -37,17 +37,17 @@ def launch(fn, *args, nprocs=2, devices="cpu", **options):
     return nbddp.notebook_launch(fn, args, nprocs, devices=devices, **options)
 """
 
-# The same launches and cells on Ray: an even number of ranks on two nodes, an odd number on one.
-ON_RAY = """
+# The same launches and cells on a cluster: an even number of ranks on two nodes, an odd number on one.
+ON_A_CLUSTER = """
 def launch(fn, *args, nprocs=2, devices="cpu", **options):
-    cluster = nbddp.RayCluster(nodes=2 - nprocs % 2)
+    cluster = options.pop("cluster", None) or new_cluster(2 - nprocs % 2)
     return nbddp.notebook_launch(fn, args, nprocs // cluster.nodes, devices=devices, cluster=cluster, **options)
 
-nodes_1, nodes_2 = nbddp.RayCluster(nodes=1), nbddp.RayCluster(nodes=2)
+nodes_1, nodes_2 = new_cluster(1), new_cluster(2)
 """
 
 
-def on_ray(match):
+def on_a_cluster(match):
     nodes = 2 - int(match[1]) % 2
     return f"%%ddp {int(match[1]) // nodes} --cluster nodes_{nodes}"
 
@@ -119,6 +119,11 @@ def code_cells(name):
     ]
 
 
+def run_page(kernel, name, edit=str):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL):
+        kernel.run(edit(block))
+
+
 def wait_until(condition, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
@@ -187,9 +192,9 @@ class Cell:
 
 
 class Kernel:
-    def __init__(self, folder, env=None, ray=None):
-        self.ray = ray
-        env = {**(ray.env if ray else {}), **(env or {})}
+    def __init__(self, folder, env=None, cluster=None):
+        self.cluster = cluster
+        env = {**(cluster.env if cluster else {}), **(env or {})}
         folder.mkdir(parents=True, exist_ok=True)
         self.temp = pathlib.Path(tempfile.mkdtemp(prefix="kernel"))  # short, since sockets' paths must be
         env = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(folder / "ipython"), **env}
@@ -204,8 +209,8 @@ class Kernel:
 
     def start(self, code, allow_stdin=False):
         code = cell_text(code).strip()
-        if self.ray and "--cluster" not in code:
-            code = re.sub(r"^%%ddp (\d+)", on_ray, code)
+        if self.cluster and "--cluster" not in code:
+            code = re.sub(r"^%%ddp (\d+)", on_a_cluster, code)
         cell = Cell(self.client.execute(code, allow_stdin=allow_stdin, stop_on_error=False))
         self._cells[cell.id] = cell
         return cell
@@ -277,10 +282,8 @@ class Kernel:
         return self.finish(cell)
 
     def fork_servers(self):
-        if self.ray:
-            ours = [
-                each for each in self.ray.process.children(recursive=True) if runs("nbddp._forkserver.server", each)
-            ]
+        if self.cluster:
+            ours = [each for each in self.cluster.processes() if runs("nbddp._forkserver.server", each)]
             return [each for each in ours if not runs("nbddp._forkserver.server", each, parent=True)]
         # torch starts a worker or a tracker of its own as soon as something is compiled.
         children = filter(is_running, self.process.children())
@@ -312,7 +315,7 @@ class Kernel:
 
     def check_clean(self):
         wait_until(lambda: not self.ranks(), 5)  # a loader worker is killed with its rank, but not waited for
-        assert self.ray or len(self.fork_servers()) <= 1
+        assert self.cluster or len(self.fork_servers()) <= 1
         links = []
         for entry in os.scandir(f"/proc/{self.process.pid}/fd"):
             with contextlib.suppress(FileNotFoundError):  # IPython's history thread opens files for a moment

@@ -29,6 +29,9 @@ def has_loopback_alone():
 class LocalRay:
     """A head that takes no work, and two nodes. They cannot see into the folder `hidden`."""
 
+    prelude = "new_cluster = lambda nodes: nbddp.RayCluster(nodes=nodes)\n"
+    shared = "/tmp"
+
     def __init__(self, hidden=None):
         assert has_loopback_alone(), "run this through benchmarks/loopback-only"
         self._home = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")  # short, for Ray's sockets
@@ -52,6 +55,9 @@ class LocalRay:
     def _ask(self, *command):
         print(json.dumps(command), file=self._process.stdin, flush=True)
         return next(json.loads(line[1:]) for line in self._process.stdout if line.startswith("="))
+
+    def processes(self):
+        return self.process.children(recursive=True)
 
     def add_node(self, **resources):
         """Gives its id."""

@@ -9,7 +9,7 @@ import functools
 import heapq
 import itertools
 
-from nbddp._cluster.base import LAST_WORDS, Event, Seat
+from nbddp._cluster.base import LAST_WORDS, Conditions, Event, Seat
 from nbddp._protocol import messages
 from nbddp._run.description import Description
 from nbddp._run.job import Job
@@ -20,7 +20,7 @@ from nbddp._supervisor.plan import Options, Plan
 from nbddp._supervisor.runner import Runner, RunRequest
 from nbddp._supervisor.supervisor import CELL, Supervisor
 
-USER = "user"
+USER, CLUSTER = "user", "cluster"
 FOREVER = 10**9
 _LONGEST = 600  # seconds
 
@@ -199,7 +199,7 @@ class ScriptedRanks(list):
         self.clock, self.size, self.is_cell = clock, size, is_cell
         self.alive, self.pids = set(range(size)), {rank: 100 + rank for rank in range(size)}
         self.seats = [Seat({}, [], 1, [])] * size
-        self.longest_poll, self._arrived = 0.0, []
+        self.longest_poll, self._arrived, self.now = 0.0, [], Conditions()
         super().__init__(Rank(self, rank, steps) for rank in range(size))
 
     def arrive(self, rank, message):
@@ -217,6 +217,9 @@ class ScriptedRanks(list):
         self.clock.advance(timeout, until=lambda: self._arrived)
         events, self._arrived = self._arrived, []
         return events
+
+    def conditions(self):
+        return self.now
 
     def preload(self, modules):
         pass
@@ -284,6 +287,8 @@ class Play:
         for seconds, who, action, *arguments in next(self._scripts, ()):
             if who == USER:
                 self.clock.after(seconds, self.interrupts.insist, action)
+            elif who == CLUSTER:
+                self.clock.after(seconds, setattr, ranks, "now", action)
             else:
                 self.clock.after(seconds, getattr(ranks[who], action), *arguments)
         return ranks

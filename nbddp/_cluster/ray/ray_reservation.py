@@ -1,80 +1,37 @@
-"""A placement group with one actor on each of its nodes."""
+"""A placement group with an agent on each of its nodes."""
 
 from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import ray
-import torch
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nbddp._cluster.base import Waiting
 from nbddp._cluster.fork_server import StartError
+from nbddp._cluster.nodes import handshake, reservations
+from nbddp._cluster.nodes.node import Loss, Node, results
+from nbddp._cluster.ray.ray_transport import RayTransport, carrier_class, job_id
 
 
-def _agent_class() -> Any:
-    """Made here, so that it travels by value and can report on a node that has another nbddp, or none."""
-
-    class Agent:
-        def facts(self) -> dict[str, Any]:
-            import hashlib
-            import importlib.metadata
-            import importlib.util
-            import pathlib
-            import platform
-
-            versions = {"Python": ".".join(platform.python_version_tuple()[:2])}
-            for name in ("torch", "nbddp"):
-                try:
-                    versions[name] = importlib.metadata.version(name).partition("+")[0]
-                except importlib.metadata.PackageNotFoundError:
-                    versions[name] = "none"
-            if (spec := importlib.util.find_spec("nbddp")) is not None and spec.origin:
-                sources = b"".join(path.read_bytes() for path in sorted(pathlib.Path(spec.origin).parent.rglob("*.py")))
-                versions["nbddp"] = f"{versions['nbddp']} (source {hashlib.sha256(sources).hexdigest()[:8]})"
-            return {"versions": versions, "host": platform.node()}
-
-        def join(self) -> tuple[str, str]:
-            from nbddp._cluster.ray.ray_node import Node
-
-            self.node = Node()
-            return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
-
-        def clock(self) -> float:
-            return time.time()
-
-        def call(self, name: str, *arguments: Any) -> Any:
-            return getattr(self.node, name)(*arguments)
-
-    return Agent
-
-
-def results(references: Sequence[Any], waiting: Waiting) -> list[Any]:
-    while ray.wait(list(references), num_returns=len(references), timeout=0.1)[1]:
-        waiting(None)
-    return list(ray.get(list(references)))
-
-
-def job_id() -> str | None:
-    return ray.get_runtime_context().get_job_id() if ray.is_initialized() else None
-
-
-class Reservation:
-    def __init__(self, nodes: int, bundle: dict[str, float], waiting: Waiting, *, patience: float) -> None:
+class RayReservation(reservations.Reservation):
+    def __init__(self, key: str, nodes: int, bundle: dict[str, float], waiting: Waiting, *, patience: float) -> None:
         """`patience` is the seconds to wait for nodes that the cluster does not have."""
+        super().__init__(key, reservations.IDLE)
         self.bundle = bundle
-        self.job = job_id()
-        self.agents: list[Any] = []
+        self._job = job_id()
+        self._transports: list[RayTransport] = []
         self._group = placement_group([bundle] * nodes, strategy="STRICT_SPREAD")
         try:
             self._await_resources(nodes, waiting, time.monotonic() + patience)
             self._start_agents(nodes, waiting)
-        except BaseException:
+        except BaseException as error:
             self.release()
+            if isinstance(error, ray.exceptions.RayError):
+                raise StartError(f"The ranks could not be started on the cluster: {error}") from None
             raise
 
     def _await_resources(self, nodes: int, waiting: Waiting, patient_until: float) -> None:
@@ -95,37 +52,43 @@ class Reservation:
             waiting(f"Waiting for {wanted}. {has}, of which {free:.0f} in all are free.")
 
     def _start_agents(self, nodes: int, waiting: Waiting) -> None:
-        agent = _agent_class()
-        needs = {"num_gpus": self.bundle.get("GPU", 0), "num_cpus": self.bundle.get("CPU", 0), "max_concurrency": 8}
-        actor: Any = ray.remote(agent)
-        for index in range(nodes):
-            where = PlacementGroupSchedulingStrategy(self._group, index)
-            self.agents.append(actor.options(scheduling_strategy=where, **needs).remote())
-        ours = {**agent().facts()["versions"], "torch": torch.__version__.partition("+")[0]}
-        facts = results([each.facts.remote() for each in self.agents], waiting)
-        for theirs in facts:
-            if other := [
-                f"{name} {version} where the notebook has {ours[name]}"
-                for name, version in theirs["versions"].items()
-                if version != ours[name]
-            ]:
-                raise StartError(
-                    f"The node {theirs['host']} has {', and '.join(other)}. Install the same on all nodes."
-                )
-        joined = results([each.join.remote() for each in self.agents], waiting)
-        self.addresses = [address for _, address in joined]
-        self.names = [
-            f"{each['host']} ({address}, {node[:8]})" for each, (node, address) in zip(facts, joined, strict=True)
+        needs = {"num_gpus": self.bundle.get("GPU", 0), "num_cpus": self.bundle.get("CPU", 0), "max_concurrency": 4}
+        carrier: Any = ray.remote(carrier_class())
+        actors = [
+            carrier.options(scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index), **needs).remote()
+            for index in range(nodes)
         ]
-        self.clock_errors = [self._clock_error(each) for each in self.agents]
+        started = results([each.start.remote(handshake.BOOT).future() for each in actors], waiting)
+        for actor, facts in zip(actors, started, strict=True):
+            self._transports.append(transport := RayTransport(actor))
+            name = f"{facts['host']} ({facts['address']}, {facts['node'][:8]})"
+            self.nodes.append(Node(name, transport, self._explain, timeout=None))
+        results([node.ready for node in self.nodes], waiting)
+        for node, facts in zip(self.nodes, started, strict=True):
+            cores = self.bundle.get("CPU")
+            if cores is None:
+                total = next(each["Resources"]["GPU"] for each in ray.nodes() if each["NodeID"] == facts["node"])
+                cores = node.info.cores * self.bundle["GPU"] / total
+            node.info, node.gpus = node.info._replace(address=facts["address"], cores=int(cores)), facts["gpus"]
 
-    @staticmethod
-    def _clock_error(agent: Any) -> float:
-        """Which rank failed first is told by the nodes' clocks."""
-        before, theirs = time.time(), ray.get(agent.clock.remote())
-        return float(theirs - (before + time.time()) / 2)
+    def _explain(self, node: Node, loss: Loss) -> str:
+        why = self._transports[self.nodes.index(node)].fault or f"nbddp's agent there has ended. {loss.last_words}"
+        return why.strip() if loss.had_started else f"The ranks could not be started on {node.name}: {why}"
+
+    def fits(self, nodes: int, bundle: dict[str, float]) -> bool:
+        """Runs side by side each reserve their own."""
+        return not self.users and (len(self.nodes), self.bundle) == (nodes, bundle)
+
+    def is_usable(self) -> bool:
+        return super().is_usable() and self._job == job_id()
+
+    def check(self) -> None:
+        if self._job != job_id():
+            for transport in self._transports:
+                transport.fail("the connection to Ray was shut down")
 
     def release(self) -> None:
-        if self.job == job_id():  # or the connection is gone, and Ray has released it
+        super().release()
+        if self._job == job_id():  # or the connection is gone, and Ray has released it
             with contextlib.suppress(ray.exceptions.RayError):
                 remove_placement_group(self._group)  # which ends its actors

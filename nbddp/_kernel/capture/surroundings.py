@@ -10,6 +10,7 @@ from collections.abc import Collection
 
 import torch
 
+from nbddp._cluster import task_variables
 from nbddp._compat import internals
 from nbddp._kernel.capture import log_records, module_sources, user_modules
 from nbddp._protocol import messages
@@ -64,7 +65,7 @@ def _environment() -> dict[str, str]:
     """Decoding it takes as long as the rest of this, so that is done only after a change."""
     global _last_environment
     if (raw := dict(vars(os.environ).get("_data") or os.environ)) != _last_environment[0]:
-        _last_environment = raw, dict(os.environ)
+        _last_environment = raw, task_variables.without(os.environ)
     return dict(_last_environment[1])
 
 

@@ -160,7 +160,7 @@ class Manager:
         merged = {**kept, **given}
         wanted = options.resolve(**merged)
         session = self.current() if wanted.least_free and not fresh else None
-        if session is None or not (own := session.options).claim.fds:
+        if session is None or not (own := session.options).claim:
             return merged, wanted
         on_own_gpus = dataclasses.replace(
             wanted, nprocs=own.nprocs, local_gpus=own.local_gpus, gpu_names=own.gpu_names, least_free=0

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from nbddp._cluster import machine
+from nbddp._cluster import machine, whereabouts
 from nbddp._kernel.experiments import grid
 from nbddp._kernel.experiments.identity import former_keys
 from nbddp._kernel.experiments.identity.content import hashed
@@ -49,6 +49,7 @@ class Layout:
         cleanup.callback(self.folder.close)
         self.folder.acquire()
         earlier = self.folder.info() or {}
+        whereabouts.check_is_free(self.folder.path, earlier, resumes=bool(asked.resume))
         if earlier and not (asked.resume or asked.overwrite):
             raise FileExistsError(
                 f"{self.folder.path} already holds a sweep. Go on with it by resume=True, replace it by "

@@ -12,6 +12,8 @@ import time
 import weakref
 from typing import Any
 
+from nbddp._cluster import whereabouts
+from nbddp._cluster.ssh import mirror
 from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading, stored_errors
 from nbddp._protocol.channel import Channel
@@ -23,6 +25,7 @@ from nbddp._run.summary import Summary
 from nbddp._storage import files
 from nbddp._storage.folder import RunFolder
 from nbddp._supervisor.observers import Observers
+from nbddp._supervisor.recording.progress_file import ProgressReader
 from nbddp._supervisor.watching import registry
 from nbddp._supervisor.watching.follower import Follower
 
@@ -54,6 +57,7 @@ class FolderRun(Control):
         self._crash: Exception | None = None  # of that thread
         self._follower: Follower | None = None
         self._tail: reading.Tail | None = None
+        self._progress: ProgressReader | None = None
         self._is_loaded = self._has_answered = self._is_foreign = self._is_dropped = False
         self._stops = self._notes_said = 0
         self._summary: Summary | None = None
@@ -140,7 +144,7 @@ class FolderRun(Control):
         if not follower.is_open:
             self._follower, self._is_foreign = None, follower.is_foreign
             if self._has_answered and not self._over.is_set():  # it was killed, and only its files are left
-                self._has_answered, self._tail = False, None
+                self._has_answered, self._tail, self._progress = False, None, None
                 with contextlib.suppress(OSError):
                     job.status = reading.describe(self._folder, self.facts, is_live=True)[1]
 
@@ -159,6 +163,9 @@ class FolderRun(Control):
             self._tail.read()
         if facts.get("ranks", 0) > len(status.ranks):  # it had not started
             self._job.description = reading.begin(status, facts)
+        if is_live and whereabouts.of(self._folder.path, facts) is not None:
+            self._progress = self._progress or ProgressReader(status)
+            self._progress.read(facts.get("waits_for", ""))
         self._take(facts)
         if not is_live:
             reading.end(status, facts)
@@ -202,7 +209,11 @@ class FolderRun(Control):
         self._look(whole=False)
         if not self._is_still_there() and self._over.is_set():
             return Result(weights=Lost(f"its folder is gone, or {_REPLACED}"))
+        mirror.fetch(self._folder.path, self.facts)
         return reading.states(self._folder, self.facts)
+
+    def fetch_checkpoints(self) -> None:
+        mirror.fetch(self._folder.path, self.facts, "checkpoints")
 
     def value(self, job: Job, rank: int) -> Any:
         self._look(whole=False)
@@ -210,6 +221,7 @@ class FolderRun(Control):
             return job.result.values.get(rank)
         if not self._is_still_there():
             return Lost(f"its folder is gone, or {_REPLACED}", "loaded")
+        mirror.fetch(self._folder.path, self.facts, "result/value")
         value = reading.value(self._folder, self.facts, rank)
         if not isinstance(value, Lost) and "sweep" not in self.facts:
             job.result.values[rank] = value
@@ -248,19 +260,28 @@ class FolderRun(Control):
 
     def wait(self, timeout: float | None) -> None:
         self._look(whole=False)
+        self._keep_in_touch()
         waiting_for_a_run(self._over, timeout)
+        mirror.fetch(self._folder.path, self.facts)
         for note in self.new_notes():
             print(f"nbddp: {note}", file=sys.stderr)
         if self._job.status.state == "failed":
             raise self.error()
 
+    def _keep_in_touch(self) -> None:
+        """Raises for a copy of a live run on a host, if nothing keeps that copy up."""
+        if not self._over.is_set() and mirror.of(self._folder.path, self.facts) is not None:
+            mirror.reconnect(self._folder.path)
+
     def _ask_to_stop(self, count: int) -> None:
         self._look(whole=False)
+        self._keep_in_touch()
         self._stops = max(self._stops, count)
         if (follower := self._follower) is not None:
             follower.stop(count)
         elif not self._over.is_set():
             self._folder.ask_to_stop(self.facts.get("id", ""), count)
+            whereabouts.cancel_if_pending(self._folder.path, self.facts)
 
     def press_stop(self) -> None:
         if (follower := self._follower) is not None:

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nbddp._cluster import whereabouts
+from nbddp._cluster.ssh import mirror
 from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading
 from nbddp._kernel.folders.folder_run import FolderRun, open_run
@@ -97,6 +99,8 @@ class FolderSweep:
         if facts.get("id") != self.facts["id"]:
             outcome = "It has ended, and another sweep has taken its folder."
             facts, is_live = {**self.facts, "status": "failed", "outcome": outcome}, False
+        if facts.get("requeues") != self.facts.get("requeues"):  # its unfinished trials are new runs
+            self._runs = {}
         self.facts, self._is_live = facts, is_live
 
     def interrupt(self, count: int) -> None:
@@ -107,7 +111,14 @@ class FolderSweep:
             if self._channel is not None:
                 self._channel.send((updates.STOP, count))
             elif self._is_live:
+                self._keep_in_touch()
                 self._folder.ask_to_stop(self.facts["id"], count)
+                whereabouts.cancel_if_pending(self._folder.path, self.facts)
+
+    def _keep_in_touch(self) -> None:
+        """Raises for a copy of a live sweep on a host, if nothing keeps that copy up."""
+        if self._is_live and mirror.of(self._folder.path, self.facts) is not None:
+            mirror.reconnect(self._folder.path)
 
     def by_index(self) -> dict[int, Run]:
         """The trials that have begun."""
@@ -143,6 +154,7 @@ class FolderSweep:
         return True
 
     def wait(self, timeout: float | None) -> None:
+        self._keep_in_touch()
         try:
             is_over = self.is_over_within(timeout)
         except KeyboardInterrupt:
@@ -151,6 +163,7 @@ class FolderSweep:
             raise TimeoutError(f"The sweep is still going after {timeout} s. Wait again, or call runs.stop().")
         if self.view is not None:
             self.view.close()
+        mirror.fetch(self._folder.path, self.facts)
         state, outcome = self.ending()
         if self.task is not None and (crash := self.task.error) is not None:
             if outcome and outcome not in getattr(crash, "__notes__", ()):

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nbddp._cluster import machine
+from nbddp._cluster import machine, whereabouts
 from nbddp._protocol.messages import StepTime
 from nbddp._run.description import Description
 from nbddp._run.result import Lost, Result
@@ -39,6 +39,12 @@ def facts_of(folder: Folder) -> tuple[Facts, bool]:
         raise ValueError(f"{folder.info_file} is damaged.")
     if is_locked or facts["status"] != "running":
         return facts, is_locked
+    if (standing := whereabouts.standing(folder.path, facts)) is not None:
+        if standing.state == "running":
+            return {**facts, "waits_for": standing.text}, True
+        facts = folder.info() or facts  # it may have ended since
+        is_over = facts["status"] != "running"
+        return facts if is_over else {**facts, "status": standing.state, "outcome": standing.text}, False
     with contextlib.suppress(OSError):  # its file system may have no locks
         if (registry.facts_of(facts.get("id")) or {}).get("folder") == str(folder.path):
             return facts, True
@@ -103,6 +109,14 @@ class Tail:
         self._status = status
         self._metrics_read = 0
         self._logs: dict[int, tuple[int, codecs.IncrementalDecoder]] = {}
+
+    def skip(self) -> None:
+        """Pass over what the files have now."""
+        folder = self._status.folder
+        assert folder is not None
+        self._metrics_read = folder.metrics.stat().st_size if folder.metrics.exists() else 0
+        for rank in folder.logged_ranks():
+            self._logs[rank] = folder.log(rank).stat().st_size, codecs.getincrementaldecoder("utf-8")("replace")
 
     def read(self) -> None:
         status, folder = self._status, self._status.folder

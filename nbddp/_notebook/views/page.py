@@ -112,8 +112,7 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
     light = dot("stopped" if not_finite and status == "finished" else status)
     parts = [
         f"<div>{light}<b>{escape(job.description.title)}</b> {status} ",
-        muted(f"\N{MIDDLE DOT} {job.description.where} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}")
-        + "</div>",
+        muted(f"\N{MIDDLE DOT} {render.where(job)} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}") + "</div>",
         grid(
             "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
             [cell for bar in render.bars(job) for cell in _bar(bar, status)],

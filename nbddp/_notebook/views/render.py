@@ -124,8 +124,13 @@ def _row(rank: int, view: RankStatus, job: Job) -> Row:
     return Row(f"rank {rank}", device, doing, speed, memory, gpu, line)
 
 
+def where(job: Job) -> str:
+    allocation = job.status.allocation if job.status.state == "running" else ""
+    return f"{job.description.where} ({allocation})" if allocation else job.description.where
+
+
 def status_text(job: Job) -> str:
-    return f"{job.description.title}: {status(job)}, {job.description.where}, {duration(job.status.elapsed)}"
+    return f"{job.description.title}: {status(job)}, {where(job)}, {duration(job.status.elapsed)}"
 
 
 def bar_text(bar: Bar) -> str:

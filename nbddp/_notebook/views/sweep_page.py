@@ -33,6 +33,7 @@ class Board(NamedTuple):
 
 def read(sweep: Any) -> Board:
     state, outcome = sweep.ending()
+    outcome = sweep.facts.get("waits_for", "") if state == "running" else outcome
     runs = sweep.by_index()
     states = {
         at: "pruned" if run.status != "running" and control_of(run).facts.get("pruned") else run.status

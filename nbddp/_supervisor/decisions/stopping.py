@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from nbddp._cluster.base import Eviction
 from nbddp._protocol import messages
 from nbddp._run import places
 from nbddp._run.job import Job
@@ -18,17 +19,20 @@ _GIVE_UP_AFTER = 5.0
 
 
 class Stopping:
-    def __init__(self, group: RankGroup, job: Job, *, hold: bool = True) -> None:
+    def __init__(self, group: RankGroup, job: Job, *, hold: bool = True, eviction: Eviction | None = None) -> None:
+        """With an `eviction`, nobody is waiting at a keyboard, so the ranks get half of the time that is left."""
+        patience = _PATIENCE if eviction is None else max(_PATIENCE, eviction.seconds / 2)
+        self.eviction = eviction
         self.unblocked = False
         self.too_early = False  # no rank had begun the user's code
         self._group = group
         self._views, self._clock = job.status.ranks, job.status.clock
         self._on_devices = job.description.gpus is not None
         self._holding = hold
-        self._force_at = self._clock() + _PATIENCE
+        self._force_at = self._clock() + patience
         self._forced_at = math.inf
         self._checked_at: float | None = None
-        self._why = f"The ranks reached no place between two iterations within {_PATIENCE:.0f} s"
+        self._why = f"The ranks reached no place between two iterations within {patience:.0f} s"
         self._where = ""
         job.status.enter("stopping")
         if self._holding:
@@ -37,6 +41,12 @@ class Stopping:
     def after_failure(self) -> None:
         """The other ranks will reach no place between iterations."""
         self._force_at = min(self._force_at, self._clock() + _SAME_ERROR_WAIT)
+
+    def postpone(self) -> None:
+        """While a rank's answers wait behind a checkpoint or a result on their way from a node."""
+        now = self._clock()
+        self._force_at = max(self._force_at, now + _PATIENCE)
+        self._forced_at = max(self._forced_at, now - _UNBLOCK_AFTER)
 
     def defeat(self) -> str | None:
         """What to tell the user, once not even force has stopped some rank."""
@@ -85,6 +95,9 @@ class Stopping:
 
     def report(self) -> str:
         """How it went, once all ranks have ended."""
+        return self._how() if self.eviction is None else f"{self.eviction.why} {self._how()}"
+
+    def _how(self) -> str:
         forced = [rank for rank, view in enumerate(self._views) if view.state == "interrupted"]
         if forced:
             if len(forced) == len(self._views):

@@ -6,6 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from nbddp._cluster import whereabouts
 from nbddp._storage import checkpoint_files
 from nbddp._storage.folder import RunFolder
 from nbddp._supervisor.plan import FolderOptions
@@ -26,6 +27,8 @@ def check_folder(asked: FolderOptions, *, is_cell: bool) -> None:
 def admit(folder: RunFolder, asked: FolderOptions, source: Path | None, is_cell: bool) -> dict[str, Any] | None:
     """The facts of the run that is there, if any."""
     earlier = folder.info()
+    if earlier is not None:
+        whereabouts.check_is_free(folder.path, earlier, resumes=asked.resume is True)
     if source is not None and source.is_relative_to(folder.path):
         raise ValueError(f"{source} is in run_dir itself. Use resume=True, or go on from it in another run_dir.")
     if earlier is not None and not (asked.resume is True or asked.overwrite or asked.goes_on):

@@ -1,96 +1,22 @@
-"""What is different on a cluster. The tests marked `anywhere` show what is not."""
+"""What is Ray's own. The tests marked `anywhere` and `on_clusters` have the rest."""
 
 import pathlib
 import signal
 
 import pytest
-from kernels import ON_RAY, PRELUDE, wait_until
+from kernels import ON_A_CLUSTER, PRELUDE, wait_until
+from local_ray import LocalRay
 from resumable import JOB
-from test_examples import run_page
 
 pytestmark = pytest.mark.ray
 
+ON_RAY = LocalRay.prelude + ON_A_CLUSTER
 FREE = "__import__('ray').available_resources().get('CPU')"
 
 
-def test_two_nodes_of_two_are_four_ranks(trainer):
-    @trainer.run
-    def _():
-        def job():
-            train(5)
-            names = ("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
-            return "".join(os.environ[name] for name in names), os.getppid()
-
-        here = nbddp.notebook_launch(job, nprocs=4, devices="cpu", in_place=False)
-        there = nbddp.notebook_launch(job, nprocs=2, cluster=nodes_2)  # noqa: F821
-        assert [names for names, _ in there.rank_values] == ["00042", "11042", "20142", "31142"]
-        assert same(here.weights, snapshot(model)) and here.metrics == there.metrics and "2 Ray nodes" in repr(there)
-        servers = {server for _, server in there.rank_values}
-        assert len(servers) == 2 and servers == {server for _, server in launch(job, nprocs=4).rank_values}
-
-
-def test_modules_travel_and_paths_and_secrets_do_not(nb):
-    files = {
-        "config.py": "LR = 1",
-        "mine/__init__.py": "from . import core",
-        "mine/core.py": "import config\ndef rate(): return config.LR\ndef fail(): raise KeyError('in core')",
-        "mine/later/deep.py": "from unimported import VALUE",
-        "unimported.py": "VALUE = 7",
-        "unrelated.py": "",
-    }
-    for name, text in files.items():
-        (nb.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (nb.folder / name).write_text(text)
-
-    @nb.run
-    def _():
-        global config, job, mine
-        import importlib.util
-        import inspect
-
-        import config
-        import mine
-
-        config.LR, os.environ["SECRET"], folder = 2, "hush", os.getcwd()
-        sys.path.append(folder)
-
-        def job():
-            from mine.later import deep
-
-            assert not os.path.exists(folder) and folder not in sys.path
-            assert importlib.util.find_spec("unrelated") is None
-            assert "def rate" in inspect.getsource(mine.core.rate)
-            return mine.core.rate(), deep.VALUE, os.environ.get("SECRET"), os.environ.get("GIVEN")
-
-        assert launch(job, env={"GIVEN": "yes"}).rank_values == [(2, 7, None, "yes")] * 2
-
-    assert "raise KeyError('in core')" in nb.fail("launch(mine.core.fail)", "KeyError").traceback
-    nb.run("%%ddp 2\nassert job() == (2, 7, None, None)")
-    nb.run("config.LR, os.environ['SECRET'] = 3, 'another'")
-    nb.run("%%ddp\nassert job() == (3, 7, None, None) and 'PATH' in os.environ")
-    nb.run(
-        "del os.environ['SECRET'], sys.path[-1], sys.modules['config'], sys.modules['mine'], sys.modules['mine.core']"
-    )
-
-
-def test_the_payload_is_stored_once_and_is_on_each_node_once(nb):
-    @nb.run
-    def _():
-        import pickle
-
-        import ray
-
-        data, puts, put = torch.arange(1 << 22), [], ray.put
-
-        def job():
-            with open("/proc/self/maps") as maps:
-                return int(data[-1]), {line.split()[4] for line in maps if "memfd:nbddp" in line}
-
-        ray.put = lambda value: puts.append(len(pickle.dumps(value, 5))) or put(value)
-        run = launch(job, nprocs=4)
-        ray.put = put
-        assert len(puts) == 1 and puts[0] > data.nbytes and {last for last, _ in run.rank_values} == {(1 << 22) - 1}
-        assert len(set.union(*(files for _, files in run.rank_values))) == 2
+@pytest.fixture
+def ray(cluster):
+    return cluster
 
 
 def test_another_torch_on_the_nodes_is_named_and_the_users_connection_is_used(new_kernel, ray):
@@ -153,7 +79,7 @@ def test_a_node_dies_and_the_run_goes_on_on_a_replacement(trainer, ray):
                 print("paused", flush=True)
                 dist.barrier() if nbddp.rank() < 3 else time.sleep(600)
 
-        whole = launch(job, nprocs=4, seed=1, run_dir="whole")
+        whole = launch(job, nprocs=4, seed=1, run_dir="whole")  # noqa: F821
 
     for restarts in (0, 1):
         nodes = trainer.value(
@@ -183,10 +109,6 @@ def test_a_kernel_that_dies_frees_the_cluster(nb, new_kernel):
     wait_until(lambda: nb.value(FREE) == 10)
     doomed.process.send_signal(signal.SIGKILL)
     wait_until(lambda: nb.value(FREE) == 12 and not nb.fork_servers(), 60)
-
-
-def test_the_example_in_the_docs(new_kernel):
-    run_page(new_kernel(prelude=""), "docs/clusters.md")
 
 
 def test_an_equal_cluster_keeps_the_ranks_and_another_address_is_not_ignored(nb):

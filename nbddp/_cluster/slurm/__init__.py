@@ -1,0 +1,1 @@
+"""Ranks on the nodes of a Slurm job."""

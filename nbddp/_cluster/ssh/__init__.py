@@ -1,0 +1,1 @@
+"""Ranks on machines that the system's ssh reaches."""
