@@ -27,7 +27,7 @@ from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching.service import Service
 from nbddp._sync import placeholder
 from nbddp._transfer.payload import CellCode
-from nbddp._transfer.state import code
+from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta
 
 _T = TypeVar("_T")
@@ -107,16 +107,18 @@ def _exchange(
     raise error
 
 
-def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
+def _ask(watch: Watch, action: Callable[[Exchange], _T], title: str = "%ddp") -> _T:
     """An exchange that is no run."""
     session = cells.current()
     if session is None or session.ranks is None:
         raise RuntimeError(" ".join([*cells.news, "No ranks are up. Run a %%ddp cell first."]))
     with (
-        preparation.supervising(JobSpec("%ddp", session.options, watch), seed=session.seed) as supervisor,
+        preparation.supervising(JobSpec(title, session.options, watch), seed=session.seed) as supervisor,
         contextlib.closing(supervisor.observers),
     ):
         state: State = "failed"
+        supervisor.sending()
+        supervisor.expect_no_progress()
         try:
             answer, state = _exchange(session, supervisor, action), "finished"
         finally:
@@ -127,7 +129,11 @@ def _ask(watch: Watch, action: Callable[[Exchange], _T]) -> _T:
 def bring(name: str, watch: Watch) -> None:
     """Pull a variable that the notebook is about to use, or whose ranks are to end. `--keep` goes on holding for it."""
     assigns = placeholder.stands_for(name, code.namespace().get(name))
-    why, interrupts = _ask(watch, lambda exchange: (exchange.pull(name, 0, assigns=assigns), exchange.interrupts.count))
+
+    def action(exchange: Exchange) -> tuple[str | None, int]:
+        return exchange.pull(name, 0, assigns=assigns), exchange.interrupts.count
+
+    why, interrupts = _ask(watch, action, f"Bringing {slots.shown(name)}")
     if why is not None:
         raise RuntimeError(f"The newer value of {name} cannot be brought from the ranks: {why}")
     if interrupts:
@@ -145,7 +151,7 @@ def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) 
             raise RuntimeError(f"That part of {name} cannot be pulled: {part.why}")
         placeholder.add_part(code.namespace().get(name), steps, part)
         return part
-    why = _ask(watch, lambda exchange: exchange.pull(name, rank))
+    why = _ask(watch, lambda exchange: exchange.pull(name, rank), f"Bringing {name}")
     if why is not None:
         raise RuntimeError(f"{name} cannot be pulled: {why}")
     if session is not None and rank == 0:

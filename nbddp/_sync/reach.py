@@ -10,6 +10,7 @@ import bisect
 import contextlib
 import gc
 import itertools
+import operator
 import sys
 import types
 import weakref
@@ -30,7 +31,7 @@ from nbddp._transfer.table.kinds import ATOMS
 
 # Objects of these lead to everything, and code that is given one does not look there.
 _NOT_ENTERED = ("IPython.", "ipykernel.", "zmq.", "logging", "threading", "nbddp._sync.", "nbddp._kernel.cells.")
-_CONTAINERS = (list, tuple, dict, set)
+_FEW = 4  # classes on a level, for which a pass each in C is quicker than one in Python
 _WORTH_REMEMBERING = 10_000  # objects
 
 
@@ -56,8 +57,14 @@ class Reach:
                     self._owners.setdefault(id(entry.obj), name)
         self._starts = sorted(buffers)
         self._buffers = [buffers[start] for start in self._starts]
-        # No statement can put a stale object into a variable without reaching it, so a data set is walked once.
+        # Large variables that lead to nothing stale. No statement can change that without reaching what is stale.
         self._known: dict[str, _Found] = {}
+
+    def after_a_pull(self, remote: Mapping[str, Iterable[Entry]]) -> Reach:
+        """Give one for what is left on the ranks, which need not walk a data set again."""
+        later = Reach(remote)
+        later._known = self._known
+        return later
 
     def of(self, names: Iterable[str]) -> set[str]:
         """The variables to pull before code uses these."""
@@ -74,23 +81,28 @@ class Reach:
         return found
 
     def _walk(self, name: str, root: Any) -> _Found:
-        found, level = _Found(id(root), set(), set()), [root]
+        found, level, count = _Found(id(root), set(), set()), [root], 0
         seen: dict[int, Any] = {id(code.namespace()): None}
-        while level := list(itertools.compress(level, _are_not_atoms(level))):
-            fresh = dict(zip(map(id, level), level, strict=True))
-            for key in fresh.keys() & seen.keys():
-                del fresh[key]
-            seen.update(fresh)
-            found.remote.update(self._owners[key] for key in fresh.keys() & self._owners.keys())
-            level, classes = [], set(map(type, fresh.values()))
-            by_class: dict[type, list[Any]] = {list: list(fresh.values())}
-            if not classes.issubset(_CONTAINERS):
-                by_class = {cls: [] for cls in classes}
-                for obj in fresh.values():
-                    by_class[type(obj)].append(obj)
+        while classes := set(map(type, level)) - ATOMS:
+            count += len(level)
+            by_class: dict[type, list[Any]] = {cls: [] for cls in classes}
+            if len(classes) <= _FEW:
+                by_class = {cls: _of_class(level, cls) for cls in classes}
+            else:
+                for obj in level:
+                    by_class.get(type(obj), []).append(obj)
+            level = []
             for cls, objects in by_class.items():
-                level += self._held_by(cls, objects, found)
-        if len(seen) >= _WORTH_REMEMBERING:
+                if cls is tuple and not any(map(gc.is_tracked, objects)):  # these are in no cycle, and never stale
+                    level += gc.get_referents(*objects)
+                    continue
+                fresh = dict(zip(map(id, objects), objects, strict=True))
+                for key in fresh.keys() & seen.keys():
+                    del fresh[key]
+                seen.update(fresh)
+                found.remote.update(self._owners[key] for key in fresh.keys() & self._owners.keys())
+                level += self._held_by(cls, list(fresh.values()), found)
+        if count >= _WORTH_REMEMBERING and not found.remote:
             self._known[name] = found
         return found
 
@@ -131,8 +143,8 @@ class Reach:
             found.remote.add(self._buffers[at][1])
 
 
-def _are_not_atoms(objects: list[Any]) -> Iterable[bool]:
-    return map(False.__eq__, map(ATOMS.__contains__, map(type, objects)))
+def _of_class(objects: list[Any], cls: type) -> list[Any]:
+    return list(itertools.compress(objects, map(operator.is_, map(type, objects), itertools.repeat(cls))))
 
 
 def _in_function(function: types.FunctionType, names: set[str]) -> list[Any]:

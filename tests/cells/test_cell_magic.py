@@ -61,6 +61,7 @@ def test_magics_shell_commands_imports_and_definitions(nb):
 
 
 def test_a_command_at_the_top_level_runs_once_on_a_machine_and_all_ranks_wait(nb):
+    nb.fail("%%ddp 3 --devices cpu\n1 / nbddp.rank()\n!echo never >> log", "ZeroDivisionError")
     nb.run("""
         %%ddp 3 --devices cpu
         half = nbddp.rank() // 2

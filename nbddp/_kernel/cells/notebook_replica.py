@@ -59,7 +59,8 @@ class NotebookReplica:
         self._rank_keys = RankKeys(self.table, size)
         self._hidden = carried.HiddenVariables()
         self._cache_clears = history.current().cache_clears
-        self._reach: Reach | None = None  # made when it is needed, and dropped when a value stays or arrives
+        self._reach: Reach | None = None  # made when it is needed, and dropped when a cell has run
+        self._reach_is_of: list[str] = []
 
     # What is where.
 
@@ -85,8 +86,10 @@ class NotebookReplica:
         if not (remote := self.on_ranks()):
             return []
         remote.sort(key=lambda name: len(self._states[name].stale))
-        if self._reach is None:
-            self._reach = Reach({name: self._entries(self._states[name].stale) for name in remote})
+        if self._reach is None or self._reach_is_of != remote:
+            stale = {name: self._entries(self._states[name].stale) for name in remote}
+            self._reach = Reach(stale) if self._reach is None else self._reach.after_a_pull(stale)
+            self._reach_is_of = remote
         needed = self._reach.of(names)
         return [name for name in remote if name in needed]
 
@@ -138,8 +141,6 @@ class NotebookReplica:
         return messages.Forget(names, list(keys)) if names or keys else None
 
     def _forget(self, name: str) -> None:
-        if self._states[name].newest is Newest.ON_RANKS:
-            self._reach = None
         self._replica.forget(name)
         self._states.forget(name)
 
@@ -246,7 +247,6 @@ class NotebookReplica:
         self._replica.accept(delivery)
         settings.write(delivery.value or {})
         self._rank_keys.note_received(delivery.new[0])
-        self._reach = None
         states.note_current([entry.key for entry, _ in delivery.updates])
         for name, value in arrived.items():
             if states[name].newest is not Newest.HERE:  # the rank has read it all, so what was not sent is unchanged

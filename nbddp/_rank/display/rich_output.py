@@ -14,8 +14,10 @@ from nbddp._protocol import messages
 from nbddp._rank import imports
 from nbddp._rank.display import publishing
 from nbddp._rank.link import Link
+from nbddp._transfer.state import code
 
 _DISPLAY_FUNCTIONS = ("display", "publish_display_data", "clear_output")
+_SHELL_WORDS = frozenset(["get_ipython", "MachineShell"])
 _JUST_REPR = (bool, int, float, str, torch.Tensor, torch.Size)
 
 
@@ -24,6 +26,12 @@ def install(link: Link, *, shows: bool) -> None:
     vars(builtins).update(get_ipython=_shell, display=_display)
     imports.after_import("IPython.core.display", _need_the_shell)
     imports.after_import("matplotlib", _draw_for_the_notebook)
+
+
+def start_shell_for(*parts: types.CodeType | None) -> None:
+    """If this code has magics or `!` lines. An interrupt during IPython's import would break it for later cells."""
+    if any(not _SHELL_WORDS.isdisjoint(code.uses(part).words) for part in parts if part is not None):
+        _shell()
 
 
 def show_result(value: Any) -> None:

@@ -146,6 +146,7 @@ class Cells:
         if self._rank.rank == 0 and (edited := imports.edited()):
             remedy = "Reload it in the notebook, and they do so too."
             self._link.send(messages.Note(f"The ranks hold an older {', '.join(edited)} than the disk. {remedy}"))
+        rich_output.start_shell_for(cell.body, cell.last)
         used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
         objects = itertools.chain([cell.body, cell.last], used)
         self._loop.expect(self._world, objects, is_cell=True, is_independent=cell.independent)

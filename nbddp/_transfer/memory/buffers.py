@@ -111,10 +111,6 @@ class Memory:
             return xxhash.xxh3_128_intdigest(view_of(self.pointer, self.nbytes))
         return checksum.of(copies.as_bytes(self.owner))
 
-    def sample(self) -> bytes:
-        """A few hundred bytes from all over a buffer on the CPU."""
-        return bytes(view_of(self.pointer, self.nbytes)[:: self.nbytes // 256 | 1])
-
     def is_copy_of(self, other: Memory) -> bool:
         if (self.device == CPU) == (other.device == CPU):
             return self.hash() == other.hash()
