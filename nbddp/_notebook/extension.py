@@ -59,7 +59,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --ranks    whose output is shown (default: rank 0's)
       --fresh    start new ranks first
       --detach   run the cell on ranks of its own, which outlive the kernel; nbddp.last_run() is its handle
-      --keep     leave these models and optimizers on the ranks, until %ddp pull
+      --keep     leave these models and optimizers on the ranks, until the notebook uses them
       --env      an environment variable for the ranks; give it once for each
       --seed     seed the ranks now, each with S + rank
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
@@ -73,7 +73,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %ddp pull NAME [--rank R]  bring a variable into the notebook, whatever its size, or give a part: a.b[0]
     %ddp push NAME             give all ranks the notebook's value
     %ddp debug [RANK]          open the debugger where the last cell or launch failed
-    %ddp stop                  end the ranks, and free their GPUs
+    %ddp stop [--discard]      bring back what only the ranks have, or drop it; end them, and free their GPUs
     """
     from nbddp._notebook.magics import commands
     from nbddp._run import tracebacks

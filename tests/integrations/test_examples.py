@@ -73,7 +73,6 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     kernel, uses = new_kernel(prelude=""), []
     counted = """
         import os, simdevice
-        P = globals().get("P") or sum(each.nbytes for each in model.parameters())  # under --keep it is not here
         ranks = os.listdir(os.environ["SIM_STATS_DIR"])
         found = [simdevice.stats(int(pid), reset=True) for pid in ranks]
         print(max(each.peak for each in found if each.to_device) / P, sum(each.to_host for each in found) / P)
@@ -83,6 +82,8 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
         assert all("--keep model,opt" in note for note in notes), notes  # on a slow machine
         if source.endswith(("(train)", "train()")):
             assert "2 ranks on GPUs 0, 1" in kernel.value("repr(nbddp.last_run())")
+            if not uses:  # once, since under --keep this would bring the model
+                kernel.run("P = sum(each.nbytes for each in model.parameters())")
             uses.append(tuple(map(float, kernel.run(counted).stdout.split())))
     peaks, copied = zip(*uses, strict=True)
     assert all(5 < peak <= 6.1 for peak in peaks) and max(copied[:2]) < 4.01 and copied[2] < 0.01, uses

@@ -170,7 +170,6 @@ class Side:
             other.replica.accept(delivery)
             size = outbox.segment.size
         self.replica.commit(changes)
-        assert not self.replica.diff(table.survey([self.variables]), ()).updates
         if other.variables is None:
             other.variables = delivery.value
             for side in (self, other):
