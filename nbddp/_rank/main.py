@@ -110,6 +110,8 @@ class _Rank:
                 self._job.run(Segment(fds[0]))
         elif isinstance(message, messages.Repair) and self._job is not None:
             self._job.repair(message.source)
+        elif isinstance(message, messages.JoinShards) and self._job is not None:
+            self._job.join_shards(regroup=message.regroup)
         else:
             self._cells.handle(message, fds)
 

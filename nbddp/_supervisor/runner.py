@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from nbddp._protocol import messages
+from nbddp._run.errors import WorkerError
 from nbddp._run.status import State
 from nbddp._supervisor import salvage, trackers
-from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.decisions import liveness, sharding
 from nbddp._supervisor.decisions.failures import Failure
 from nbddp._supervisor.decisions.stopping import Stopping
 from nbddp._supervisor.interrupts import Interrupts
@@ -164,6 +165,12 @@ class Runner:
             return "stopped", _TOO_EARLY
         if ending.failure is not None:
             return self._after_failure(ending.failure, ending.stopping)
+        holds_shards = bool(self.supervisor.group.replies(messages.HoldsShards))
+        if holds_shards and ending.how == "stuck":
+            outcome.why_no_weights = "they are sharded over ranks that had to be killed"
+            return "stopped", f"{ending.detail} {UNTOUCHED}"
+        if holds_shards:
+            return self._join_shards(ending)
         if ending.how == "stuck" and 0 in returned and is_sound:
             outcome.returned, outcome.with_weights = returned, returned[0]
             return "stopped", ending.detail
@@ -173,24 +180,59 @@ class Runner:
         if ending.stopping is not None and not is_sound and not (returned := self._repaired()):
             kept = " run.weights has another rank's weights." if self._salvage() else ""
             return "stopped", f"{ending.stopping.report()} {_UNAVERAGED} {UNTOUCHED}{kept}"
-        outcome.returned, outcome.with_weights = returned, returned[0]
+        return self._accept(returned, ending.stopping)
+
+    def _accept(self, returned: dict[int, Reply[messages.Returned]], stopping: Stopping | None) -> Verdict:
+        self.outcome.returned, self.outcome.with_weights = returned, returned[0]
         self.supervisor.group.send(messages.Exit())
-        if ending.stopping is None:
+        if stopping is None:
             return "finished", ""
         all_finished = all(view.state == "finished" for view in self._status.ranks)
-        return ("finished" if all_finished else "stopped"), ending.stopping.report()
+        return ("finished" if all_finished else "stopped"), stopping.report()
+
+    def _join_shards(self, ending: Ending) -> Verdict:
+        """Have the sharded models made whole, now that no rank is in the job's own collectives."""
+        supervisor, views, stopping = self.supervisor, self._status.ranks, ending.stopping
+        has_group = all(each.message.has_group for each in supervisor.group.replies(messages.HoldsShards).values())
+        is_broken = stopping is not None and stopping.unblocked
+        regroup = is_broken or not has_group or sharding.may_have_a_collective_pending(views)
+        returned = self._returned_again(messages.JoinShards(regroup))
+        report = "" if stopping is None else f"{stopping.report()} "
+        if not returned or isinstance(returned[0].message, messages.HoldsShards):
+            why = str(returned[0].message.value) if returned else self._why_unanswered()
+            self.outcome.why_no_weights = why = f"the model's shards could not be joined, since {why}"
+            text = f"{report}{why[0].upper()}{why[1:]}. {UNTOUCHED}"
+            if stopping is not None or self._interrupts.count:
+                return "stopped", text
+            self.outcome.error = WorkerError(text)
+            return "failed", text
+        if (flaw := sharding.why_shards_disagree(views)) is not None:
+            self.outcome.with_weights = returned[0]
+            return "stopped", f"{report}The shards do not agree: {flaw}. {UNTOUCHED} run.weights has them even so."
+        return self._accept(returned, stopping)
+
+    def _why_unanswered(self) -> str:
+        if (failure := self.supervisor.failures.first(settled=True)) is not None:
+            return failure.summary
+        return "the ranks were killed" if self._interrupts.count > 1 else "the ranks did not answer"
 
     def _repaired(self) -> dict[int, Reply[messages.Returned]]:
         """What the ranks return once they have a sound rank's state. Empty if that cannot be had."""
+        if (source := liveness.first_sound(self._status.ranks)) is None:
+            self.supervisor.group.take(messages.Returned)
+            return {}
+        return self._returned_again(messages.Repair(source))
+
+    def _returned_again(self, order: messages.Order) -> dict[int, Reply[messages.Returned]]:
+        """All ranks' answers to an order that replaces their results. Empty if one fails or falls silent."""
         group = self.supervisor.group
         group.take(messages.Returned)
-        if (source := liveness.first_sound(self._status.ranks)) is not None:
-            group.send(messages.Repair(source))
-            for _ in self.supervisor.ticks_while_working():
-                if len(returned := group.replies(messages.Returned)) == group.ranks.size:
-                    return returned
-                if self.supervisor.failures or self._interrupts.count > 1:
-                    break
+        group.send(order)
+        for _ in self.supervisor.ticks_while_working():
+            if len(returned := group.replies(messages.Returned)) == group.ranks.size:
+                return returned
+            if self.supervisor.failures or self._interrupts.count > 1:
+                break
         return {}
 
     def _after_failure(self, failure: Failure, stopping: Stopping | None) -> Verdict | None:
@@ -215,6 +257,9 @@ class Runner:
     def _salvage(self) -> bool:
         """Keep the weights of a run that will not finish. Says whether a rank answered."""
         if not self._call.sends_back and not self._call.stores:
+            return False
+        if self.supervisor.group.replies(messages.HoldsShards):
+            self.outcome.why_no_weights = "they are sharded over the ranks"
             return False
         returned = {} if self._status.ranks[0].is_unaveraged else self.supervisor.group.replies(messages.Returned)
         self.outcome.with_weights = returned.get(0) or salvage.weights(self.supervisor)

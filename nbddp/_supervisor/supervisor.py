@@ -22,6 +22,7 @@ from nbddp._cluster.base import Eviction, Ranks, Transfer
 from nbddp._compat.debug_log import log
 from nbddp._protocol import messages
 from nbddp._protocol.start_method import uses_exec
+from nbddp._run import places
 from nbddp._run.job import Job
 from nbddp._run.status import State
 from nbddp._supervisor import start
@@ -168,7 +169,7 @@ class Supervisor:
     def _watch(self, policy: Policy) -> Ending:
         failure: Failure | None = None
         stopping: Stopping | None = None
-        views, is_sending = self.status.ranks, True
+        views, is_sending, stopped_at = self.status.ranks, True, math.inf
         self._note_conditions()
         while True:
             is_sending &= self._transfer is not None and self._transfer.is_outgoing
@@ -197,11 +198,16 @@ class Supervisor:
             if stopping is not None:
                 if self._transfer is not None:
                     stopping.postpone()
+                stopped_at = min(stopped_at, self.status.clock())
                 stopping.advance()
                 if stopping.too_early and not policy.keeps_ranks:
                     return Ending("too early", None, stopping)
                 is_packing = not policy.keeps_ranks and not views[0].is_running and 0 not in answered
                 if (why := stopping.defeat()) is not None and not is_packing:  # rank 0's results are worth the wait
+                    return Ending("stuck", failure, stopping, why)
+                if self._is_silent_since(max([stopped_at, *(view.moved for view in views if not view.is_running)])):
+                    silent = places.name_ranks([rank for rank in range(len(views)) if rank not in answered])
+                    why = f"Nothing came from {silent} for {SILENCE:.0f} s, so all were killed."
                     return Ending("stuck", failure, stopping, why)
             self._peeks.ask(self.group)
             self._listen(TICK)
@@ -225,9 +231,12 @@ class Supervisor:
         """The same, until no rank has got further for a long time."""
         began = self.status.clock()
         for _ in self.ticks():
-            if self.status.clock() > max(began, self._listener.worked_at) + SILENCE:
+            if self._is_silent_since(began):
                 return
             yield
+
+    def _is_silent_since(self, moment: float) -> bool:
+        return self.status.clock() > max(moment, self._listener.worked_at) + SILENCE
 
     def _listen(self, timeout: float) -> None:
         listener, ranks, views = self._listener, self.group.ranks, self.status.ranks

@@ -61,7 +61,7 @@ class Rank:
         self._collectives, self._pending, self._line = 0, None, 1
         self._meetings, self._awaits_all, self._sends = 0, False, 0
         self._is_running = self._is_held = self._is_frozen = self._is_busy = self._is_starting = False
-        self._is_stubborn = self._is_unaveraged = self._never_exits = False
+        self._is_stubborn = self._is_unaveraged = self._never_exits = self._holds_shards = False
         self._target, self._packing = FOREVER, 0.0
 
     # What a script can say
@@ -102,6 +102,9 @@ class Rank:
     def steps_unaveraged(self):
         self._is_unaveraged = True
 
+    def holds_shards(self):
+        self._holds_shards = True
+
     def never_exits(self):
         self._never_exits = True
 
@@ -135,6 +138,7 @@ class Rank:
         usage, collectives = messages.Usage(0), {"0": self._collectives}
         waits = "nbddp.save" if self._awaits_all else None, self._awaits_all
         counts = {"meetings": self._meetings, "sends": {"0": self._sends}}
+        counts["steps"] = self.count
         return messages.Heartbeat(self.count, 0, collectives, usage, stack, None, self._is_starting, *waits, **counts)
 
     def _beat(self):
@@ -159,6 +163,8 @@ class Rank:
         last = [raised] if raised else []
         if self._ranks.is_cell:
             last.append(messages.Ended(True, {}))
+        elif self._holds_shards and not raised:
+            last.append(messages.HoldsShards("sharded"))
         for message in last or [messages.Returned(f"the value of rank {self.rank}")]:
             self._clock.after(self._packing, self.says, message)
 
@@ -183,6 +189,8 @@ class Rank:
                 self.says(messages.LastStep(not self._is_unaveraged))
             case messages.Repair(source):
                 self.says(messages.Returned(f"repaired from rank {source}"))
+            case messages.JoinShards():
+                self.says(messages.Returned("joined"))
             case messages.Salvage():
                 self.says(messages.Salvaging())
                 self.says(messages.Salvaged(messages.Weights((0, 0), ["model"], [])))

@@ -82,6 +82,39 @@ def test_a_rank_that_does_not_answer_before_the_abort_is_unsound(trouble):
     assert source.rank == 1 or source.message.value == "repaired from rank 1"
 
 
+SHARDED = [(0, rank, "holds_shards") for rank in range(2)]
+APART = [(1, 0, "computes", 3), (1, 1, "waits_in", "all_gather", 9), (2, USER, 1)]
+
+
+@pytest.mark.parametrize(("script", "regroup"), [([(2, USER, 1)], False), (APART, True)], ids=["agreed", "forced"])
+def test_shards_are_joined_on_a_group_that_has_nothing_pending(script, regroup):
+    job = play("launch", [*SHARDED, *script])
+    assert job.ranks.told(messages.JoinShards) == [[messages.JoinShards(regroup)]] * 2
+    assert job.status.state == "stopped" and job.outcome.returned[0].message.value == "joined"
+
+
+@pytest.mark.parametrize(
+    ("trouble", "words", "has_weights"),
+    [
+        ((1, 1, "steps_unaveraged"), "rank 1 may have made a step", True),
+        ((0.5, 0, "computes", 3), "to 9 optimizer steps", True),
+        ((1, 1, "ignores_interrupts"), "Could not stop rank 1", False),
+        ((7.2, 0, "freezes"), "did not answer", False),
+    ],
+)
+def test_shards_that_are_not_one_model_leave_the_notebook_alone(trouble, words, has_weights):
+    job = play("launch", [*SHARDED, *APART, trouble], gpus=None if "freezes" in trouble else (0, 1))
+    assert job.status.state == "stopped" and words in job.status.outcome and "as they were" in job.status.outcome
+    assert not job.outcome.returned and (job.outcome.with_weights is not None) == has_weights
+
+
+@both_kinds
+def test_a_stop_ends_although_a_rank_freezes_over_its_results(kind):
+    job = play(kind, [(0, 0, "packs_for", 5), (2, USER, 1), (3, 0, "freezes")])
+    said = job.status.outcome if kind == "launch" else job.ending.detail
+    assert said.startswith("Nothing came from rank 0 for 120 s") and 120 < job.seconds < 130
+
+
 def test_after_an_error_a_cell_frees_the_other_ranks_and_keeps_them():
     job = play("cell", [(1, 0, "raises", "typo"), (1, 1, "waits_in", "all_reduce", 5)])
     assert (job.ending.how, job.ending.stopping.unblocked, job.ranks.alive) == ("answered", True, {0, 1})
@@ -137,7 +170,7 @@ def test_whatever_the_ranks_do_the_loop_keeps_turning_and_a_second_interrupt_end
 
 
 @both_kinds
-def test_one_interrupt_is_enough_unless_a_rank_freezes_over_its_results(kind):
+def test_one_interrupt_is_soon_enough_unless_a_rank_freezes_over_its_results(kind):
     for seed in range(200):
         chance = random.Random(seed)
         size = chance.randint(1, 4)

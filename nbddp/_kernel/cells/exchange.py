@@ -19,7 +19,7 @@ from nbddp._run.errors import WorkerError
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.result import Lost
 from nbddp._supervisor import salvage
-from nbddp._supervisor.decisions import liveness
+from nbddp._supervisor.decisions import liveness, sharding
 from nbddp._supervisor.rank_group import Reply
 from nbddp._supervisor.supervisor import CELL, Ending, Supervisor
 from nbddp._transfer.memory import free_memory
@@ -103,6 +103,7 @@ class Exchange:
             raise RanksLost(error)
         kept, began = [] if is_push else self._replica.kept(), time.monotonic()
         collect = messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept)
+        collect.why_shards_disagree = sharding.why_shards_disagree(supervisor.status.ranks)
         changes = self._ask(collect, self._everyone, messages.Changes, error)
         with sending.notebook_lock:
             self._take(changes)

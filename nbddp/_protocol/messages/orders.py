@@ -130,6 +130,7 @@ class Collect:
     stopped: bool = False  # by the user, so all gradients are cleared
     source: int = 0  # the rank whose state the replicas take
     keep: Sequence[str] = ()  # the variables that stay on the ranks
+    why_shards_disagree: str | None = None  # so they are not brought back
 
 
 @dataclass
@@ -152,6 +153,13 @@ class Repair:
     """A launch has returned after a stop. Take the state of this rank, and return again."""
 
     source: int
+
+
+@dataclass
+class JoinShards:
+    """All ranks have ended a launch's function. Make its sharded models whole, and return again."""
+
+    regroup: bool  # first replace the process group
 
 
 @dataclass
@@ -212,6 +220,7 @@ Order = (
     | Pull
     | Settle
     | Repair
+    | JoinShards
     | Retract
     | Describe
     | Answer

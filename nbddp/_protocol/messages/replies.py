@@ -36,6 +36,16 @@ class Returned:
 
 
 @dataclass
+class HoldsShards(Returned):
+    """In place of the result, from a rank that has a sharded model. It runs no collective until `JoinShards`.
+
+    As the answer to that, it says that the shards cannot be joined, and `value` has the reason.
+    """
+
+    has_group: bool = True  # or else the job has destroyed it
+
+
+@dataclass
 class StoredValue:
     """The attached segment is the return value as a file, unless there is a reason why not. `Returned` follows."""
 

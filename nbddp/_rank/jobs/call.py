@@ -6,11 +6,12 @@ import sys
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
-from nbddp._rank.distributed import recovery, unshard
+from nbddp._rank.distributed import recovery, shards, unshard
 from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import return_bar, storing, unsendable
 from nbddp._rank.jobs.modules import Modules
@@ -51,6 +52,7 @@ class CallJob:
         self._rank.is_trained, self._rank.note_restored = loop.models.is_trained, loop.models.note_restored
         self.sent_models: dict[nn.Module, str] = {}
         self._stepped: set[str] = set()
+        self._originals: dict[nn.Module, dict[str, Any]] = {}  # each sent module's parameters, as they arrived
         self._result: tuple[Any, _Loaded, list[str]] | None = None
 
     def run(self, segment: Segment) -> None:
@@ -58,7 +60,7 @@ class CallJob:
         loaded = self._load(segment)
         payload = loaded.payload
         self.sent_models = {model: name for name, model in payload.models.items()}
-        originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
+        self._originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
         metric_states.reset(payload.stateful if self._rank.rank else ())
         setup.seed()
 
@@ -81,9 +83,25 @@ class CallJob:
             for key, parameter in model.named_parameters()
             if id(parameter) in self._found.held
         }
-        unshard.unshard([*self.sent_models, *self._found.trained], originals)
         self._result = value, loaded, imports.since(preloaded)
-        self._return(*self._result)
+        if self._sharded():
+            self._link.send(messages.HoldsShards("its model is sharded", has_group=dist.is_initialized()))
+        else:
+            self._return(*self._result)
+
+    def _sharded(self) -> dict[str, nn.Module]:
+        return unshard.sharded_among({**self._found.trained, **self.sent_models})
+
+    def join_shards(self, *, regroup: bool) -> None:
+        assert self._result is not None
+        if regroup:
+            self._world.replace()
+        try:
+            unshard.unshard(self._sharded(), self._originals, self._link.still_working)
+        except shards.MissingShards as error:
+            return self._link.send(messages.HoldsShards(str(error)))
+        with self._link.reporting():
+            self._return(*self._result)
 
     def _load(self, segment: Segment) -> _Loaded:
         with segment:

@@ -8,15 +8,17 @@ import importlib
 import itertools
 import os
 import traceback
+from typing import Any
 
 import torch.distributed as dist
+from torch import nn
 
 from nbddp._compat import cell_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context, failure, imports, setup, usage
 from nbddp._rank.display import publishing, rich_output
-from nbddp._rank.distributed import ddp, recovery, unshard
+from nbddp._rank.distributed import ddp, recovery, shards, unshard
 from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import placement
 from nbddp._rank.jobs.changes import ChangeReporter
@@ -185,14 +187,26 @@ class Cells:
             del known
         if message.regroup:
             notes += recovery.name_stale_holders(self._table)
-        in_step = not message.recover or (message.stopped and not message.regroup)
-        gathered = unshard.whole_weights(self._models.trained if in_step else (), keep=self._rank.rank == 0)
+        gathered = self._whole_weights(message, notes)
         self._reporter.report(objects, self._reached, self._models, gathered, notes)
         # A model that the cell trained or pruned, and that no variable holds, is in no entry that could be collected.
         dropped = self._loop.reclaimer.has_let_go or not all(map(self._table.entry_of, self._models.trained))
         self._models.reset()
         del objects
         self._free(after_a_model=dropped and self._rank.device != accelerator.CPU)
+
+    def _whole_weights(self, message: messages.Collect, notes: list[str]) -> dict[nn.Module, dict[str, Any]]:
+        """The state dicts of the sharded models that the cell trained. `notes` gets the reason if there are none."""
+        sharded, why_not = unshard.sharded_among(self._models.trained), message.why_shards_disagree
+        if why_not is None and dist.is_initialized():
+            join = shards.join if message.recover else shards.join_over_meshes
+            try:
+                return unshard.whole_weights(sharded, join, self._link.still_working, keep=self._rank.rank == 0)
+            except shards.MissingShards as error:
+                why_not = str(error)
+        if sharded and why_not is not None:
+            notes.append(f"The sharded weights of {', '.join(sharded)} were not brought back, since {why_not}.")
+        return {}
 
     def _describe(self) -> messages.Description:
         variables = []
