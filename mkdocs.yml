@@ -10,6 +10,7 @@ nav:
   - Tutorial: tutorial.md
   - Troubleshooting: troubleshooting.md
   - Guides:
+      - auto.md
       - launching.md
       - magic.md
       - helpers.md

@@ -1,4 +1,4 @@
-"""All that nbddp adds to a step of 10 ms: a bar, `log`, `prepare`, `loader`, its watching of the loop, and the timing of steps.
+"""All that nbddp adds to a step of 10 ms: a bar, `log`, `prepare`, `loader`, and its watching and timing of the loop.
 
 The speed of a shared machine drifts by far more than that. So the same two ranks take turns with and without nbddp's
 patches, and count CPU time, leaving out that of the step's own matrix products. Those still empty the caches.

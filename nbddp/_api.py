@@ -12,7 +12,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._jobs import executors
 from nbddp._jobs.collectors import WriteBack
-from nbddp._jobs.spec import Invocation, JobSpec
+from nbddp._jobs.spec import Invocation, JobSpec, check_auto
 from nbddp._kernel import arguments, options
 from nbddp._notebook.views import display as displays
 from nbddp._run import tracebacks
@@ -64,6 +64,7 @@ def notebook_launch(
     log_to: Any = None,
     detach: bool = False,
     independent: bool = False,
+    auto: bool = False,
 ) -> Run:
     """Call `fn(*args, **kwargs)` on several ranks, update the notebook's models from rank 0, and return a `Run`.
 
@@ -72,6 +73,7 @@ def notebook_launch(
     used are trained in place. If a rank fails, its exception is raised here and they are left as they were.
     An interrupt stops the ranks between two iterations, updates them, and raises `nbddp.Interrupted`.
 
+    auto: `fn` is written for one GPU, and gives one process's results. nbddp splits its models' calls over the ranks.
     nprocs: the number of ranks. Default: one per visible GPU, or 1 without a GPU.
     devices: "cpu", or one GPU index per rank, such as [2, 3]. An index given twice is shared. "free" takes GPUs on
         which no other process computes, and waits for them.
@@ -120,6 +122,7 @@ def spawn(
     log_to: Any = None,
     detach: bool = False,
     independent: bool = False,
+    auto: bool = False,
 ) -> Run:
     """`notebook_launch` for code written for `torch.multiprocessing.spawn`: calls `fn(local_rank, *args)`."""
     return _launch(True, **locals())
@@ -143,11 +146,13 @@ def take_job_options(given: dict[str, Any]) -> dict[str, Any]:
     if options.check_flag("detach", given.pop("detach")):
         executor = "detached"
         options.check_detachable(log_to)
+    independent = options.check_flag("independent", given.pop("independent"))
     return {
         "watch": displays.choose(options.check_display(given.pop("display"))),
         "folder": options.check_folder(given.pop("run_dir"), given.pop("resume"), given.pop("overwrite")),
         "executor": executor,
         "max_restarts": options.check_restarts(given.pop("max_restarts")),
         "log_to": log_to,
-        "independent": options.check_flag("independent", given.pop("independent")),
+        "independent": independent,
+        "auto": check_auto(options.check_flag("auto", given.pop("auto")), independent),
     }

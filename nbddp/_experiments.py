@@ -47,6 +47,7 @@ def sweep(
     cluster: RemoteCluster | None = None,
     log_to: Any = None,
     independent: bool = False,
+    auto: bool = False,
 ) -> Runs:
     """Call `fn` once for each trial, side by side on all the GPUs, and return their `Runs`.
 

@@ -15,7 +15,7 @@ from nbddp._devices import accelerator, backends, copies
 from nbddp._security import plain_data, signing
 
 
-class _Pickler(plain_data.Pickler):
+class Pickler(plain_data.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is torch.device and accelerator.is_device(obj) and obj.index is not None:
             return _own_device, ()
@@ -61,7 +61,7 @@ def _length(content: bytearray) -> torch.Tensor:
 
 def broadcast(obj: Any, source: int = 0) -> Any:
     is_source = dist.get_rank() == source
-    content = signing.dumps(obj, _Pickler) if is_source else bytearray()
+    content = signing.dumps(obj, Pickler) if is_source else bytearray()
     dist.broadcast(length := _length(content), source)
     wire = _to_wire(content) if is_source else length.new_empty(int(length), dtype=torch.uint8)
     dist.broadcast(wire, source)
@@ -69,7 +69,7 @@ def broadcast(obj: Any, source: int = 0) -> Any:
 
 
 def gather(obj: Any) -> list[Any]:
-    content = signing.dumps(obj, _Pickler)
+    content = signing.dumps(obj, Pickler)
     own_length = _length(content)
     gathered = [torch.empty_like(own_length) for _ in range(dist.get_world_size())]
     dist.all_gather(gathered, own_length)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from nbddp._cluster import fork_server
+from nbddp._devices import random_streams
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
@@ -23,6 +24,7 @@ from nbddp._run.job import Job
 from nbddp._run.status import Status
 from nbddp._supervisor import sending_bar
 from nbddp._supervisor.interrupts import Interrupts
+from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.runner import RunRequest
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._transfer.table import delta
@@ -69,11 +71,12 @@ def prepare(
             writeback.refuse_spread(payload.models)
             cells.refuse_older_values(entry.obj for entry in table.entries())
             resumed = supervisor.open_folder(spec.folder) if take_folder is None else take_folder(cleanup)
+            streams = notebooks_streams(spec) if take_folder is None else None
             seed = settle_seed(spec, supervisor, resumed)
             plan = surroundings.plan(options, outbox.imports, spec.max_restarts)
         cleanup.callback(outbox.segment.trim)
         notes += (*surroundings.opening_notes(options), *cells.notes_for_a_launch())
-        call = messages.Call(span, seed, pass_rank, spec.independent)
+        call = messages.Call(span, seed, pass_rank, spec.independent, spec.auto, streams)
         request = RunRequest(plan, call, spec.log_to, "IPython" in sys.modules)
         yield PreparedJob(spec, supervisor, cleanup, Sent(payload, table, outbox.segment), request, notes)
 
@@ -84,7 +87,7 @@ def supervising(spec: JobSpec, description: Description | None = None, seed: int
     description = description or spec.describe()
     job = Job(description, Status(description.size, spec.options.seed or seed))
     with Interrupts() as interrupts:
-        yield Supervisor(job, interrupts, spec.watch(job), log_records.Handlers())
+        yield Supervisor(job, interrupts, spec.watch(job), log_records.Handlers(), _RandomStreams())
 
 
 def start_ranks_ahead(spec: JobSpec, supervisor: Supervisor, cleanup: contextlib.ExitStack) -> None:
@@ -116,6 +119,19 @@ def packing(supervisor: Supervisor, outbox: delta.Outbox) -> Iterator[None]:
             raise Interrupted(outcome, runs.begin(supervisor.job)) from None
         raise
     supervisor.packed()
+
+
+def notebooks_streams(spec: JobSpec) -> random_streams.Streams | None:
+    """The state of the kernel's random generators, if the job is to go on with them as a plain cell would."""
+    goes_on = spec.auto and spec.executor == "foreground" and spec.options.seed is None and not spec.folder.resume
+    return random_streams.read() if goes_on else None
+
+
+class _RandomStreams(Observer):
+    label = "Updating the random generators"
+
+    def drawn_to(self, message: messages.DrawnTo) -> None:
+        random_streams.write(message.streams)
 
 
 def settle_seed(spec: JobSpec, supervisor: Supervisor, resumed: int | None) -> int:

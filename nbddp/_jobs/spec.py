@@ -55,9 +55,16 @@ class JobSpec:
     max_restarts: int = 0
     log_to: Sequence[trackers.Target] = ()
     independent: bool = False  # the ranks' models are meant to differ
+    auto: bool = False  # all ranks run one process's program, and nbddp splits its models' calls
 
     def describe(self) -> Description:
         ranks, in_background = self.options, self.executor != "foreground"
         return Description(
             self.title, ranks.where, ranks.size, ranks.gpus, self.shown, self.call is None, in_background
         )
+
+
+def check_auto(auto: bool, independent: bool) -> bool:
+    if auto and independent:
+        raise ValueError("With auto all ranks train one model, and with independent each its own. Choose one of them.")
+    return auto

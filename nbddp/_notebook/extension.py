@@ -50,12 +50,13 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %%ddp [N] [--devices cpu|free|0,1] [--ranks all|0,2] [--fresh] [--detach] [--keep NAME[,NAME]] [--env NAME=VALUE]
           [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
           [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME] [--log-to tensorboard|wandb|NAME]
-          [--independent]
+          [--auto | --independent]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
     variables stay for the next %%ddp cell.
 
+      --auto     the cell is written for one GPU, and gives one process's results: its models' calls are split
       --ranks    whose output is shown (default: rank 0's)
       --fresh    start new ranks first
       --detach   run the cell on ranks of its own, which outlive the kernel; nbddp.last_run() is its handle
@@ -65,6 +66,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --run-dir  a folder for this cell and the later ones: metrics, logs and checkpoints
       --cluster  the variable that holds a SlurmCluster, SSHCluster or RayCluster; N is then per node
       --log-to   a tracker for this cell's metrics and images, or the variable that holds one
+      --independent  each rank is meant to train a model of its own
 
     The other options are those of nbddp.notebook_launch. Changing N, --devices, --backend, --timeout,
     --deterministic, --env or --cluster restarts the ranks.

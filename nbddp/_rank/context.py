@@ -96,7 +96,13 @@ class Context:
     is_trained: Callable[[torch.nn.Module], bool] | None = None
     note_restored: Callable[[list[torch.nn.Module]], object] = id
     is_alone: bool = False  # in a map, where no rank waits for another
+    is_mirrored: bool = False  # with auto=True, where all ranks run one process's program
     _done: list[Callable[[], object]] = field(default_factory=list)
+
+    @property
+    def has_all_the_data(self) -> bool:
+        """Whether the helpers act as in one process."""
+        return self.is_alone or self.is_mirrored
 
     def set_up(self, function: Callable[[], object]) -> None:
         """Run a function under `rank_setup`, unless it has run here."""

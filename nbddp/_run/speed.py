@@ -25,12 +25,14 @@ class Speed:
         Otherwise "compute". None with too few steps to tell.
     slowest_rank: the straggler, if it is mostly the same rank.
     shares: for each rank, the fraction of a step that each of the four takes.
+    split: with auto=True, the fraction of a step in which the ranks worked on their own rows. Otherwise None.
     """
 
     def __init__(self, job: Job) -> None:
         self.bottleneck: Bottleneck | None = None
         self.slowest_rank: int | None = None
         self.shares: list[dict[str, float]] = []
+        self.split: float | None = None
         self._sentence = "There are too few optimizer steps to tell where their time goes."
         self._on_cpu = job.description.gpus is None
         self._seconds = 0.0
@@ -39,6 +41,9 @@ class Speed:
             self.shares = [_shares(steps, rank) for rank in range(len(steps[0]))]
             self._seconds = sum(each.total for step in steps for each in step) / len(steps) / len(self.shares)
             self._judge(steps)
+            if any(step[0].split is not None for step in steps):
+                self.split = sum(step[0].split or 0.0 for step in steps) / sum(step[0].total for step in steps)
+                self._sentence += f" {self.split:.0%} of a step is split over the ranks; each does the rest whole."
 
     def _judge(self, steps: list[_Step]) -> None:
         size = len(self.shares)

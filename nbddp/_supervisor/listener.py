@@ -123,6 +123,8 @@ class Listener:
                 return False  # it is a request too
             case messages.LogRecord() as record:
                 tell(lambda each: each.log_record(record))
+            case messages.DrawnTo() as drawn:
+                tell(lambda each: each.drawn_to(drawn))
             case messages.Note(text):
                 self._observers.note(text)
             case messages.Evidence():

@@ -172,14 +172,14 @@ def _count_as_trained(objects: Mapping[str, Any], facts: dict[str, Any]) -> None
 
 def _go_on_from(facts: dict[str, Any]) -> None:
     saved, size = facts["ranks"], ranks.world_size()
-    own = state_dicts.own_copy(saved[ranks.rank() if len(saved) == size else 0])
+    own = state_dicts.own_copy(saved[ranks.team()[0] if len(saved) == size else 0])
     _journal().land(wait=True)
     _checkpoint_store().rewind({rank: each["time"] for rank, each in enumerate(saved)})
     _journal().next_step = own["log"]
     positions.set_state(own, own["random"] if len(saved) == size else None)
     if len(saved) == size:
         return randomness.set_state(own["random"])
-    seed = randomness.mix(int(torch.randint(2**31 - 1, (), device="cpu")), facts["save"], ranks.rank())
+    seed = randomness.mix(int(torch.randint(2**31 - 1, (), device="cpu")), facts["save"], ranks.team()[0])
     context.seed_the_cpu(seed)
     accelerator.seed(ranks.device(), seed)
     if ranks.is_main():

@@ -37,8 +37,11 @@ def world_size() -> int:
 
 
 def team() -> tuple[int, int]:
-    """This rank's place among those that share its data and its gradients, and their number. In a map each is alone."""
-    return (0, 1) if context.current is not None and context.current.is_alone else (rank(), world_size())
+    """This rank's place among those that share its data and its gradients, and their number.
+
+    In a map and with auto=True, each is by itself.
+    """
+    return (0, 1) if context.current is not None and context.current.has_all_the_data else (rank(), world_size())
 
 
 def local_rank() -> int:
@@ -94,4 +97,4 @@ def scale_lr(lr: float, batch_size: int, base: int = 256) -> float:
     """Scale a learning rate tuned for a batch of `base` to the global batch, `batch_size` on each rank."""
     if batch_size <= 0 or base <= 0:
         raise ValueError(f"batch_size and base must be above 0, not {batch_size} and {base}.")
-    return lr * batch_size * world_size() / base
+    return lr * batch_size * team()[1] / base

@@ -16,9 +16,10 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp._compat import internals
+from nbddp._devices import object_collectives
 from nbddp._rank import context
 from nbddp._security import signing
-from nbddp._training import collectives, ranks
+from nbddp._training import ranks
 
 _TIMEOUT = 1800.0  # seconds, under torchrun, where nobody watches
 
@@ -34,10 +35,11 @@ def main_first() -> Iterator[None]:
         _arrive("main_first", None, math.inf)
         exchange(None)
 
-    if not ranks.is_main():
+    takes_turns = context.current is None or not context.current.is_mirrored  # there, files are written once anyway
+    if takes_turns and not ranks.is_main():
         meet()
     yield
-    if ranks.is_main():
+    if takes_turns and ranks.is_main():
         meet()
 
 
@@ -56,10 +58,11 @@ def _arrive(what: str, obj: Any, timeout: float) -> list[Any]:
 
 
 def exchange(obj: Any, timeout: float = _TIMEOUT) -> list[Any]:
-    if not ranks.join_group() or ranks.team()[1] == 1:
+    is_alone = context.current is not None and context.current.is_alone
+    if not ranks.join_group() or ranks.world_size() == 1 or is_alone:
         return [obj]
     if (get_store := internals.find(dist, "distributed_c10d._get_default_store")) is None:
-        return list(collectives.gather(obj))
+        return object_collectives.gather(obj)
     store, job = get_store(), 0 if context.current is None else context.current.job
     number = _barriers[job] = _barriers[job] + 1
     keys = [f"nbddp/barrier/{job}/{number}/{rank}" for rank in range(ranks.world_size())]

@@ -246,7 +246,7 @@ def prepare(
     if any(map(nn.parameter.is_lazy, module.parameters())) and ranks.team()[1] > 1:
         raise ValueError("This model has lazy layers with no weights yet. Run one batch through it before prepare.")
 
-    is_alone = context.current is not None and context.current.is_alone
+    is_alone = context.current is not None and context.current.has_all_the_data
     if (
         is_alone
         and (known := wrappers.local_of(wrappers.unwrap(module)).wrapper) is not None

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from nbddp._devices.random_streams import Streams
 from nbddp._transfer.state.modes import Modes
 
 
@@ -46,3 +47,5 @@ class CellCode:
     imports: list[str]  # submodules that the code reaches through a package's name
     preamble: Preamble = field(default_factory=Preamble)
     independent: bool = False  # the ranks' models are meant to differ
+    auto: bool = False
+    streams: Streams | None = None  # the notebook's, for such a cell to go on with

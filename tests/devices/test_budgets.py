@@ -118,3 +118,26 @@ def test_recovery_sends_what_differs_from_device_to_device(gpt2, under_torchrun)
     def _():
         # %%ddp
         assert_close((model.state_dict(), opt.state_dict()["state"]), before, rtol=0, atol=0, check_device=False)  # noqa: F821
+
+
+def test_auto_has_the_memory_and_the_traffic_of_ddp(gpt2):
+    @gpt2.run
+    def _():
+        import psutil
+        import simdevice
+
+        def job(by_hand):
+            """A rank's peak in P, and the bytes that it sends in three steps."""
+            model, batch = new_model().to("sim"), torch.arange(1024, device="sim").view(64, 16)  # noqa: F821
+            net, rows = (DDP(model), batch.chunk(2)[nbddp.rank()]) if by_hand else (model, batch)
+            opt = torch.optim.AdamW(model.parameters())
+            for step in range(5):
+                if step == 2:
+                    before = psutil.Process().io_counters().write_chars
+                opt.zero_grad(), net(rows, labels=rows).loss.backward(), opt.step()
+            return simdevice.stats().peak / P, psutil.Process().io_counters().write_chars - before
+
+        by_hand, auto = (nbddp.notebook_launch(job, [way], auto=not way).rank_values for way in (True, False))
+        for (peak, sent), (their_peak, they_sent) in zip(auto, by_hand, strict=True):
+            assert peak <= their_peak + 0.1 and 3 * P <= sent <= 1.1 * they_sent, (auto, by_hand)
+        print(auto, by_hand)

@@ -34,6 +34,16 @@ def test_quickstart(kernel):
     kernel.check_clean()
 
 
+def test_one_added_line(kernel):
+    _, _, (alone, _), _, (added, _), _ = code_cells("one_added_line.ipynb")
+    assert added == f"%%ddp 4 --auto\n{alone}"
+    _, _, alone, _, on_ranks, compared = run_notebook(kernel, "one_added_line.ipynb")
+    assert on_ranks.stdout == alone.stdout and on_ranks.notes == [] and compared.stdout.count("True") == 2
+    assert kernel.value("max(scores)") > 0.95 and kernel.value("nbddp.last_run().speed.split") > 0.1
+    kernel.run("%ddp stop")
+    kernel.check_clean()
+
+
 def test_cell_magic(kernel):
     cells = run_notebook(kernel, "cell_magic.ipynb")
     assert not any(cell.stderr for cell in cells) and "4 ranks" in cells[-2].stdout
@@ -89,6 +99,11 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     assert all(5 < peak <= 6.1 for peak in peaks) and max(copied[:2]) < 4.01 and copied[2] < 0.01, uses
     before, launched, after = kernel.value("losses")
     assert before > launched > after and len(kernel.value("written").split()) > 8, (before, launched, after)
+    on_ranks, alone = kernel.value("streamed.value, perplexity()")
+    assert (
+        "2 ranks on GPUs 0, 1" in kernel.value("repr(streamed)") and kernel.value("len(streamed.metrics['loss'])") == 2
+    )
+    assert on_ranks == pytest.approx(alone, rel=1e-5) and on_ranks != kernel.value("at_first")
     print(uses, kernel.value("losses, written"))
     kernel.check_clean()
 

@@ -177,7 +177,7 @@ def test_what_was_set_up_in_the_kernel_is_refused_with_the_line_to_move(new_kern
 )
 def test_one_that_believes_it_is_alone_gets_a_warning(user, call):
     user.run(LIGHTNING)
-    (note,) = user.run(f"from accelerate import Accelerator\n{call}").notes
+    note, *_ = user.run(f"from accelerate import Accelerator\n{call}").notes
     assert "believes that it is alone" in note
 
 

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from IPython.core.error import UsageError
 
-from nbddp._jobs import cell_jobs, executors
+from nbddp._jobs import cell_jobs, executors, preparation
 from nbddp._jobs.collectors import WriteBack
-from nbddp._jobs.spec import Invocation, JobSpec
+from nbddp._jobs.spec import Invocation, JobSpec, check_auto
 from nbddp._kernel import options
 from nbddp._kernel.cells import as_a_launch
 from nbddp._kernel.cells.manager import cells
@@ -97,6 +97,7 @@ _CELL.add_argument("--run-dir", metavar="FOLDER")
 _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PATH")
 _CELL.add_argument("--overwrite", action="store_true")
 _CELL.add_argument("--independent", action="store_true")
+_CELL.add_argument("--auto", action="store_true")
 
 _cell_arguments = functools.lru_cache(16)(_CELL.read)
 
@@ -149,6 +150,7 @@ def run_cell(line: str, text: str) -> _Result | None:
                     f"--keep names {name!r}, which the notebook does not have and the cell does not assign."
                 )
         options.check_seed(arguments.seed)
+        check_auto(arguments.auto, arguments.independent)
         folder = options.check_folder(arguments.run_dir, arguments.resume, arguments.overwrite)
         log_to = trackers.check_names(arguments.log_to, ipython.user_ns)
         options.check_detachable(log_to if arguments.detach else ())
@@ -158,7 +160,7 @@ def run_cell(line: str, text: str) -> _Result | None:
 
     def spec_on(ranks: Options, **more: Any) -> JobSpec:
         ranks, shown = dataclasses.replace(ranks, seed=arguments.seed), listed or range(ranks.size)
-        asked = {"folder": folder, "log_to": log_to, "independent": arguments.independent}
+        asked = {"folder": folder, "log_to": log_to, "independent": arguments.independent, "auto": arguments.auto}
         return JobSpec("%%ddp", ranks, watch, shown=shown, **asked, **more)
 
     if arguments.detach:
@@ -171,7 +173,9 @@ def run_cell(line: str, text: str) -> _Result | None:
         ipython.ast_transformers.append(PlainCells())
     cells.bring = functools.partial(cell_jobs.bring, watch=watch)
     with cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh) as session:
-        view = cell_jobs.run_cell(spec_on(session.options), session, cell, needs, arguments.keep)
+        spec = spec_on(session.options)
+        cell = dataclasses.replace(cell, auto=spec.auto, streams=preparation.notebooks_streams(spec))
+        view = cell_jobs.run_cell(spec, session, cell, needs, arguments.keep)
     return view.result and _Result(view.result)
 
 

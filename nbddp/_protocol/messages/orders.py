@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from nbddp._devices.random_streams import Streams
 from nbddp._protocol.messages.peeks import Peek
 from nbddp._protocol.messages.replies import Span
 
@@ -65,6 +66,8 @@ class Call:
     seed: int
     pass_rank: bool = False
     independent: bool = False  # the ranks' models are meant to differ
+    auto: bool = False
+    streams: Streams | None = None  # the notebook's, for such a job to go on with
     in_place: bool = False
     stores: bool = False  # the result for the run's folder: see `StoredValue` and `StoredStates`
     sends_back: bool = True  # the result for the kernel

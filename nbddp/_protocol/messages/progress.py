@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nbddp._devices.random_streams import Streams
+
 # In the "stack" stream, after a dump: the rank runs Python again. A heartbeat cannot say so, since it takes another way
 # and may be older than a dump that is read before it.
 GOES_ON = "\0"
@@ -110,6 +112,7 @@ class StepTime(NamedTuple):
     total: float
     data: float
     waiting: float  # for the other ranks
+    split: float | None = None  # with auto=True, those in which it worked on its own rows
 
 
 @dataclass
@@ -168,6 +171,13 @@ class Done:
 
 
 @dataclass
+class DrawnTo:
+    """The state of the notebook's random generators, after a job with auto=True has drawn from them."""
+
+    streams: Streams
+
+
+@dataclass
 class AskStanding:
     """Answer with the number of saves so far, the best score and its mode."""
 
@@ -218,6 +228,7 @@ Report = (
     | Inspection
     | Position
     | Done
+    | DrawnTo
     | AskStanding
     | Store
     | Fetch

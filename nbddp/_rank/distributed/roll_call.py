@@ -30,7 +30,7 @@ _answered: Counter[Key] = Counter()
 def team_size() -> int:
     """The number of ranks that share their data and their gradients."""
     if context.current is not None:
-        return 1 if context.current.is_alone else context.current.world_size
+        return 1 if context.current.has_all_the_data else context.current.world_size
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 

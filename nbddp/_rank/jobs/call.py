@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
+from nbddp._rank.auto import program
 from nbddp._rank.distributed import recovery, shards, unshard
 from nbddp._rank.distributed.group import World
 from nbddp._rank.jobs import return_bar, storing, unsendable
@@ -61,6 +63,7 @@ class CallJob:
         payload = loaded.payload
         self.sent_models = {model: name for name, model in payload.models.items()}
         self._originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
+        metric_states.all_ranks_count_all = self._call.auto
         metric_states.reset(payload.stateful if self._rank.rank else ())
         setup.seed()
 
@@ -70,7 +73,7 @@ class CallJob:
         roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
         with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
             Modules(self._link).prepare(payload.preamble, payload.carried)
-            with payload.preamble.modes.entered():
+            with self._as_asked(), payload.preamble.modes.entered():
                 value = payload.fn(*arguments, **payload.kwargs)
             replicas.returns = value is not None
         if self._loop.how != "finished":
@@ -102,6 +105,11 @@ class CallJob:
             return self._link.send(messages.HoldsShards(str(error)))
         with self._link.reporting():
             self._return(*self._result)
+
+    def _as_asked(self) -> contextlib.AbstractContextManager[None]:
+        if self._call.auto:
+            return program.as_one(self._link, self._loop.timer, self._call.streams)
+        return contextlib.nullcontext()
 
     def _load(self, segment: Segment) -> _Loaded:
         with segment:

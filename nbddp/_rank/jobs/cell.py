@@ -17,6 +17,7 @@ from nbddp._compat import cell_files
 from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context, failure, imports, setup, usage
+from nbddp._rank.auto import program
 from nbddp._rank.display import publishing, rich_output
 from nbddp._rank.distributed import ddp, recovery, shards, unshard
 from nbddp._rank.distributed.group import World
@@ -133,6 +134,7 @@ class Cells:
         offers.loaded.clear()
         with placement.keeping_models_whole(delivery):
             delivery.apply()
+        metric_states.all_ranks_count_all = delivery.value is not None and delivery.value.auto
         if self._rank.rank:
             metric_states.reset([*delivery.new[1], *(entry.obj for entry, _ in delivery.updates)], in_cells=True)
         self._reporter.accept(delivery)
@@ -163,9 +165,12 @@ class Cells:
                 for entry in self._in_reach:
                     if entry.kind is kinds.WRAPPER and entry.obj in ddp.live() and ddp.spans_all_ranks(entry.obj):
                         ddp.refit(entry.obj)
-                exec(cell.body, code.namespace())
+                as_one = program.as_one(self._link, self._loop.timer, cell.streams)
+                with as_one if cell.auto else contextlib.nullcontext():
+                    exec(cell.body, code.namespace())
+                    result = None if cell.last is None else eval(cell.last, code.namespace())
                 if cell.last is not None:
-                    rich_output.show_result(eval(cell.last, code.namespace()))
+                    rich_output.show_result(result)
         finally:
             rich_output.show_figures()
 

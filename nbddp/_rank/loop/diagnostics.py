@@ -71,6 +71,10 @@ class Diagnostics:
     def _is_on(self) -> bool:
         return not gradients.ranks_are_independent and roll_call.team_size() > 1
 
+    @property
+    def _compares_weights(self) -> bool:
+        return self._is_on or self.replicas.is_mirrored
+
     def end_job(self, found: Models, *, is_whole: bool) -> None:
         """`is_whole` says that the job has finished, or was stopped between two iterations."""
         self._pass = None
@@ -78,7 +82,7 @@ class Diagnostics:
             known.sites.clear()
             if is_whole and known.samples is not None:
                 known.samples = {}
-        self.replicas.end(found.trained, compares=is_whole and self._is_on)
+        self.replicas.end(found.trained, compares=is_whole and self._compares_weights)
         gradients.end_job()
 
     def begin_pass(self, batches: Any, loader: Any) -> None:
@@ -157,7 +161,8 @@ class Diagnostics:
     def before_step(self, optimizer: torch.optim.Optimizer, taken: int, found: Models) -> None:
         """`taken` counts this optimizer's earlier steps."""
         is_on, this = self._is_on, self._pass
-        if is_on:
+        self.replicas.is_mirrored = context.current is not None and context.current.is_mirrored
+        if self._compares_weights:
             self.replicas.before_step(optimizer, taken, lambda: found.trained)
         if this is None or (this.trained and taken):
             return

@@ -88,7 +88,7 @@ class Replicas:
         self._counts: Counter[Any] = Counter()
         self._collectives: int | None = None  # before the first step
         self.from_notebook: set[int] = set()  # the ids of parameters
-        self.names_rank = self.has_sends = self.returns = False
+        self.names_rank = self.has_sends = self.returns = self.is_mirrored = False
         self.saved: dict[str, tuple[str, int]] = {}
 
     def note_code(self, uses: code.Uses) -> None:
@@ -145,6 +145,8 @@ class Replicas:
         models = (model for model in self._models if wrappers.local_of(model).steps_alone)
         held = {id(each) for model in models for each in model.parameters()}
         is_averaged_beside = record.is_wrapped and bool(record.first)
+        if self.is_mirrored:
+            return not record.is_wrapped
         return id(record.parameters[0]) in held or (bool(held) and is_averaged_beside)
 
     def _meet(self, optimizer: Any, trained: Mapping[nn.Module, str]) -> tuple[int, list[_Record]]:

@@ -10,11 +10,12 @@ steps in which the device has kept up with it.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import torch
@@ -28,6 +29,7 @@ from nbddp._rank import context
 from nbddp._rank.distributed import ddp
 
 Cause = Literal["data", "ranks"]
+Work = Literal["models", "split", "backward"]  # with auto=True: calls of models, those of them that are split
 
 _WARM_UP = 3  # steps, in which DDP lays out its buckets anew and the allocator grows
 _ALL_UNTIL = 64
@@ -54,6 +56,7 @@ class Sample:
         self._on_device = accelerator.is_device(rank.device)
         self._by_events = by_events and self._on_device
         self._waits: list[tuple[Cause, Any, Any]] = []
+        self._spans: list[tuple[Work, Any, Any]] = []
         self._depth = 0
         self._wrappers: set[int] = set()
         self._hooks: list[tuple[Any, Any]] = []
@@ -94,6 +97,13 @@ class Sample:
         self._enter()
         return True
 
+    @contextlib.contextmanager
+    def span(self, work: Work) -> Iterator[None]:
+        start = self._now()
+        yield
+        self._spans.append((work, start, self._now()))
+        self.is_typical &= len(self._spans) < _MOST_WAITS
+
     def watch_backward(self, wrapper: Any) -> None:
         """DDP waits for the averaged gradients in a callback that it queues for the end of the backward pass.
 
@@ -131,7 +141,15 @@ class Sample:
         seconds = {"data": 0.0, "ranks": 0.0}
         for cause, start, end in self._waits:
             seconds[cause] += self._between(start, end)
-        return messages.StepTime(self.step, self._between(self._start, self._end), seconds["data"], seconds["ranks"])
+        total = self._between(self._start, self._end)
+        return messages.StepTime(self.step, total, seconds["data"], seconds["ranks"], self._split_seconds())
+
+    def _split_seconds(self) -> float | None:
+        """The backward pass counts as split in the same proportion as the forward passes."""
+        seconds = {"models": 0.0, "split": 0.0, "backward": 0.0}
+        for work, start, end in self._spans:
+            seconds[work] += self._between(start, end)
+        return seconds["split"] * (1 + seconds["backward"] / seconds["models"]) if seconds["models"] else None
 
     def _between(self, start: Any, end: Any) -> float:
         return float(start.elapsed_time(end) / 1000 if self._by_events else end - start)
@@ -173,6 +191,10 @@ class StepTimer:
         except Exception:
             self._by_events = False
             self._unread.clear()
+
+    def span(self, work: Work) -> contextlib.AbstractContextManager[None]:
+        sample = self.sample
+        return sample.span(work) if sample is not None and sample.is_typical else contextlib.nullcontext()
 
     def skip_this_step(self) -> None:
         if self.sample is not None:

@@ -12,7 +12,10 @@ from nbddp._run import places
 OPTION = "If the ranks are meant to differ, pass independent=True, or --independent to %%ddp."
 # Not bit for bit: GPUs of different kinds may round an optimizer's sums differently.
 _RELATIVE, _ABSOLUTE = 1e-5, 1e-7
-_WRAP = "Wrap it with net = nbddp.prepare(model), and shard the data with nbddp.loader."
+_WRAP = (
+    "To run one-GPU code as it is, pass auto=True, or --auto to %%ddp. Or wrap the model with "
+    "net = nbddp.prepare(model), and shard the data with nbddp.loader."
+)
 
 
 class Finding(NamedTuple):

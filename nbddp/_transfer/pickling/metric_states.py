@@ -14,9 +14,13 @@ from nbddp._transfer.pickling import reducers
 NOT_MERGED = "The notebook's {} has only rank 0's samples. Call compute() on all ranks."
 _COUNT = "_update_count"
 
+all_ranks_count_all = False  # as in a job with auto=True, so that there is nothing to reset or to add up
+
 
 def _metrics(objects: Iterable[Any], *, in_cells: bool = False) -> dict[int, Any]:
     """By their place. Between cells, one that computes on each rank alone keeps each rank's samples."""
+    if all_ranks_count_all:
+        return {}
     modules = {at: obj for at, obj in enumerate(objects) if issubclass(type(obj), torch.nn.Module)}
     classes = {cls for cls in set(map(type, modules.values())) if "torchmetrics.metric.Metric" in reducers.lineage(cls)}
     return {at: obj for at, obj in modules.items() if type(obj) in classes and (obj.sync_on_compute or not in_cells)}

@@ -1,0 +1,110 @@
+"""Libraries take the program for one process on one GPU, and those that would distribute it themselves are refused."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import tempfile
+import types
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from nbddp._devices import accelerator
+from nbddp._rank import imports
+from nbddp._rank.auto import mirroring
+from nbddp._rank.auto.stand_ins import StandIns
+
+_DISTRIBUTE = {
+    "torch.nn.parallel.distributed": ("DistributedDataParallel", "__init__", "forward"),
+    "torch.utils.data.distributed": ("DistributedSampler", "__init__"),
+    "accelerate.accelerator": ("Accelerator", "__init__", "prepare"),
+    "transformers.trainer": ("Trainer", "__init__", "train"),
+    "lightning.pytorch.trainer.trainer": ("Trainer", "__init__", "fit"),
+    "pytorch_lightning.trainer.trainer": ("Trainer", "__init__", "fit"),
+    "lightning.fabric.fabric": ("Fabric", "__init__", "setup"),
+    "lightning_fabric.fabric": ("Fabric", "__init__", "setup"),
+}
+
+
+def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
+    stand_ins.function(dist, "is_initialized", _only_for_ours)
+    for name, refused in _DISTRIBUTE.items():
+        imports.after_import(name, functools.partial(_refuse, stand_ins, *refused))
+    if mirror.rank:
+        _silence_trackers(stand_ins)
+    if accelerator.current() != accelerator.CPU:
+        _use_own_device(stand_ins)
+
+
+def _only_for_ours(original: Any) -> Any:
+    """Or torchmetrics would add up the ranks' equal counts, and transformers would save on rank 0 alone."""
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    return original() and caller.startswith(("nbddp.", "torch.distributed."))
+
+
+def _refuse(stand_ins: StandIns, cls: str, *rest: Any) -> None:
+    *methods, module = rest
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{cls} distributes the work by itself, and so does auto. Leave out auto=True, or --auto: {cls} then uses "
+            "all ranks."
+        )
+
+    for method in methods:
+        stand_ins.method(getattr(module, cls), method, refuse)
+
+
+def _silence_trackers(stand_ins: StandIns) -> None:
+    def patch_tensorboard(module: types.ModuleType) -> None:
+        def elsewhere(original: Any, writer: Any, _: Any, *args: Any, **kwargs: Any) -> None:
+            writer.nbddp_scratch = tempfile.TemporaryDirectory(prefix="nbddp-")
+            original(writer, writer.nbddp_scratch.name, *args, **kwargs)
+
+        stand_ins.method(module.FileWriter, "__init__", elsewhere)
+
+    for name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
+        imports.after_import(name, patch_tensorboard)
+    imports.after_import("wandb", lambda module: stand_ins.function(module, "init", _disabled))
+    stand_ins.callback(logging.disable, logging.root.manager.disable)
+    logging.disable()
+
+
+def _disabled(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **{**kwargs, "mode": "disabled"})
+
+
+def _use_own_device(stand_ins: StandIns) -> None:
+    own = accelerator.current()
+
+    def load_here(original: Any, storage: Any, location: Any) -> Any:
+        return original(storage, str(own) if str(location).startswith(own.type) else location)
+
+    stand_ins.function(torch.serialization, "default_restore_location", load_here)
+    stand_ins.function(torch.get_device_module(own), "set_device", lambda original, _: original(own))
+    stand_ins.enter_context(_OwnDevice(own))
+
+
+class _OwnDevice(TorchFunctionMode):
+    """A device of any number, such as "cuda:0", is this rank's."""
+
+    def __init__(self, own: torch.device) -> None:
+        super().__init__()
+        self._own, self._prefix = own, f"{own.type}:"
+        self._movers = (torch.Tensor.to, getattr(torch.Tensor, own.type, torch.Tensor.to))
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs = {**kwargs, "device": self._here(kwargs["device"])}
+        elif len(args) > 1 and (function is self._movers[0] or function is self._movers[1]):
+            args = (args[0], self._here(args[1]), *args[2:])
+        return function(*args, **kwargs)
+
+    def _here(self, device: Any) -> Any:
+        is_numbered = type(device) is int or (isinstance(device, (str, torch.device)) and self._prefix in str(device))
+        return self._own if is_numbered else device
