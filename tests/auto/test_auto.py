@@ -31,6 +31,7 @@ def test_generated_programs(nb, nprocs, seeds):
 
 @scenarios.each_in(
     HERE / "scenarios",
+    compiled_models=pytest.mark.slow,
     loading_as_one=pytest.mark.slow,
     with_the_rest_of_nbddp=pytest.mark.slow,
     with_frameworks=pytest.mark.frameworks,

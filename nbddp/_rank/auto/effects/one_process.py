@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from nbddp._devices import accelerator
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
+from nbddp._rank.auto.compiling import only_inlined
 from nbddp._rank.auto.stand_ins import StandIns
 
 _DISTRIBUTE = {
@@ -97,6 +98,7 @@ class _OwnDevice(TorchFunctionMode):
         self._own, self._prefix = own, f"{own.type}:"
         self._movers = (torch.Tensor.to, getattr(torch.Tensor, own.type, torch.Tensor.to))
 
+    @only_inlined
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if "device" in kwargs:

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from nbddp._rank.auto.compiling import only_inlined
 from nbddp._rank.auto.splitting.row_collectives import Sum, summed_data
 
 _BY_TARGET = (functional.cross_entropy, functional.nll_loss)
@@ -34,6 +35,7 @@ class AcrossRows(TorchFunctionMode):
         """One that goes on from here, for a checkpoint to compute its part again."""
         return AcrossRows(self._seed, shares_one_element_draws=self._shares_one_element_draws)
 
+    @only_inlined
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not torch.compiler.is_compiling():

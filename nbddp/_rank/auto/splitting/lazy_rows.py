@@ -49,6 +49,7 @@ class LazyRows(torch.Tensor):
         return self.whole
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in _NEED_NO_VALUES and args[0].whole is None:
             with internals.find(torch, "_C.DisableTorchFunctionSubclass")():

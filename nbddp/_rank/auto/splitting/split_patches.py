@@ -14,6 +14,7 @@ from torch.utils import checkpoint
 from nbddp._compat import internals
 from nbddp._devices import accelerator
 from nbddp._rank.auto import mirroring, nests
+from nbddp._rank.auto.compiling import only_inlined
 from nbddp._rank.auto.splitting.splitter import Splitter
 from nbddp._rank.auto.stand_ins import StandIns
 
@@ -27,14 +28,15 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
 
 
 def _patch_calls(stand_ins: StandIns, splitter: Splitter) -> None:
-    plain_call = nn.Module.__call__
+    plain_call, split = nn.Module.__call__, torch.compiler.disable(splitter.call)
 
+    @only_inlined
     @functools.wraps(plain_call)
     def call(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             _note_compiled_function()
         elif mirroring.of_the_program() is not None:
-            return splitter.call(functools.partial(plain_call, model), model, args, kwargs)
+            return split(functools.partial(plain_call, model), model, args, kwargs)
         return plain_call(model, *args, **kwargs)
 
     def on_one_device(_: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
