@@ -83,3 +83,7 @@ assert "different values" in SHOWN
 launch(lambda: DDP(model), auto=True)
 # %%
 assert "Leave out auto=True" in SHOWN
+# %% %%ddp 2 --auto
+assert "RANK" not in os.environ and not torch.distributed.is_initialized()
+# %% %%ddp 2
+assert os.environ["RANK"] == str(nbddp.rank()) and torch.distributed.is_initialized()

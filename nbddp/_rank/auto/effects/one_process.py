@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+import os
 import sys
 import tempfile
 import types
@@ -19,6 +20,7 @@ from nbddp._rank.auto import mirroring
 from nbddp._rank.auto.compiling import only_inlined
 from nbddp._rank.auto.stand_ins import StandIns
 
+_TELLTALES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")  # by which a script turns its own DDP on
 _DISTRIBUTE = {
     "torch.nn.parallel.distributed": ("DistributedDataParallel", "__init__", "forward"),
     "torch.utils.data.distributed": ("DistributedSampler", "__init__"),
@@ -33,6 +35,7 @@ _DISTRIBUTE = {
 
 def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     stand_ins.function(dist, "is_initialized", _only_for_ours)
+    stand_ins.callback(os.environ.update, {name: os.environ.pop(name) for name in _TELLTALES if name in os.environ})
     for name, refused in _DISTRIBUTE.items():
         imports.after_import(name, functools.partial(_refuse, stand_ins, *refused))
     if mirror.rank:
