@@ -241,6 +241,43 @@ def coupling_from_a_late_step():
     return fit(model, lambda x: model(x, next(steps)).square().mean(), (7, 7, 7, 7))
 
 
+@program("does not scale")
+def clipping_in_its_backward():
+    class Clip(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.view_as(x))
+        backward = staticmethod(lambda _, gradient: gradient.clamp(-0.01, 0.01))
+
+    model = model_of("clipping_in_its_backward", lambda self, x: Clip.apply(self.body(x)), body=mlp())
+    return fit(model, lambda x: model(x).square().mean())
+
+
+@program()
+def a_function_of_its_own_and_a_distribution():
+    class Reversed(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: ctx.save_for_backward(x) or x.sin())
+        backward = staticmethod(lambda ctx, gradient: -gradient * ctx.saved_tensors[0].cos())
+
+    def forward(self, x):
+        return torch.distributions.Categorical(logits=Reversed.apply(self.body(x))).entropy()
+
+    model = model_of("Policy", forward, body=mlp())
+    return fit(model, lambda x: model(x).square().mean())
+
+
+@program("by counts")
+def gradients_by_frequency():
+    model = type("gradients_by_frequency", (nn.Embedding,), {})(3, 2, scale_grad_by_freq=True)
+    return fit(model, lambda x: model(x[:, :3].argmax(1)).square().mean())
+
+
+@program("nested tensor")
+def a_padded_encoder():
+    layer = nn.TransformerEncoderLayer(2, 2, 4, 0.0, batch_first=True)
+    model = type("a_padded_encoder", (nn.TransformerEncoder,), {})(layer, 1, mask_check=False).eval()
+    with torch.no_grad():
+        return model(torch.randn(7, 4, 2), src_key_padding_mask=torch.arange(4) > torch.arange(7)[:, None])
+
+
 def run_all():
     torch.set_default_dtype(torch.float64)
     try:

@@ -51,6 +51,8 @@ class Probe(TorchDispatchMode):
         tensors = _tensors_in(given)
         self._note_uses(name, schema, given, tensors)
         _check_indices(name, given)
+        if given.get("scale_grad_by_freq"):
+            raise Refusal("it scales gradients by counts over all rows")
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
         rate = next((each for each in ("dropout_p", "dropout") if each in given), "p" if "dropout" in name else None)
         is_fused = any(each.name in ("dropout_p", "dropout") for each in schema.arguments) or "dropout" in name
@@ -169,6 +171,8 @@ def _check_indices(name: str, given: dict[str, Any]) -> None:
     """With fewer rows an index may be out of range, which on a GPU would leave the process unusable."""
     if name == "embedding":
         pairs = [(given["indices"], len(given["weight"]))]
+    elif "embedding_bag" in name:
+        pairs = [(given["indices"], len(given["weight"])), (given["offsets"], len(given["indices"]) + 1)]
     elif name.startswith(_INDEXED_ALONG_DIM) and given["self"].dim():
         pairs = [(given["index"], given["self"].shape[given["dim"]])]
     elif name.strip("_") in ("index", "index_put", "index_put_impl"):
@@ -185,17 +189,16 @@ def _check_indices(name: str, given: dict[str, Any]) -> None:
         raise Refusal("it looks rows up by their numbers")
 
 
-def _calling_line() -> tuple[str, int]:
-    """The innermost one outside torch and nbddp."""
+def _calling_line(outside: tuple[str, ...] = ("torch.", "nbddp.")) -> tuple[str, int]:
     frame: Any = sys._getframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("torch.", "nbddp.")):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(outside):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
 
 def _is_only_a_check() -> bool:
     """Libraries ask such things as whether any row is padded, to choose a faster way to the same result."""
-    file, line = _calling_line()
+    file, line = _calling_line(("nbddp.", "torch._", "torch.utils.", "torch.overrides", "torch.nn.modules.module"))
     return library_files.is_library(file) or linecache.getline(file, line).lstrip().startswith("assert")
 
 

@@ -47,6 +47,14 @@ def _patch_calls(stand_ins: StandIns, splitter: Splitter) -> None:
             given = nests.replaced(given, {path: leaf.to(accelerator.current()) for path, leaf in tensors.items()})
         return wrapper.module(*given[0], **given[1])
 
+    def with_its_fast_path(original: Any, encoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """That gives zeros for padding. A torch function mode, such as ours, would turn it off."""
+        is_plain = encoder.training or torch.is_grad_enabled() or torch.compiler.is_compiling()
+        with contextlib.nullcontext() if is_plain else without_modes():
+            return original(encoder, *args, **kwargs)
+
+    without_modes = internals.find(torch, "_C.DisableTorchFunction", contextlib.nullcontext)
+    stand_ins.method(nn.TransformerEncoder, "forward", with_its_fast_path)
     stand_ins.set(nn.Module, "__call__", call)
     stand_ins.method(nn.DataParallel, "forward", on_one_device)
 

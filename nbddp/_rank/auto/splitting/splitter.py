@@ -48,6 +48,7 @@ class _Known:
     kinds: dict[Any, _Kind] = field(default_factory=dict)
     calls: int = 0  # that were split
     has_had_rows: bool = False  # enough for all ranks
+    is_noted: bool = False  # as running whole
 
 
 class _Whole(Exception):
@@ -81,7 +82,8 @@ class Splitter:
                 return self._split(run, model, (args, kwargs), known, survey)
             except _Whole as whole:
                 why, may_split_parts = whole.why, whole.may_split_parts
-            if why is not None and outer is None:
+            if why is not None and outer is None and not known.is_noted:
+                known.is_noted = True
                 name = type(wrappers.unwrap(model)).__name__
                 parts = " Its large parts are split where they can be." if may_split_parts and model._modules else ""
                 self._mirror.note((name, why), f"{name} runs whole on every rank, since {why}.{parts}")

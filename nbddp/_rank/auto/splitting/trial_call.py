@@ -18,7 +18,7 @@ from torch import nn
 from nbddp._devices import accelerator, random_streams
 from nbddp._rank.auto import nests
 from nbddp._rank.auto.nests import Path
-from nbddp._rank.auto.splitting import model_state
+from nbddp._rank.auto.splitting import model_state, own_backward
 from nbddp._rank.auto.splitting.across_rows import AcrossRows
 from nbddp._rank.auto.splitting.probing import Probe, Refusal
 
@@ -92,15 +92,11 @@ def _isolated(call: ModelCall) -> Iterator[None]:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_gradients))
+        stack.enter_context(own_backward.keeping_what_they_save())
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(model_state.without_zero_weights(call.tensors))
         yield
-
-
-def _refuse_gradients(_: Any) -> torch.Tensor:
-    raise Refusal("it computes gradients itself")
 
 
 class _Rehearsed(AcrossRows):
@@ -181,6 +177,8 @@ class _Trial:
         try:
             with mode, probe:
                 output = call.run(*args, **kwargs)
+            if sums is None:
+                own_backward.check(nests.leaves(output, into_objects=True).values())
             outputs, own_sums = _copied((nests.leaves(output, into_objects=True), mode.own_sums))
             del output, mode
             has_by_products = probe.has_by_products()
