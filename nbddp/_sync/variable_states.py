@@ -30,6 +30,7 @@ class VariableState:
     stale: set[int] = field(default_factory=set)  # keys of its objects in the notebook that are newer on the ranks
     is_kept: bool = False  # named by --keep
     differs: bool = False  # between the ranks
+    has_equal_weights: bool = False  # it differs only in gradients, hooks and the like
     is_wrapped: bool = False  # the ranks have a wrapper, and the notebook the bare model
     has_weights: bool = False  # it is a sharded model, and is stale in form only
     lacked_by: set[int] = field(default_factory=set)  # ranks that did not get to assign it, and never had it

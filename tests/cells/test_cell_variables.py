@@ -231,3 +231,12 @@ def test_surroundings_and_modules_follow_the_notebook(nb, tmp_path):
     (tmp_path / "cell_config.py").write_text("LR = 10")
     assert "Reload it" in nb.run(f"{DDP}pass").notes[0]
     nb.run("torch.backends.cudnn.benchmark = False; del sys.modules['cell_config'], os.environ['LATER']")
+
+
+def test_only_what_the_user_can_see_is_said_to_differ(trainer):
+    cell = trainer.run(f"""{DDP}
+model(X[nbddp.rank()]).sum().backward()
+padded = torch.tensor([1.0, nbddp.rank()]).resize_(())  # as mse_loss leaves its result
+own = torch.tensor([nbddp.rank(), 1.0]).resize_(())""")
+    assert "(the notebook has rank 0's): own." in remarks(cell)
+    assert trainer.run("%ddp stop").stdout.endswith("differed between ranks: own.\n")

@@ -138,10 +138,11 @@ class Manager:
             session, self._session = self._session, None
             session.close(gently=not died)
             namespace = code.namespace()
-            lost, differed, outdated, wrapped = session.replica.close()
+            lost, differed, with_equal_weights, outdated, wrapped = session.replica.close()
             # A model that was a wrapper would train on without DDP, which is as wrong as a stale value.
             orphans = (name for name in (*differed, *wrapped) if name in namespace)
             self._orphans.update({name: (namespace[name], died) for name in orphans})
+        differed = [name for name in differed if name not in with_equal_weights]
         losses = (
             (lost, "Lost, since only the ranks had them"),
             (differed, "Lost except for rank 0's, since they differed between ranks"),

@@ -47,6 +47,7 @@ class Losses(NamedTuple):
 
     lost: list[str]  # only they had these
     differed: list[str]
+    with_equal_weights: list[str]  # of those that differed, the ones that lose nothing worth naming
     outdated: list[str]  # they had a newer value
     wrapped: list[str]
 
@@ -216,12 +217,13 @@ class NotebookReplica:
         for name in sorted({name for report in reports for name in report.digests}):
             skipped = {rank for rank, report in enumerate(reports) if name not in report.digests}
             differs = len({report.digests.get(name, "unchanged") for report in reports}) > 1
+            weights = {report.weight_digests.get(name) for report in reports}
             if differs or self._states[name].differs:
                 state = self._states.edit(name)
+                state.has_equal_weights = None not in weights and len(weights) == 1
                 was_unsent = name in code.namespace() and name not in self._replica
                 state.differs, state.lacked_by = differs, skipped if was_unsent else skipped & state.lacked_by
-            weights = {report.weight_digests.get(name) for report in reports}
-            if differs and (None in weights or len(weights) > 1):
+            if differs and not self._states[name].has_equal_weights:
                 differ.append(name)
         return differ
 
@@ -366,10 +368,11 @@ class NotebookReplica:
                     placeholder.mark_lost(value)  # type: ignore[arg-type]
                     lost.append(name)
         differed = [name for name in states.names(lambda state: state.differs) if name not in lost and name[0] != "_"]
+        equal = [name for name in differed if states[name].has_equal_weights]
         self._states, self._reach = VariableStates(), None
         self._replica.clear()
         wrapped = states.names(lambda state: state.is_wrapped)
-        return Losses(lost, differed, sorted(map(slots.shown, outdated.difference(lost))), wrapped)
+        return Losses(lost, differed, equal, sorted(map(slots.shown, outdated.difference(lost))), wrapped)
 
 
 def _shapes(state_dict: dict[str, Any]) -> dict[str, Any]:

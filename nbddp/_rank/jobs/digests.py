@@ -11,6 +11,7 @@ import xxhash
 
 from nbddp._transfer.bulk import block, bundle
 from nbddp._transfer.bulk.block import Block
+from nbddp._transfer.memory import tensors
 from nbddp._transfer.pickling import sentinels, wrappers
 from nbddp._transfer.table import kinds
 from nbddp._transfer.table.classify import Classifier
@@ -44,13 +45,22 @@ def digest(table: ObjectTable, value: Any) -> int:
     for obj in order:
         entry = table.entry_of(obj)
         look = entry.look if entry is not None and entry.look is not None else _look_at_node(obj, classifier)
-        described = []
-        for run in _runs(entry, obj, look.parts, classifier):
+        described, parts = [], look.parts
+        if _is_scalar_in_larger_storage(obj):
+            parts = (obj.item(), *parts[1:])  # in place of the storage
+        for run in _runs(entry, obj, parts, classifier):
             described += [bundle.digest(run)] if isinstance(run, Block) else []
             described += map(describe, run.outside if isinstance(run, Block) else run)
         hasher.update(repr((type(obj).__name__, described, look.mark)).encode(errors="replace"))
     classifier.forget()
     return hasher.intdigest()
+
+
+def _is_scalar_in_larger_storage(obj: Any) -> bool:
+    """A loss such as `mse_loss` keeps a storage of the batch's size, whose other bytes may be uninitialised."""
+    if type(obj) is not torch.Tensor or not tensors.is_dense(obj) or obj.is_meta or obj.dim():
+        return False
+    return obj.untyped_storage().nbytes() > obj.element_size()
 
 
 def _look_at_node(obj: Any, classifier: Classifier) -> kinds.Look:
@@ -84,7 +94,7 @@ def of_weights(table: ObjectTable, variables: Mapping[str, Any]) -> dict[str, in
         obj = wrappers.unwrap(value) if wrappers.inner_name(type(value)) else value
         if issubclass(type(obj), torch.optim.Optimizer) and "state" in vars(obj):
             parameters = [each for group in obj.param_groups for each in group["params"]]
-            tensors = [*parameters, *(each for key in parameters for each in obj.state.get(key, {}).values())]
+            held = [*parameters, *(each for key in parameters for each in obj.state.get(key, {}).values())]
             rest = [group.get("lr") for group in obj.param_groups if not torch.is_tensor(group.get("lr"))]
         elif (
             issubclass(type(obj), torch.nn.Module)
@@ -93,10 +103,10 @@ def of_weights(table: ObjectTable, variables: Mapping[str, Any]) -> dict[str, in
         ):
             replicated = (each for each in table.entries_of(obj.modules()) if _is_replicated(each))
             ignored = {id(buffer) for entry in replicated for buffer in entry.obj.buffers()}
-            tensors, rest = [*obj.parameters(), *(each for each in obj.buffers() if id(each) not in ignored)], []
+            held, rest = [*obj.parameters(), *(each for each in obj.buffers() if id(each) not in ignored)], []
         else:
             continue
-        entries = table.entries_of(tensors)
+        entries = table.entries_of(held)
         memories = [child for entry in entries for child in entry.children if child.kind is kinds.BYTES]
         marks = [entry.look and entry.look.mark for entry in (*entries, *memories)]
         found[name] = xxhash.xxh3_64_intdigest(repr((marks, rest)).encode())
