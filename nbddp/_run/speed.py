@@ -40,9 +40,10 @@ class Speed:
         if len(steps) >= _FEWEST_STEPS:
             self.shares = [_shares(steps, rank) for rank in range(len(steps[0]))]
             self._seconds = sum(each.total for step in steps for each in step) / len(steps) / len(self.shares)
-            self._judge(steps)
             if any(step[0].split is not None for step in steps):
                 self.split = sum(step[0].split or 0.0 for step in steps) / sum(step[0].total for step in steps)
+            self._judge(steps)
+            if self.split is not None:
                 self._sentence += f" {self.split:.0%} of a step is split over the ranks; each does the rest whole."
 
     def _judge(self, steps: list[_Step]) -> None:
@@ -69,10 +70,8 @@ class Speed:
         if self.bottleneck == "data":
             return f"Waiting for data takes {share}: give the loader more workers (num_workers), or preprocess ahead."
         if self.bottleneck == "communication":
-            return (
-                f"Communication between the ranks takes {share}: use a larger batch, or accumulate gradients "
-                "under no_sync()."
-            )
+            advice = "accumulate gradients under no_sync()" if self.split is None else "fewer ranks"  # auto has no DDP
+            return f"Communication between the ranks takes {share}: use a larger batch, or {advice}."
         if self.bottleneck == "compute":
             computing = sum(each["compute"] for each in self.shares) / len(self.shares)
             advice = "try torch.compile, or GPUs" if self._on_cpu else "try mixed precision, torch.compile or more GPUs"
