@@ -2,36 +2,46 @@ site_name: nbddp
 strict: true
 use_directory_urls: false # so that site/index.html opens without a server
 exclude_docs: site_hooks/
-not_in_nav: readme.md
 hooks: [docs/site_hooks/generated_pages.py]
 
 nav:
   - Overview: index.md
-  - Tutorial: tutorial.md
-  - Troubleshooting: troubleshooting.md
   - Guides:
+      - tutorial.md
       - auto.md
+      - own-loop.md
+      - frameworks.md
+      - watching.md
+      - long-runs.md
+      - experiments.md
+      - clusters.md
+      - troubleshooting.md
+  - Reference:
+      - glossary.md
       - launching.md
       - magic.md
       - helpers.md
       - training.md
       - transfer.md
+      - libraries.md
+      - displays.md
       - debugging.md
       - monitoring.md
-      - detached.md
-      - experiments.md
-      - gpus.md
       - checkpoints.md
-      - frameworks.md
-      - clusters.md
+      - detached.md
+      - sweeps.md
+      - run-folder.md
+      - gpus.md
+      - nodes.md
       - slurm.md
       - ssh.md
       - ray.md
       - security.md
-  - API reference: reference.md
-  - Development:
-      - architecture.md
       - performance.md
+      - comparison.md
+      - reference.md
+  - Contributing:
+      - architecture.md
       - testing.md
 
 validation:

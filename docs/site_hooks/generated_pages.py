@@ -16,9 +16,9 @@ _log = logging.getLogger("mkdocs.hooks")  # a warning fails the build
 
 
 def on_files(files: Files, config: Any) -> Files:
-    """The README is built as a page outside the navigation, so that its links are checked too."""
+    """The README is the home page, so its links are checked too."""
     text = re.sub(r"\]\((?!#|\w+:)", "](../", (_ROOT / "README.md").read_text()).replace("](../docs/", "](")
-    files.append(File.generated(config, "readme.md", content=text))
+    files.append(File.generated(config, "index.md", content=text))
     return files
 
 

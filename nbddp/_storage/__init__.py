@@ -1,1 +1,1 @@
-"""The run folder's format, which docs/checkpoints.md describes. Later releases must open what this one writes."""
+"""The run folder's format, which docs/run-folder.md describes. Later releases must open what this one writes."""

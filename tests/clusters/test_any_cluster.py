@@ -1,12 +1,13 @@
 """What holds on every kind of cluster, and is different from one machine."""
 
 import os
+import re
 import subprocess
 import sys
 
 import accelerator
 import pytest
-from kernels import run_page, wait_until
+from kernels import ROOT, run_page, wait_until
 
 pytestmark = pytest.mark.on_clusters
 
@@ -144,15 +145,17 @@ def test_a_sweep_uses_both_nodes(nb, flags):
 
 
 def test_the_examples_in_the_docs(new_kernel, request):
-    """Slurm's nodes get the simulated device, for the GPUs that its job asks for."""
+    """With the guide's line for this kind. Slurm's nodes get the simulated device, since its job asks for GPUs."""
+    kind, page = request.config.getoption("cluster"), "docs/clusters.md"
+    cluster = re.search(rf"`(nbddp\.{kind}Cluster\(.*?\))`", (ROOT / page).read_text(), re.IGNORECASE)[1]
 
     def for_these_servers(code):
+        code = re.sub(r"(?m)^cluster = .*", f"cluster = {cluster}", code)
         code = code.replace('partition="gpu"', 'partition="main"').replace("~/venv/bin/python", sys.executable)
         return code.replace('["gpu1", "me@gpu2"]', '["host1", "tester@host2"]')
 
-    kind = request.config.getoption("cluster")
     kernel = new_kernel(accelerator.ENV if kind == "slurm" else {}, prelude="")
-    run_page(kernel, f"docs/{kind}.md", for_these_servers)
+    run_page(kernel, page, for_these_servers)
     assert ("on GPUs 0, 1 of 2 Slurm nodes" in kernel.value("repr(run)")) == (kind == "slurm")
     wait_until(lambda: not kernel.ranks())
 

@@ -108,8 +108,8 @@ def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     kernel.check_clean()
 
 
-ON_CLUSTERS = ("ray.md", "slurm.md", "ssh.md")  # tests/clusters runs these
-PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")) if page.name not in ON_CLUSTERS)]
+PAGES = ["README.md", *(f"docs/{page.name}" for page in sorted(ROOT.glob("docs/*.md")))]
+PAGES.remove("docs/clusters.md")  # tests/clusters runs it
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```python" in (ROOT / page).read_text()])
@@ -118,12 +118,14 @@ def test_examples_in_the_docs(kernel, page):
 
 
 @pytest.mark.gpu(count=2)
-def test_the_readme_and_the_tutorial_use_the_gpus_that_there_are(nb):
+def test_the_first_guides_use_the_gpus_that_there_are(nb):
     count = nb.value("gpu.device_count()")
-    run_page(nb, "README.md")
-    assert f"finished, {count} ranks on GPUs" in nb.value("repr(run)")
-    nb.run("%ddp stop\n%reset -f")
-    run_page(nb, "docs/tutorial.md")
-    assert f"finished, {count} ranks on GPUs" in nb.value("repr(run)")
-    assert nb.value("accuracy()") > 0.95 and nb.value("gradient_norm") > 0
-    assert nb.value("(predictions.cpu() == labels[2000:]).float().mean().item()") > 0.95
+    for page, ranks, has_learnt in (
+        ("README.md", count, "(model.weight - 1).abs().max().item() < 0.1"),
+        ("docs/tutorial.md", count, "accuracy() > 0.95"),
+        ("docs/own-loop.md", 2, "(predictions == labels[2000:]).float().mean().item() > 0.95 and gradient_norm > 0"),
+    ):
+        nb.run("%ddp stop\n%reset -f")
+        run_page(nb, page, lambda code: code.replace("%%ddp 4", f"%%ddp {count}"))
+        assert f"finished, {ranks} ranks on GPUs" in nb.value("repr(nbddp.last_run())")
+        assert nb.value(has_learnt), page
