@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 import time
 import traceback
+from pathlib import Path
 
 from nbddp._doctor import report
+from nbddp._kernel.folders import running
 from nbddp._kernel.folders.stored import list_runs, load_run
 from nbddp._notebook.views import render, sweep_page
 from nbddp._run.run import Run
+from nbddp._run.run_table import short_path
 from nbddp._run.runs import Runs
 from nbddp._storage.folder import SweepFolder
 
@@ -30,12 +34,14 @@ def main() -> int:
     )
     listing.add_argument("folder", nargs="?", metavar="FOLDER")
     for name, text in (("watch", "follow a run or a sweep to its end"), ("stop", "stop one between two iterations")):
-        commands.add_parser(name, help=text).add_argument("folder", metavar="FOLDER")
+        about = "its folder, or the id of a live run that has none; leave it out to find your live runs"
+        commands.add_parser(name, help=text).add_argument("folder", nargs="?", metavar="RUN", help=about)
     arguments = parser.parse_args()
     try:
         if arguments.command == "runs":
             print(list_runs(arguments.folder))
             return 0
+        arguments.folder = arguments.folder or _the_live_run(arguments.command)
         is_sweep = SweepFolder(arguments.folder).info_file.exists()
         target = list_runs(arguments.folder) if is_sweep else load_run(arguments.folder)
         if arguments.command == "stop":
@@ -45,6 +51,26 @@ def main() -> int:
     except KeyboardInterrupt as error:
         parser.exit(130, f"{error}\n")
     return _watch(target, is_quiet=arguments.command == "stop")
+
+
+def _the_live_run(command: str) -> str:
+    """Give its name. If there are several, or one is to be stopped, raise an error that lists them."""
+    now = time.time()
+    found = {each.name: f"{each.title}, {each.where}, {render.duration(now - each.started)}" for each in running.find()}
+    for run in list_runs():  # those on other machines are known only by their folders
+        if run.status == "running" and run.run_dir is not None:
+            found.setdefault(_name_of_whole(run.run_dir), run._job.description.title)
+    if not found:
+        raise ValueError("You have no live run on this machine or under nbddp-runs/. Give a run's folder.")
+    if len(found) == 1 and command == "watch":
+        return next(iter(found))
+    lines = (f"  python -m nbddp {command} {shlex.quote(name)}  # {about}" for name, about in found.items())
+    raise ValueError("\n".join([f"Say which run to {command}:", *lines]))
+
+
+def _name_of_whole(folder: Path) -> str:
+    """A trial's is its sweep's."""
+    return short_path(folder.parent if SweepFolder(folder.parent).info_file.exists() else folder)
 
 
 def _stop(target: Run | Runs) -> None:
@@ -75,7 +101,7 @@ def _watch(target: Run | Runs, *, is_quiet: bool) -> int:
             time.sleep(_LOOK_EVERY)
         error = _error_of(target)
     except KeyboardInterrupt:
-        print("\nIt goes on. `python -m nbddp stop FOLDER` stops it.", file=sys.stderr)
+        print("\nIt goes on. `python -m nbddp stop` stops it.", file=sys.stderr)
         return 130
     print(_text(target, is_over=True), flush=True)
     if error is not None:

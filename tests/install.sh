@@ -13,7 +13,8 @@ pip wheel --quiet --no-deps "$checkout"
 pip install --quiet --no-compile "torch==$TORCH" nbddp-*.whl ipykernel matplotlib nbclient scikit-learn
 check() {
   test -f env/lib/*/site-packages/nbddp/py.typed
-  test -f env/lib/*/site-packages/nbddp/_notebook/views/lab.js
+  test -f env/lib/*/site-packages/nbddp/_notebook/lab/controls.js
+  test -f env/share/jupyter/labextensions/nbddp/index.js
   python run.py quickstart.ipynb
   python -m nbddp doctor
 }

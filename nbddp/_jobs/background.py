@@ -71,7 +71,10 @@ class Background(Control):
         self._load_early(Results.load_values)
 
     def press_stop(self) -> None:
-        self._interrupts.add()
+        if self._status.phase == "stopping":
+            self._interrupts.add()  # which ignores the second half of a double click
+        else:
+            self._interrupts.insist(1)  # however often, for as long as the button says Stop
 
     def peek(self) -> Result | None:
         request = self._supervisor.peek()

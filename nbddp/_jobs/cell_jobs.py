@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from nbddp._jobs import preparation
 from nbddp._jobs.spec import JobSpec, Watch
+from nbddp._kernel import origins
 from nbddp._kernel.capture import surroundings
 from nbddp._kernel.cells.cell_diff import Needs
 from nbddp._kernel.cells.exchange import Exchange, RanksLost
@@ -62,6 +63,8 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
         session.replica.keep(keep)
         with contextlib.closing(supervisor.observers):
             for note in (*cells.news, *notes, *(surroundings.opening_notes(session.options) if is_new else ())):
+                supervisor.observers.note(note)
+            for note in origins.notes_on_earlier_runs(supervisor.job.description.origin):
                 supervisor.observers.note(note)
             cells.news.clear()
             try:

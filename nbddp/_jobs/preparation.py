@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import torch
 from nbddp._cluster import fork_server
 from nbddp._devices import random_streams
 from nbddp._jobs.spec import JobSpec
+from nbddp._kernel import origins
 from nbddp._kernel.capture import log_records, sending, surroundings
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.returns import writeback
@@ -76,6 +78,7 @@ def prepare(
             plan = surroundings.plan(options, outbox.imports, spec.max_restarts)
         cleanup.callback(outbox.segment.trim)
         notes += (*surroundings.opening_notes(options), *cells.notes_for_a_launch())
+        notes += origins.notes_on_earlier_runs(supervisor.job.description.origin)
         call = messages.Call(span, seed, pass_rank, spec.independent, spec.auto, streams)
         request = RunRequest(plan, call, spec.log_to, "IPython" in sys.modules)
         yield PreparedJob(spec, supervisor, cleanup, Sent(payload, table, outbox.segment), request, notes)
@@ -84,7 +87,7 @@ def prepare(
 @contextlib.contextmanager
 def supervising(spec: JobSpec, description: Description | None = None, seed: int = 0) -> Iterator[Supervisor]:
     """Give a new job's supervisor, with its display. Within the block it counts the kernel's interrupts."""
-    description = description or spec.describe()
+    description = dataclasses.replace(description or spec.describe(), origin=origins.current())
     job = Job(description, Status(description.size, spec.options.seed or seed))
     with Interrupts() as interrupts:
         yield Supervisor(job, interrupts, spec.watch(job), log_records.Handlers(), _RandomStreams())

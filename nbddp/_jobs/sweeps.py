@@ -63,6 +63,7 @@ def submit(
             job.supervisor.end("finished")
             job.supervisor.observers.close()
             more = {"seed": job.request.call.seed, "detached": spec.executor == "detached", "where": _where(places)}
+            more["origin"] = job.supervisor.job.description.origin
             if listed is None:
                 more["directions"] = [each.name.lower() for each in trials.directions]
             request = job.request._replace(call=collectors.stored(job.request.call), for_debugger=False)

@@ -11,6 +11,7 @@ from typing import Any
 from nbddp._cluster import fork_server
 from nbddp._compat import debug_log
 from nbddp._kernel.capture import user_modules
+from nbddp._notebook.lab import tap
 
 
 def _after_cell(_: object) -> None:
@@ -105,6 +106,7 @@ def load(shell: Any) -> None:
     shell.events.register("pre_run_cell", _before_cell)
     shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Run", _show_run)
     shell.display_formatter.mimebundle_formatter.for_type_by_name("nbddp", "Runs", _show_runs)
+    tap.start(shell)
     user_modules.watch_imports()
     user_modules.look()
     if os.environ.get("NBDDP_WARM", "1") != "0":

@@ -15,3 +15,4 @@ class Description:
     shown: Collection[int] = (0,)  # the ranks whose output appears in the cell
     is_cell: bool = False
     in_background: bool = False
+    origin: str = ""  # the cell that started it; see `_kernel/origins.py`

@@ -16,6 +16,11 @@ _LEAST_SHOWN = 96  # pixels; a smaller image is enlarged by the page
 _MOST_BYTES = 40_000
 
 
+def cut(text: str, length: int) -> str:
+    """At most so many characters, with an ellipsis where some are missing."""
+    return text if len(text) <= length else f"{text[: length - 1]}\N{HORIZONTAL ELLIPSIS}"
+
+
 @functools.lru_cache(2 * MOST)  # a file is never rewritten
 def _tag(path: Path, side: int) -> str:
     from PIL import Image
@@ -43,7 +48,7 @@ def card(path: Path, title: str, remark: str, side: int = LARGE) -> str:
         picture = _tag(path, side)
     except OSError:
         picture = "<div>The file is gone or damaged.</div>"
-    title = escape(title[:100].encode(errors="replace").decode())
+    title = escape(cut(title, 100).encode(errors="replace").decode())
     caption = f'<div style="max-width: {side}px">{title} <span style="opacity: .65">{remark}</span></div>'
     return f'<div style="padding: 3px 8px 8px; border: 1px solid #8884; border-radius: 6px">{caption}{picture}</div>'
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -242,12 +243,21 @@ def _trained_one(result: Result) -> dict[str, Any]:
 
 
 _last: Run | None = None
+_begun: dict[int, weakref.ref[Job]] = {}
 
 
 def begin(job: Job) -> Run:
     global _last
+    key = id(job)
+    _begun[key] = weakref.ref(job, lambda _: _begun.pop(key, None))
     _last = run = Run(job)  # freeing the last one lets other threads in, which may begin their own
     return run
+
+
+def live_jobs() -> list[Job]:
+    """Those that this process has started, and that are still running."""
+    jobs = (each() for each in list(_begun.values()))
+    return [job for job in jobs if job is not None and job.status.state == "running"]
 
 
 def last_run() -> Run | None:

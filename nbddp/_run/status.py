@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import uuid
 from collections.abc import Callable, Iterable
 from typing import Literal
 
@@ -21,6 +22,7 @@ class Status:
     def __init__(self, size: int, seed: int = 0, clock: Clock = time.monotonic) -> None:
         self.clock = clock
         self.seed = seed
+        self.run_id = uuid.uuid4().hex  # by which watchers find a run that began without a folder
         self.state: State = "running"
         self.phase: Phase = "starting"  # while it is running
         self.hang: str | None = None  # where the ranks are while they make no progress, or what they wait for

@@ -41,6 +41,8 @@ class Interrupts:
 
     def insist(self, count: int) -> None:
         """As at least that many interrupts."""
+        if count and not self.count:
+            self._first_at = time.monotonic()
         self.count = max(self.count, count)
 
     def _note(self, *_: object) -> None:

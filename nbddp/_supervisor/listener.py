@@ -24,7 +24,7 @@ class Listener:
     def __init__(self, group: RankGroup, job: Job, observers: Observers, interrupts: Interrupts) -> None:
         size, clock = job.description.size, job.status.clock
         self.failures = Failures(group.ranks, job)
-        self.prompts = Prompts(size, interrupts, clock)
+        self.prompts = Prompts(size, interrupts, clock, observers)
         self.requests: deque[Reply[messages.FolderRequest]] = deque()  # their segments are the taker's to close
         self.peeked: deque[Reply[messages.Peeked]] = deque()  # and these too
         self.questions: deque[tuple[int, messages.Ask]] = deque()

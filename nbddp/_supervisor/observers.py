@@ -33,6 +33,12 @@ class Observer:
 
     def show(self, rank: int, output: messages.Show) -> None: ...
 
+    def prompt(self, text: str, *, is_password: bool) -> None:
+        """The user is about to be asked for a line of input, and the supervisor stands still until they answer."""
+
+    def answered(self, echo: str) -> None:
+        """That prompt is over. `echo` is what a terminal would now show of it."""
+
     def log_record(self, record: messages.LogRecord) -> None: ...
 
     def metrics(self, rank: int, logged: list[Record]) -> None: ...

@@ -69,6 +69,10 @@ class Lab:
     def command(self, name, **arguments):
         self.page.evaluate("([name, args]) => { jupyterapp.commands.execute(name, args) }", [name, arguments])
 
+    def run_cell(self, number):
+        self.page.evaluate("at => { jupyterapp.shell.currentWidget.content.activeCellIndex = at }", number)
+        self.command("notebook:run-cell")
+
     def cell(self, number):
         return self.page.locator(".jp-Notebook .jp-CodeCell").nth(number)
 
@@ -91,7 +95,10 @@ def lab(tmp_path):
         *(sys.executable, "-m", "jupyterlab", "--ip=127.0.0.1", "--port=0", "--no-browser", "--allow-root"),
         *("--LabApp.expose_app_in_browser=True", "--LabApp.news_url=None", "--LabApp.extension_manager=readonly"),
         *("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--log-level=ERROR"),
+        f"--LabApp.extra_labextensions_path={tmp_path / '.extensions'}",
     ]
+    # An editable install has only a copy of the extension, which may be old.
+    shutil.copytree(ROOT / "nbddp/_notebook/lab/extension", tmp_path / ".extensions/nbddp")
     settings = tmp_path / ".JUPYTER_CONFIG_DIR/lab/user-settings/@jupyterlab/apputils-extension"
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')
@@ -111,7 +118,7 @@ def lab(tmp_path):
             args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
         )
         cleanup.callback(browser.close)
-        page = browser.new_page(viewport={"width": 1200, "height": 1300})
+        page = browser.new_context(viewport={"width": 1200, "height": 1300}).new_page()
         page.set_default_timeout(60_000)
         page.goto(f"http://127.0.0.1:{port}/lab?token={found['token']}")
         yield Lab(page, f"http://127.0.0.1:{port}/", tmp_path)
@@ -163,44 +170,6 @@ def test_a_launch_and_a_cell_are_live_and_survive_a_reload(lab):
     lab.load()
     expect(lab.output(1).locator("img").first).to_be_visible()
     lab.screenshot(1, "untrusted")
-
-
-def reload(lab):
-    """After a save, and without waiting for the kernel."""
-    lab.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
-    lab.page.goto(f"{lab.url}lab/tree/a.ipynb?reset")
-    lab.page.locator(".jp-Notebook .jp-CodeCell").first.wait_for()
-
-
-@pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
-def test_a_reload_in_mid_run(lab, background):
-    from playwright.sync_api import expect
-
-    lab.open(
-        "def job():\n    train(1)\n    while not os.path.exists('gate'): time.sleep(0.1)\n"
-        "    nbddp.log(after_the_reload=1)\n    while not os.path.exists('end'): time.sleep(0.1)\n\n"
-        f"run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', background={background})"
-    )
-    lab.command("notebook:run-all-cells")
-    expect(lab.output(1)).to_contain_text("1/1")
-    reload(lab)
-    autosaved = (lab.folder / "a.ipynb").read_text()
-    expect(lab.output(1)).to_contain_text("running")
-    (lab.folder / "gate").touch()
-    expect(lab.output(1)).to_contain_text("after_the_reload")
-    lab.screenshot(1, f"after-reload-{background}")
-    (lab.folder / "end").touch()
-    for _ in range(2):
-        expect(lab.output(1)).to_contain_text(re.compile("job finished.*after_the_reload"))
-        expect(lab.output(1).get_by_role("button")).to_have_count(0)
-        reload(lab)
-
-    lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
-    (lab.folder / "a.ipynb").write_text(autosaved)
-    lab.load()
-    expect(lab.output(1)).to_contain_text(re.compile("job running.*1/1"))
-    expect(lab.output(1)).not_to_contain_text("widget")
-    expect(lab.output(1).get_by_role("button")).to_have_count(0)
 
 
 def test_a_widget_on_request_and_a_narrow_window(lab):

@@ -15,7 +15,7 @@ from typing import Any
 from nbddp._cluster import whereabouts
 from nbddp._cluster.ssh import mirror
 from nbddp._compat import interruptible
-from nbddp._kernel.folders import reading, stored_errors
+from nbddp._kernel.folders import reading, running, stored_errors
 from nbddp._protocol.channel import Channel
 from nbddp._run.job import Control, Job, waiting_for_a_run
 from nbddp._run.result import Lost, Result
@@ -112,9 +112,8 @@ class FolderRun(Control):
                 self.observers.refresh()
         except Exception as error:
             self._crash = error
-            error.add_note(
-                f"It was raised in following the run. nbddp.load_run({str(self._folder.path)!r}) opens it anew."
-            )
+            name = running.name_of(self._job)
+            error.add_note(f"It was raised in following the run. nbddp.load_run({name!r}) opens it anew.")
             reading.end(self._job.status, reading.unreadable(self.facts, error))
             self._over.set()
         finally:
@@ -146,7 +145,8 @@ class FolderRun(Control):
             if self._has_answered and not self._over.is_set():  # it was killed, and only its files are left
                 self._has_answered, self._tail, self._progress = False, None, None
                 with contextlib.suppress(OSError):
-                    job.status = reading.describe(self._folder, self.facts, is_live=True)[1]
+                    if job.status.folder is not None:
+                        job.status = reading.describe(self._folder, self.facts, is_live=True)[1]
 
     def _read_files(self) -> None:
         status = self._job.status
@@ -262,11 +262,14 @@ class FolderRun(Control):
         self._look(whole=False)
         self._keep_in_touch()
         waiting_for_a_run(self._over, timeout)
-        mirror.fetch(self._folder.path, self.facts)
+        self._fetch_result()
         for note in self.new_notes():
             print(f"nbddp: {note}", file=sys.stderr)
         if self._job.status.state == "failed":
             raise self.error()
+
+    def _fetch_result(self) -> None:
+        mirror.fetch(self._folder.path, self.facts)
 
     def _keep_in_touch(self) -> None:
         """Raises for a copy of a live run on a host, if nothing keeps that copy up."""
@@ -280,13 +283,17 @@ class FolderRun(Control):
         if (follower := self._follower) is not None:
             follower.stop(count)
         elif not self._over.is_set():
-            self._folder.ask_to_stop(self.facts.get("id", ""), count)
-            whereabouts.cancel_if_pending(self._folder.path, self.facts)
+            self._leave_a_stop_request(count)
+
+    def _leave_a_stop_request(self, count: int) -> None:
+        self._folder.ask_to_stop(self.facts.get("id", ""), count)
+        whereabouts.cancel_if_pending(self._folder.path, self.facts)
 
     def press_stop(self) -> None:
-        if (follower := self._follower) is not None:
+        kills = self._job.status.phase == "stopping"
+        if kills and (follower := self._follower) is not None:
             return follower.press_stop()
-        self._ask_to_stop(1)
+        self._ask_to_stop(2 if kills else 1)
 
     def stop(self) -> None:
         self._ask_to_stop(1)

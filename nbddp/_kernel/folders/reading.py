@@ -69,6 +69,13 @@ def describe(folder: RunFolder, facts: Facts, *, is_live: bool) -> tuple[Descrip
     return Description(facts["title"], facts.get("where", f"{size} ranks"), size, in_background=is_live), status
 
 
+def go_live(status: Status, run_id: str, age: float) -> None:
+    """For a run that was opened by its id, until it has answered."""
+    status.run_id = run_id
+    status.started -= age
+    status.enter("running")
+
+
 def begin(status: Status, facts: Facts) -> Description:
     """For a run that was opened before it had ranks."""
     assert status.folder is not None

@@ -12,6 +12,7 @@ from nbddp._cluster.nodes import detached_files
 from nbddp._cluster.nodes.remote_cluster import RemoteCluster
 from nbddp._cluster.ssh import mirror
 from nbddp._cluster.ssh.ssh_cluster import SSHCluster
+from nbddp._kernel.folders import running, socket_run
 from nbddp._kernel.folders.folder_run import open_run
 from nbddp._kernel.folders.folder_sweep import FolderSweep
 from nbddp._run.run import Run
@@ -30,8 +31,16 @@ def load_run(run_dir: str | os.PathLike[str], *, cluster: RemoteCluster | None =
     work. A detached run and a sweep's trial store their weights and return values. Any other has its last checkpoint's
     weights, and no values.
 
+    run_dir: the folder, or the id of a live run that has none, as its display and `python -m nbddp watch` give it.
     cluster: for a run that was detached to an `SSHCluster`, that cluster. `run_dir` is then its copy on this machine.
     """
+    if running.is_an_id(run_dir) and not os.path.exists(run_dir):
+        found = running.by_id(str(run_dir))
+        if found.job is not None:
+            return Run(found.job)
+        if found.folder is None:
+            return socket_run.open_live(found)
+        run_dir = found.folder
     folder = RunFolder(_checked("load_run", run_dir))
     _catch_up(cluster, folder.path)
     if SweepFolder(folder.path).info_file.exists():

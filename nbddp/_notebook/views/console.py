@@ -6,6 +6,7 @@ import sys
 from collections import deque
 
 from nbddp._notebook import shell
+from nbddp._run.previews import cut
 
 _HEAD_LINES, _HEAD_SIZE = 1000, 100_000
 _TAIL_LINES, _TAIL_SIZE = 50, 10_000
@@ -54,7 +55,7 @@ class Console:
 
     def latest(self, count: int) -> list[str]:
         """The last lines of those that are held back."""
-        return [line.rstrip()[:200] for _, line in list(self._tail)[-count:]]
+        return [cut(line.rstrip(), 200) for _, line in list(self._tail)[-count:]]
 
     def close(self) -> None:
         if self._held_back > sum(len(line) for _, line in self._tail):

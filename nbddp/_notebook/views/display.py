@@ -7,12 +7,13 @@ import functools
 import importlib.util
 import os
 import threading
+import uuid
 from collections.abc import Callable
 
 from nbddp._notebook import shell
-from nbddp._notebook.views import lab
+from nbddp._notebook.lab import controls
 from nbddp._notebook.views.plain import Quiet, Text
-from nbddp._notebook.views.rich import Html, InLab, Widget, bundle_of
+from nbddp._notebook.views.rich import Html, Widget, bundle_of, snapshot_of
 from nbddp._protocol import messages
 from nbddp._run.job import Job
 from nbddp._supervisor.observers import Observer
@@ -29,8 +30,8 @@ def _view_for(mode: str) -> type[Quiet]:
         return Quiet
     if mode == "text" or not shell.has_front_end():
         return Text
-    if mode != "widget" and lab.is_here():
-        return InLab
+    if mode != "widget" and controls.are_possible():
+        return Html
     has_widgets = importlib.util.find_spec("ipywidgets") is not None
     if mode == "widget" and not has_widgets:
         raise ModuleNotFoundError('display="widget" needs ipywidgets: pip install ipywidgets, or use display="html".')
@@ -86,6 +87,12 @@ class Display(Observer):
     def show(self, rank: int, output: messages.Show) -> None:
         self._guarded(0, lambda view: view.show(rank, output))
 
+    def prompt(self, text: str, *, is_password: bool) -> None:
+        self._guarded(0, lambda view: view.prompt(text, is_password=is_password))
+
+    def answered(self, echo: str) -> None:
+        self._guarded(0, lambda view: view.answered(echo))
+
     def close(self) -> None:
         with self._drawing:
             for index in range(len(self._views)):
@@ -94,11 +101,21 @@ class Display(Observer):
                 self._job.display = None
 
 
+def lasting_repr(job: Job) -> dict[str, str]:
+    """For the line below a live view. It is never updated, so it must not say that the run is running."""
+    if job.status.state != "running" or not shell.has_front_end():
+        return {}
+    return {"text/plain": f"<Run {job.description.title}, {job.description.where}>"}
+
+
 def again(job: Job) -> dict[str, str]:
     """For a `Run` that is shown. One that may still change gets a live view, above its repr."""
     if not shell.has_front_end() or job.shown_in == shell.current().execution_count:
-        return {}
+        return lasting_repr(job)
     if (display := job.display) is not None and job.description.in_background:
         display.add_view(_view_for("auto"))
-        return {}
-    return {"text/html": bundle_of(job, [])["text/html"] + (job.status.images._repr_html_() or "")}
+        return lasting_repr(job)
+    return {
+        "text/html": bundle_of(job, [], snapshot_of(job, uuid.uuid4().hex))["text/html"]
+        + (job.status.images._repr_html_() or "")
+    }

@@ -30,7 +30,7 @@ def show_run(run: Run) -> dict[str, str]:
     control.observers.add(view)
     if run.status != "running":  # it has ended meanwhile, and its thread may have too
         view.close()
-    return {}
+    return display.lasting_repr(job)
 
 
 def show_runs(runs: Runs) -> dict[str, str]:

@@ -28,9 +28,11 @@ from nbddp._notebook.views.style import (
 from nbddp._protocol.messages import Bar
 from nbddp._run.curve import Curve
 from nbddp._run.job import Job
+from nbddp._run.previews import cut
 from nbddp._run.speed import Speed
 
 _STROKE = f'stroke="{BLUE}" stroke-linejoin="round"'
+_BELOW = "margin-top: 6px; text-overflow: ellipsis"
 _WIDTH, _HEIGHT, _MARGIN = 240, 56, 3
 
 
@@ -43,7 +45,9 @@ def _bar(bar: Bar, status: str) -> list[str]:
     shape = "height: 8px; border-radius: 4px"
     filled = f'<div style="{shape}; width: {render.fraction(bar):.1%}; background: {colour}"></div>'
     track = f'<div style="{shape}; background: #8883">{filled}</div>'
-    return [escape(bar.label[:60]), track, muted(bar.stats[:200])]
+    tip = f' title="{escape(cut(bar.label, 500))}"' if len(bar.label) > 20 else ""  # a narrow window cuts it too
+    label = f'<span style="white-space: nowrap"{tip}>{escape(cut(bar.label, 60))}</span>'
+    return [label, track, muted(cut(bar.stats, 200), WRAPPED)]
 
 
 def _drawing(curve: Curve) -> str:
@@ -110,9 +114,10 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
     curves, not_finite = render.curves(job), render.not_finite(job)
     cards = "".join(_curve(name, curve, final=job.status.state != "running") for name, curve in curves)
     light = dot("stopped" if not_finite and status == "finished" else status)
+    facts = render.where(job), render.duration(job.status.elapsed), render.ended(job)
     parts = [
         f"<div>{light}<b>{escape(job.description.title)}</b> {status} ",
-        muted(f"\N{MIDDLE DOT} {render.where(job)} \N{MIDDLE DOT} {render.duration(job.status.elapsed)}") + "</div>",
+        muted(" ".join(f"\N{MIDDLE DOT} {fact}" for fact in facts if fact)) + "</div>",
         grid(
             "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
             [cell for bar in render.bars(job) for cell in _bar(bar, status)],
@@ -127,8 +132,9 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
         notice(not_finite, AMBER),
         notice(Speed(job)._warning(), BLUE),
         notice(job.status.hang or "", AMBER),
+        notice(render.prompt_advice(job), BLUE),
         notice(render.outcome(job), COLOURS.get(status, BLUE)),
-        (f'<div style="{CODE}; margin-top: 6px">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),
+        (f'<div style="{CODE}; {_BELOW}">{escape(chr(10).join(["...", *latest]))}</div>' if latest else ""),
     ]
     # The classes keep MathJax away from a $ in a label.
     return f'<div class="nbddp tex2jax_ignore mathjax_ignore" style="{FONT}">{"".join(parts)}</div>'

@@ -6,6 +6,7 @@ import math
 import time
 
 from nbddp._notebook import shell
+from nbddp._notebook.lab import tap, transcripts
 from nbddp._notebook.views import page, render
 from nbddp._notebook.views.console import Console
 from nbddp._protocol import messages
@@ -34,10 +35,12 @@ class Quiet(Observer):
         self._mid_line: set[tuple[int, str]] = set()
         self._console = Console(self._cell, bounded=self._has_front_end)
         self.result: messages.Show | None = None  # a cell's last value
+        tap.keep(self._cell)
 
     def refresh(self, *, at_once: bool = False) -> None:
         now, job = time.monotonic(), self._job
         at_once &= self.every < _TEXT_EVERY if self._drawn else job.description.in_background and self.every < math.inf
+        at_once |= self._must_draw_for_a_prompt()
         at_once |= bool(job.status.bars) and not self._drawn and self.every < math.inf
         at_once |= self._drawn and self._phase_drawn != job.status.phase and self.every < _TEXT_EVERY
         if (now >= self._due or at_once) and job.status.state == "running":
@@ -48,6 +51,9 @@ class Quiet(Observer):
         self._say_hang()
         if not self._has_front_end:  # a kernel flushes a few times a second by itself
             self._console.flush()
+
+    def _must_draw_for_a_prompt(self) -> bool:
+        return False
 
     def _pause(self, lasted: float) -> float:
         """Ranks on the CPU take every core, so each drawing is time taken from training."""
@@ -109,6 +115,12 @@ class Quiet(Observer):
                     output.data, output.metadata, transient=transient, update=output.action == "update"
                 )
 
+    def prompt(self, text: str, *, is_password: bool) -> None:
+        tap.publish(self._cell, transcripts.PROMPT, {"prompt": text, "password": is_password})
+
+    def answered(self, echo: str) -> None:
+        tap.publish(self._cell, transcripts.PROMPT, {"echo": echo})
+
     def _cleared(self) -> None:
         """The job has cleared the cell, and the run's place with it."""
 
@@ -140,6 +152,10 @@ class Text(Quiet):
         if not self._speed_said and (warning := Speed(self._job)._warning()):
             self._speed_said = True
             self._say(warning)
+
+    def answered(self, echo: str) -> None:
+        super().answered(echo)
+        self._due = time.monotonic() + self.every  # no line of progress between a debugger's prompts
 
     def _say(self, text: str) -> None:
         self._console.print("stderr", f"{text}\n")

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import re
 import time
 from typing import NamedTuple
 
+from nbddp._notebook.views.snapshots import moment
 from nbddp._protocol.messages import Bar
 from nbddp._run import places
 from nbddp._run.curve import Curve
 from nbddp._run.job import Job
+from nbddp._run.previews import cut
 from nbddp._run.rank_status import RankStatus
 from nbddp._run.speed import Speed
 
 MOST_BARS = 8
 MOST_CURVES = 12
 
+_THE_LOSS = re.compile(r"((train(ing)?|val(id(ation)?)?|eval|test|total)[\W_])?loss", re.IGNORECASE)
 _WAITING_AFTER = 2.0  # seconds without progress, after which a rank's row says where it is
 
 
@@ -47,16 +51,37 @@ def status(job: Job) -> str:
 
 
 def outcome(job: Job) -> str:
-    """For a background run. In the foreground, the exception says it."""
+    """Why it failed, and for a background run how it ended and what is left to do."""
+    said = [f"{cut(job.outcome.rstrip('.'), 300)}."] if job.outcome else []
     if not job.description.in_background or job.status.state == "running":
-        return ""
+        return " ".join(said) if job.status.state == "failed" else ""
     then = (
         "raises the error, with its traceback"
         if job.status.state == "failed"
         else "brings the results into the notebook"
     )
-    said = [f"{job.outcome[:300].rstrip('.')}."] if job.outcome else []
     return " ".join(said if job.control.is_collected else [*said, f"run.wait() {then}."])
+
+
+def ended(job: Job) -> str:
+    """When, so that nobody takes a saved display for that of a later run."""
+    status = job.status
+    return "" if status.ended is None else f"ended {moment(time.time() - (status.clock() - status.ended))}"
+
+
+def prompting(job: Job) -> list[int] | None:
+    """The ranks that wait for the user's input, if any do."""
+    ranks = [rank for rank, view in enumerate(job.status.ranks) if view.is_at_a_prompt and view.is_running]
+    return ranks if ranks and job.status.state == "running" else None
+
+
+def prompt_advice(job: Job) -> str:
+    if (ranks := prompting(job)) is None or job.description.in_background:
+        return ""
+    return (
+        f"At {moment(time.time())}, {places.name_ranks(ranks)} asked for input. If this page has no box for it, as "
+        "after a reload, interrupt the kernel: that stops the run between two iterations."
+    )
 
 
 def broken(curve: Curve) -> str:
@@ -64,9 +89,13 @@ def broken(curve: Curve) -> str:
 
 
 def curves(job: Job) -> list[tuple[str, Curve]]:
-    """Those that there is room for, in the order of logging. One that was not finite is always among them."""
+    """Those that there is room for, in the order of logging. The loss and what was not finite get room first."""
+
+    def precedence(name: str, curve: Curve) -> tuple[bool, ...]:
+        return not _THE_LOSS.fullmatch(name), curve.first_broken is None, "loss" not in name.lower()
+
     found = list(job.status.metrics._curves().items())
-    shown = dict(sorted(found, key=lambda each: each[1].first_broken is None)[:MOST_CURVES])
+    shown = dict(sorted(found, key=lambda each: precedence(*each))[:MOST_CURVES])
     return [each for each in found if each[0] in shown]
 
 
@@ -113,15 +142,21 @@ def _row(rank: int, view: RankStatus, job: Job) -> Row:
     elif view.state == "running" and time.monotonic() > view.moved + _WAITING_AFTER:
         collective, place = view.collective(job.status.ranks), places.users(view.stack)
         doing = f"waits in {collective}" if collective else "busy"
-        line = "" if place is None else places.source(place)[:70]
+        line = "" if place is None else cut(places.source(place), 70)
     if view.heartbeat is not None:
         usage = view.heartbeat.usage
         memory = f"{size(usage.memory)} RAM"
         gpu = "" if usage.gpu_memory is None else f"{size(usage.gpu_memory)} on the GPU"
         gpu += "" if usage.gpu_load is None or not view.is_running else f", {usage.gpu_load}% load"
-    speed = "" if view.rate is None else f"{view.rate:,.0f} steps/s" if view.rate >= 100 else f"{view.rate:.3g} steps/s"
     device = "CPU" if job.description.gpus is None else f"GPU {job.description.gpus[rank]}"
-    return Row(f"rank {rank}", device, doing, speed, memory, gpu, line)
+    return Row(f"rank {rank}", device, doing, _rate(view.rate), memory, gpu, line)
+
+
+def _rate(rate: float | None) -> str:
+    if rate is None:
+        return ""
+    number = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    return f"{number} step{'' if number == '1' else 's'}/s"
 
 
 def where(job: Job) -> str:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import time
 import uuid
 from typing import Any
 
-from nbddp._notebook.views import lab, page, render, style
+from nbddp._kernel.folders import running
+from nbddp._notebook.lab.controls import Controls, label_of
+from nbddp._notebook.views import page, render, style
 from nbddp._notebook.views.plain import Quiet
+from nbddp._notebook.views.snapshots import FRESH_FOR, Snapshot
 from nbddp._run.images import LoggedImage
 from nbddp._run.job import Job
 
 _LIVE_EVERY = 0.25
 _IMAGES_EVERY = 1.0
 _FALLBACK_EVERY = 10.0  # seconds; each update draws the widget anew
+_FRESH_AT_A_PROMPT = 3600  # seconds; the view stands still until the answer
 
 
 class Html(Quiet):
@@ -22,6 +27,8 @@ class Html(Quiet):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._id: str | None = None
+        self._key = uuid.uuid4().hex
+        self._controls = Controls(self._cell, self._key, job)
         self._images_id: str | None = None
         self._images_shown: list[LoggedImage] = []
         self._images_due = 0.0
@@ -39,29 +46,33 @@ class Html(Quiet):
         if html is not None or self._images_id is not None:
             self._make_room()
             is_update, self._images_id = self._images_id is not None, self._images_id or uuid.uuid4().hex
-            bundle = {"text/html": self._following(self._images_id, html or ""), "text/plain": ""}
-            self._send(bundle, self._images_id, update=is_update)
+            self._cell.display({"text/html": html or "", "text/plain": ""}, self._images_id, update=is_update)
 
-    def _following(self, key: str, html: str) -> str:
-        """With whatever keeps it up to date after the page is reloaded."""
-        return html
+    def _must_draw_for_a_prompt(self) -> bool:
+        """Or the view would first appear after the answer, in the middle of a debugger's transcript."""
+        return self._id is None and any(view.is_at_a_prompt for view in self._job.status.ranks)
 
     def _publish(self, bundle: dict[str, Any]) -> None:
         is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
-        self._send(bundle, self._id, update=is_update)
+        self._cell.display(bundle, self._id, update=is_update)
+        self._show_controls()
 
-    def _send(self, bundle: dict[str, Any], display_id: str, *, update: bool) -> None:
-        from IPython.display import publish_display_data
+    def _show_controls(self) -> None:
+        self._controls.show(is_running=self._job.status.state == "running")
 
-        with self._cell.publishing():
-            publish_display_data(bundle, transient={"display_id": display_id}, update=update)
+    def answered(self, echo: str) -> None:
+        super().answered(echo)
+        self._due = min(self._due, time.monotonic())  # it says that a rank waits for input
 
     def _cleared(self) -> None:
         self._id, self._due = None, min(self._due, time.monotonic() + self.every)
         self._images_id, self._images_shown = None, []
+        self._controls.cleared()
 
-    def _static(self) -> dict[str, Any]:
-        return bundle_of(self._job, self._console.latest(5))
+    def _static(self, *, lasts_longer: float = 0.0) -> dict[str, Any]:
+        snapshot = snapshot_of(self._job, self._key)
+        snapshot = dataclasses.replace(snapshot, fresh_for=snapshot.fresh_for + lasts_longer)
+        return bundle_of(self._job, self._console.latest(5), snapshot)
 
     def _draw(self) -> None:
         self._publish(self._static())
@@ -81,43 +92,14 @@ class Html(Quiet):
         self._draw_images()
 
 
-def bundle_of(job: Job, latest: list[str]) -> dict[str, Any]:
-    return style.bundle(page.html(job, latest), render.text(job))
+def snapshot_of(job: Job, key: str) -> Snapshot:
+    fresh_for = FRESH_FOR if render.prompting(job) is None else _FRESH_AT_A_PROMPT
+    return Snapshot(key, running.name_of(job), button=label_of(job), fresh_for=fresh_for)
 
 
-class InLab(Html):
-    """With a script, by which the view goes on after the page is reloaded, and a Stop button that always works."""
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self._key = uuid.uuid4().hex
-        self._button: tuple[str, bool] | None = None  # its display, and whether it says Kill
-
-    def _publish(self, bundle: dict[str, Any]) -> None:
-        self._id, is_update = self._id or self._key, self._id is not None
-        bundle = {**bundle, "text/html": self._following(self._key, bundle["text/html"])}
-        self._send(bundle, self._key, update=is_update)
-        if self._job.description.in_background:
-            self._draw_button()
-
-    def _following(self, key: str, html: str) -> str:
-        job = self._job
-        will_change = job.status.state == "running" or (job.description.in_background and not job.control.is_collected)
-        lab.remember(key, html, job, will_change=will_change)
-        return lab.following(key, html, job) if will_change else html
-
-    def _draw_button(self) -> None:
-        """In an output of its own, since a click on one that is being replaced would be lost."""
-        old, running = self._button, self._job.status.state == "running"
-        new = old[0] if old else uuid.uuid4().hex, self._job.status.phase == "stopping"
-        if (running and new != old) or (old and not running):
-            html = lab.button(self._key, kills=new[1]) if running else ""
-            self._send({"text/html": html, "text/plain": ""}, new[0], update=old is not None)
-            self._button = new if running else None
-
-    def _cleared(self) -> None:
-        super()._cleared()
-        self._button = None
+def bundle_of(job: Job, latest: list[str], snapshot: Snapshot) -> dict[str, Any]:
+    make = snapshot.bundle if job.status.state == "running" else style.bundle
+    return make(page.html(job, latest), render.text(job))
 
 
 class Widget(Html):
@@ -129,12 +111,14 @@ class Widget(Html):
     def _draw(self) -> None:
         from nbddp._notebook.views.widget import Panel
 
-        static = self._static()
         self._panel = self._panel or Panel(self._job)
-        self._panel.show(static["text/html"])
+        self._panel.show(self._static()["text/html"])
         if time.monotonic() > self._fallback_due:  # what a saved notebook shows where the widget is gone
             self._fallback_due = time.monotonic() + _FALLBACK_EVERY
-            self._publish({**self._panel.bundle(), **static})
+            self._publish({**self._panel.bundle(), **self._static(lasts_longer=_FALLBACK_EVERY)})
+
+    def _show_controls(self) -> None:
+        """The widget has its own button."""
 
     def _cleared(self) -> None:
         super()._cleared()

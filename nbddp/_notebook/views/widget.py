@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
+import uuid
 from typing import Any
 
 import ipywidgets
 
 from nbddp._notebook import shell
+from nbddp._notebook.lab import controls
+from nbddp._notebook.views.snapshots import FRESH_FOR
 from nbddp._run.job import Job
+
+_TIPS = {"Stop": "Stop between two iterations", "Kill": "End the ranks now, and lose their work"}
 
 
 class Panel:
@@ -17,8 +23,10 @@ class Panel:
         self._page = ipywidgets.HTML()
         # A button does not fire while a cell runs, so only a background run can have one.
         self._buttons = [ipywidgets.Button(description="Stop", icon="stop")] if job.description.in_background else []
+        self._class, self._turns = f"nbddp-{uuid.uuid4().hex}", itertools.cycle("ab")
         for button in self._buttons:
             button.on_click(self._stop)
+            button.add_class(self._class)
         self._events = {"pre_run_cell": self._disable, "post_run_cell": self._enable} if self._buttons else {}
         for event, callback in self._events.items():
             shell.current().events.register(event, callback)
@@ -31,11 +39,10 @@ class Panel:
 
     def _enable(self, *_: object) -> None:
         for button in self._buttons:
-            button.disabled, button.tooltip = False, "Stop between two iterations"
+            button.disabled, button.tooltip = False, _TIPS[button.description]
 
     def _stop(self, button: Any) -> None:
-        self._job.control.press_stop()
-        button.description, button.tooltip = "Kill", "End the ranks now, and lose their work"
+        controls.press(self._job, button.description)
 
     def bundle(self) -> dict[str, Any]:
         """ipywidgets 7, which Colab has, cannot make this without displaying it."""
@@ -43,6 +50,16 @@ class Panel:
         return {"application/vnd.jupyter.widget-view+json": view}
 
     def show(self, html: str) -> None:
+        for button in self._buttons:
+            button.description = controls.label_of(self._job)
+            if not button.disabled:
+                button.tooltip = _TIPS[button.description]
+            # The button goes as the view gets old. An animation starts anew only if its name changes.
+            name = f"{self._class}-{next(self._turns)}"
+            html += (
+                f"<style>@keyframes {name}{{from,to{{visibility:visible}}}}"
+                f".{self._class}{{visibility:hidden;animation:{name} {FRESH_FOR}s}}</style>"
+            )
         self._page.value = html
 
     def close(self) -> None:

@@ -153,7 +153,7 @@ class Recorder(Observer):
         self._info.update(title=job.title, status="running", seed=self._status.seed, ranks=job.size, where=job.where)
         self._info.update(options=self._options, host=platform.node(), boot=machine.boot_id())
         self._info.setdefault("started", time.time() - self._status.elapsed)
-        self._info.setdefault("id", uuid.uuid4().hex)
+        self._info.setdefault("id", self._status.run_id)
         with self._going_on_regardless(folder.path):
             folder.write_info(self._info)
         self._append(folder.metrics, records.start(sorted(self._status.metrics._attempts), job.size))

@@ -19,6 +19,7 @@ from nbddp._supervisor.watching import updates
 from nbddp._transfer.memory.segment import Segment
 
 _EVERY = 0.15  # seconds between two updates
+_SILENT_AFTER = 5.0  # seconds without an answer
 
 
 class Follower:
@@ -30,6 +31,7 @@ class Follower:
         self._segments: list[Segment] = []
         self._peeks: deque[Future[Segment | None]] = deque()
         self._due: float | None = 0.0  # None while an update is asked for
+        self._asked_at = 0.0
 
     @property
     def is_open(self) -> bool:
@@ -38,7 +40,7 @@ class Follower:
     def pull(self, timeout: float, *, eagerly: bool = False) -> list[updates.Update]:
         """Those that have come, and are applied. A run's last one has another state than "running"."""
         if self._due is not None and (eagerly or time.monotonic() >= self._due):
-            self._due = None
+            self._due, self._asked_at = None, time.monotonic()
             self._say(updates.NEXT)
         self._channel.wait(timeout if self._due is None else max(0.0, min(timeout, self._due - time.monotonic())))
         found = []
@@ -53,6 +55,11 @@ class Follower:
                 found.append(update)
         if not self.is_open:
             self.hang_up()
+        elif self._due is None and (silence := time.monotonic() - self._asked_at) > _SILENT_AFTER:
+            self._status.set_hang(
+                f"No news from the run for {silence:.0f} s. It may be writing a checkpoint, be waiting for input in "
+                "its notebook, or be suspended."
+            )
         return found
 
     def _take(self, version: int, fd: int) -> updates.Update | None:

@@ -12,6 +12,7 @@ import os
 import re
 import socket
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +89,15 @@ def facts_of(run_id: object) -> dict[str, Any] | None:
     return files.read_json(folder() / f"{run_id}.json")
 
 
+def live(is_wanted: Callable[[dict[str, Any]], bool] = lambda _: True) -> dict[str, dict[str, Any]]:
+    """The facts of the runs that are alive here, by id. Only the sockets of the wanted ones are tried."""
+    paths = sorted(folder().glob("*.sock"))
+    wanted = (path.stem for path in paths if is_wanted(files.read_json(path.with_suffix(".json"))))
+    return {run_id: facts for run_id in wanted if (facts := facts_of(run_id))}
+
+
 def detached_runs() -> list[dict[str, Any]]:
-    found = (facts_of(path.stem) for path in sorted(folder().glob("*.sock")))
-    return [facts for facts in found if facts and facts.get("detached")]
+    return [facts for facts in live().values() if facts.get("detached")]
 
 
 _open: weakref.WeakSet[socket.socket] = weakref.WeakSet()

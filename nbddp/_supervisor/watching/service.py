@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import time
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from nbddp._transfer.memory.segment import Segment
 
 _EVERY = 0.02  # seconds between two looks at the sockets
 _FOLDER_EVERY = 1.0
+_LISTED_AFTER = 0.3  # seconds; a job without a folder that is over by then is not worth a socket
 _MOST_EVENTS = 10_000  # that wait for a kernel which does not ask
 
 
@@ -40,7 +42,8 @@ class Service(Observer):
         self._entry: registry.Entry | None = None
         self._watchers: list[_Watcher] = []
         self._looked_at = self._checked_at = -math.inf
-        self._is_closed = False
+        self._is_closed = self._is_unlisted = False
+        self._started = time.time() - self._status.elapsed
 
     def add_starter(self, channel: Channel, outcome: object) -> None:
         """Serve the kernel that started a detached run. It gets `outcome` as that is at the end."""
@@ -64,11 +67,36 @@ class Service(Observer):
     def log_record(self, record: messages.LogRecord) -> None:
         self._pass_on("log_record", record)
 
+    def prompt(self, text: str, *, is_password: bool) -> None:
+        if self._status.folder is None:  # the supervisor now stands still, however young the job is
+            self._register_without_a_folder()
+
     def refresh(self, *, at_once: bool = False) -> None:
-        now = self._status.clock()
-        if self._status.folder is None or "started" not in self._recorder.facts or now < self._looked_at + _EVERY:
+        if (now := self._status.clock()) < self._looked_at + _EVERY:
             return
-        self._looked_at, run_id = now, self._recorder.facts["id"]
+        if self._status.folder is None and self._status.elapsed > _LISTED_AFTER:
+            self._register_without_a_folder()
+        elif self._status.folder is not None and "started" in self._recorder.facts:
+            self._look_after_the_folder(now, self._recorder.facts["id"])
+        else:
+            return
+        self._looked_at = now
+        for watcher in self._watchers:
+            self._serve(watcher)
+        for gone in [each for each in self._watchers if each.channel.ended]:
+            self._watchers.remove(gone)
+            gone.channel.close()
+
+    def _register_without_a_folder(self) -> None:
+        try:
+            if not self._is_unlisted:
+                self._register(self._status.run_id)
+        except OSError as error:  # nobody has asked for it, so it is worth no warning
+            self._is_unlisted = True
+            log.debug("other processes cannot follow the run: %s", error)
+
+    def _look_after_the_folder(self, now: float, run_id: str) -> None:
+        assert self._status.folder is not None
         if now > self._checked_at + _FOLDER_EVERY:
             self._checked_at = now
             self._recorder.follow_move()
@@ -77,15 +105,17 @@ class Service(Observer):
                 if self._recorder.facts.get("detached"):
                     self._recorder.folder()  # or nobody could find the run
         self._register(run_id)
-        for watcher in self._watchers:
-            self._serve(watcher)
-        for gone in [each for each in self._watchers if each.channel.ended]:
-            self._watchers.remove(gone)
-            gone.channel.close()
 
     def _register(self, run_id: str) -> None:
         supervisor, folder = self._supervisor, self._status.folder
+        about = supervisor.job.description
         facts = {
+            "title": about.title,
+            "where": about.where,
+            "size": about.size,
+            "origin": about.origin,
+            "started": self._started,
+            "is_trial": "sweep" in self._recorder.facts,
             "folder": folder and str(folder.path),
             "detached": self._recorder.facts.get("detached", False),
             "gpus": self._recorder.facts.get("gpu_names", []),
@@ -94,9 +124,12 @@ class Service(Observer):
         if self._entry is None:
             self._entry = registry.Entry(run_id, facts)
         self._entry.publish(facts)
+        self._accept(self._entry)
+
+    def _accept(self, entry: registry.Entry) -> None:
         with contextlib.suppress(BlockingIOError):
             while True:
-                self._watchers.append(_Watcher(Channel(self._entry.listener.accept()[0])))
+                self._watchers.append(_Watcher(Channel(entry.listener.accept()[0])))
 
     def _serve(self, watcher: _Watcher) -> None:
         for message, _ in watcher.channel.drain():
@@ -133,10 +166,12 @@ class Service(Observer):
         self._is_closed = True
         self._recorder.close()  # whoever hears of the end may resume at once
         if self._entry is not None:
-            self._entry.close()
+            with contextlib.closing(self._entry):
+                self._accept(self._entry)  # without a folder, they could not find out how it has ended
         for watcher in self._watchers:
             with contextlib.closing(watcher.channel):
-                self._update(watcher, is_last=True)
+                if not watcher.channel.ended and not watcher.channel.hung_up():
+                    self._update(watcher, is_last=True)
 
 
 def _send_peeked(channel: Channel, peek: Future[Segment | None]) -> None:

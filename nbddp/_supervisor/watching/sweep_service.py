@@ -21,7 +21,8 @@ class SweepService:
     def __init__(self, facts: dict[str, Any], interrupts: Interrupts, starter: Channel) -> None:
         """`starter` leads to the kernel that started the sweep."""
         self._interrupts = interrupts
-        self._public = {"detached": facts["detached"], "gpus": [], "pids": []}
+        self._public = {"detached": facts["detached"], "gpus": [], "pids": [], "is_sweep": True}
+        self._public.update({name: facts[name] for name in ("title", "where", "started", "origin") if name in facts})
         self._watchers: dict[Channel, News | None] = {starter: None}  # with what each was last told
         self._entry: registry.Entry | None = None
         try:

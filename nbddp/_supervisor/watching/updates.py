@@ -35,7 +35,7 @@ class Update:
     description: Description
     fields: dict[str, Any]  # the status's small ones
     state: Any
-    folder: str
+    folder: str | None
     facts: dict[str, Any]  # as in run.json
     is_first: bool
     starts_over: bool  # the metrics, as after a rewind
@@ -68,12 +68,11 @@ class Cursor:
         output = {rank: "".join(texts[self._texts.get(rank, 0) :]) for rank, texts in status.output.items()}
         self._rows = {name: len(each.steps) for name, each in logged._series.items()}
         self._texts = {rank: len(texts) for rank, texts in status.output.items()}
-        assert status.folder is not None
         return Update(
             description,
             {name: value for name, value in vars(status).items() if name not in _APART},
             status.state if is_last else "running",
-            str(status.folder.path),
+            None if status.folder is None else str(status.folder.path),
             facts,
             is_first,
             starts_over,
@@ -98,6 +97,8 @@ def apply(update: Update, status: Status) -> None:
     vars(status).update(update.fields, **({"output": {}} if update.is_first else {}))
     for rank, text in update.output.items():
         status.add_output(rank, text)
+    if update.folder is None:
+        return
     if status.folder is None or str(status.folder.path) != update.folder:
         status.set_folder(RunFolder(update.folder))
     with contextlib.suppress(OSError):
