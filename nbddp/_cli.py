@@ -11,8 +11,9 @@ from pathlib import Path
 
 from nbddp._doctor import report
 from nbddp._kernel.folders import running
+from nbddp._kernel.folders.folder_sweep import FolderSweep
 from nbddp._kernel.folders.stored import list_runs, load_run
-from nbddp._notebook.views import render, sweep_page
+from nbddp._notebook.views import render, sweep_board
 from nbddp._run.run import Run
 from nbddp._run.run_table import short_path
 from nbddp._run.runs import Runs
@@ -127,5 +128,6 @@ def _error_of(target: Run | Runs) -> Exception | None:
 def _text(target: Run | Runs, *, is_over: bool) -> str:
     if isinstance(target, Run):
         return render.text(target._job) if is_over else render.line(target._job)
-    line = sweep_page.line(sweep_page.read(target._sweep))
-    return f"{target}\n{line}" if is_over else line
+    assert isinstance(target._sweep, FolderSweep)
+    board = sweep_board.read(target._sweep)
+    return sweep_board.text(board) if is_over else sweep_board.line(board)

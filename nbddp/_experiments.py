@@ -15,10 +15,11 @@ from nbddp._jobs import executors, sweeps
 from nbddp._jobs.collectors import Gather
 from nbddp._jobs.spec import Invocation, JobSpec, OnRanks
 from nbddp._kernel import arguments, options
-from nbddp._kernel.experiments import grid, pool
+from nbddp._kernel.experiments import grid, pool, study
 from nbddp._kernel.experiments.items import count_calls, indexable
 from nbddp._notebook.views import display as displays
 from nbddp._notebook.views import sweep_view
+from nbddp._run import goal
 from nbddp._run.runs import Runs
 
 
@@ -27,6 +28,8 @@ def sweep(
     fn: Callable[..., Any],
     trials: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]] | Any,
     *,
+    metric: str | None = None,
+    mode: Literal["min", "max"] | None = None,
     nprocs: int = 1,
     devices: Literal["cpu", "free"] | Sequence[int] | None = None,
     max_parallel: int | None = None,
@@ -51,13 +54,15 @@ def sweep(
 ) -> Runs:
     """Call `fn` once for each trial, side by side on all the GPUs, and return their `Runs`.
 
-        runs = nbddp.sweep(train, {"lr": [1e-3, 3e-4], "fold": range(5)})  # train(lr=..., fold=...)
-        runs.best("val_loss", mode="min").load_into(model=model)
+        runs = nbddp.sweep(train, {"lr": [1e-3, 3e-4], "seed": range(5)}, metric="val_loss", mode="min")
+        runs.best().load_into(model=model)
 
     Each trial starts from the notebook's objects as they are now, with the same seed, and leaves them as they are.
     One that fails costs only itself. An interrupt raises `nbddp.Interrupted`, whose `runs` has what was done.
 
     trials: a dict of lists, for every combination; a list of dicts; or an Optuna study, for which `fn` gets the trial.
+    metric: the score: a name given to `nbddp.log`, or a key of the dict that `fn` returns. Default: what it returns.
+    mode: "min" or "max", whichever is the best score. Default: a study's direction. Without one, no trial is the best.
     nprocs: the ranks of each trial.
     devices: the pool. "cpu", "free", or GPU indices, of which one given twice takes two trials. Default: all GPUs.
     max_parallel: the most trials at once. Default: as many as the pool, or else the cores, can take.
@@ -72,6 +77,7 @@ def sweep(
     given = dict(locals())
     options.check_platform()
     count, most = options.check_count("n_trials", n_trials), options.check_count("max_parallel", max_parallel)
+    goal.check(metric, mode)
     options.check_flag("resume", resume)
     if options.check_flag("allow_code_change", allow_code_change) and not resume:
         raise ValueError("allow_code_change=True keeps the trials of a sweep that is resumed. Add resume=True.")
@@ -86,13 +92,16 @@ def sweep(
         raise ValueError("A study stays in the kernel, so its sweep cannot be detached. Use background=True.")
     else:
         arguments.check_call(fn, (None,), {}, launcher="sweep")
+        study.check_mode(trials, metric, mode)
     shared = {"backend": backend, "timeout": timeout, "seed": seed, "deterministic": deterministic, "env": env}
     ranks, places = pool.divide(1 if nprocs is None else nprocs, devices, most, count, **shared, cluster=cluster)
     listed = None if grid.is_study(trials) else trials
     call = Invocation(OnRanks("nbddp._training.trials:run"), (fn, listed), {}, {title: fn, "trials": listed})
     show = sweep_view.choose(options.check_display(display))
     spec = JobSpec(title, ranks, call=call, **common)
-    return sweeps.submit(spec, fn, trials, count, places, show, allow_code_change=allow_code_change)
+    return sweeps.submit(
+        spec, fn, trials, count, places, show, allow_code_change=allow_code_change, metric=metric, mode=mode
+    )
 
 
 @with_clear_errors

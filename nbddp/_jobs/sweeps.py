@@ -13,8 +13,7 @@ from nbddp._jobs import collectors, handing_over
 from nbddp._jobs.preparation import PreparedJob, prepare
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel.capture import log_records
-from nbddp._kernel.experiments import grid
-from nbddp._kernel.experiments.study import StudySource
+from nbddp._kernel.experiments import grid, study
 from nbddp._kernel.experiments.sweep_folder import Layout
 from nbddp._kernel.folders.folder_sweep import FolderSweep
 from nbddp._protocol.channel import Channel
@@ -48,11 +47,13 @@ def submit(
     show: Callable[[FolderSweep], View],
     *,
     allow_code_change: bool,
+    metric: str | None,
+    mode: str | None,
 ) -> Runs:
     """Run `count` trials, which are spelled out or a study, each on the next of `places` that falls free."""
     handing_over.catch_up(spec)
     listed = None if grid.is_study(trials) else trials
-    layout = Layout(spec.title, fn, listed, count)
+    layout = Layout(spec.title, fn, listed, count, metric=metric, mode=mode)
 
     def take_folder(cleanup: contextlib.ExitStack) -> int | None:
         return layout.take(spec.folder, spec.options.seed, cleanup, allow_code_change=allow_code_change)
@@ -64,11 +65,10 @@ def submit(
             job.supervisor.observers.close()
             more = {"seed": job.request.call.seed, "detached": spec.executor == "detached", "where": _where(places)}
             more["origin"] = job.supervisor.job.description.origin
-            if listed is None:
-                more["directions"] = [each.name.lower() for each in trials.directions]
+            more.update(study.facts_about(trials) if listed is None else {}, foreground=spec.executor == "foreground")
             request = job.request._replace(call=collectors.stored(job.request.call), for_debugger=False)
             if listed is None:
-                work = Sweep(str(folder.path), layout.write(**more), request, places, None, StudySource(trials))
+                work = Sweep(str(folder.path), layout.write(**more), request, places, None, study.StudySource(trials))
             else:
                 work = Sweep(str(folder.path), layout.write(**more), request, places, choose_probes(layout.digests))
             watched = FolderSweep(folder, listed or ())

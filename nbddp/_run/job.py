@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._compat import interruptible
 from nbddp._run.description import Description
+from nbddp._run.goal import TrialInfo
 from nbddp._run.result import Result
-from nbddp._run.status import Status
+from nbddp._run.status import State, Status
 from nbddp._run.summary import Summary, thinned
 
 
@@ -17,6 +19,10 @@ class Control:
     """How a `Run` acts on its job. This one is for a job in the foreground, which leaves nothing to do."""
 
     is_collected = False  # by `wait`
+
+    @property
+    def is_pruned(self) -> bool:
+        return False
 
     def load_values(self) -> None:
         """Into the result, if they can be had by now."""
@@ -49,9 +55,10 @@ class Control:
     def summary(self, job: Job, *, cheaply: bool = False) -> Summary:
         """It runs none of the user's code. `cheaply` leaves out metrics that would take long to read."""
         status = job.status
-        last = {name: curve.last for name, curve in status.metrics._curves().items()}
+        last = status.metrics._last_values(exactly=status.state != "running")
+        first = None if job.trial is None else job.trial.goal.plotted
         steps = getattr(status.ranks[0].heartbeat, "iterations", 0) if status.ranks else 0
-        return Summary(last, steps, job.result.values.get(0), thinned(status.metrics))
+        return Summary(last, steps, job.result.values.get(0), thinned(status.metrics, first))
 
     def wait(self, timeout: float | None) -> None:
         """As `Run.wait`."""
@@ -76,6 +83,7 @@ class Job:
     result: Result = field(default_factory=Result)
     control: Control = field(default_factory=Control)
     params: dict[str, Any] = field(default_factory=dict)  # of a sweep's trial
+    trial: TrialInfo | None = None
     post_mortem: Any = None  # what `%ddp debug` opens, while this is the last run
     display: Any = None  # the notebook's, while that is live
     shown_in: int | None = None  # the number of the cell that has it
@@ -83,6 +91,21 @@ class Job:
     @property
     def outcome(self) -> str:
         return f"{self.status.outcome} {self.result.addendum}".strip() if self.status.outcome else ""
+
+    @property
+    def cause(self) -> str:
+        """Why it failed, in one line that begins with the error."""
+        line = self.status.outcome.strip().partition("\n")[0]
+        if (raised := re.fullmatch(r"rank (\d+) raised (.*)", line)) is None:
+            return line or "The cause was not recorded."
+        error = raised[2].removesuffix(":")
+        return error if self.description.size == 1 else f"{error} (rank {raised[1]})"
+
+    def state_name(self, state: State) -> str:
+        """As it is shown. A trial that has stopped was either pruned or interrupted."""
+        if state != "stopped" or self.trial is None:
+            return state
+        return "pruned" if self.control.is_pruned else "interrupted"
 
 
 def waiting_for_a_run(over: threading.Event, timeout: float | None) -> None:

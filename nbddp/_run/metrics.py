@@ -113,6 +113,12 @@ class Metrics(Mapping[str, list[float]]):
     def _curves(self) -> dict[str, Curve]:
         return {name: series.curve for name, series in self._series.items()}
 
+    def _last_values(self, *, exactly: bool) -> dict[str, float]:
+        """A curve has it at hand, but counts a step twice that a restart has replaced."""
+        has_restarted = exactly and max(self._attempts.values(), default=0) > 1
+        found = list(self._series.items())
+        return {name: self[name][-1] if has_restarted else series.curve.last for name, series in found}
+
     def _get(self, name: str) -> _Series:
         if name not in self._series:
             raise KeyError(f"{name!r} was not logged. The run logged: {', '.join(self._series) or 'nothing'}.")
@@ -146,19 +152,25 @@ class Metrics(Mapping[str, list[float]]):
 
     def plot(self, *names: str) -> Figure:
         """Draw a curve for each of `names`, or for all metrics, and return the matplotlib figure."""
-        pyplot = _optional("matplotlib.pyplot", "plot()")
         curves = {name: self._get(name).means() for name in names or self}
         if not curves:
             raise ValueError("The run logged nothing to plot. Call nbddp.log(loss=loss) in the training loop.")
         columns = min(3, len(curves))
         rows = math.ceil(len(curves) / columns)
-        figure: Figure = pyplot.figure(figsize=(4.2 * columns, 2.8 * rows), layout="constrained")
+        figure = new_figure(4.2 * columns, 2.8 * rows)
         for place, (name, means) in enumerate(curves.items(), 1):
             axes = figure.add_subplot(rows, columns, place)
             axes.plot(list(means), list(means.values()), marker="." if len(means) < 30 else "")
             axes.set_title(name, parse_math=False)
             axes.set_xlabel("step")
         return figure
+
+
+def new_figure(width: float, height: float) -> Figure:
+    _optional("matplotlib.pyplot", "plot()")
+    from nbddp._run import inline_figure
+
+    return inline_figure.new(width, height)
 
 
 def _optional(module: str, user: str) -> Any:

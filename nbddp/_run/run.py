@@ -51,7 +51,7 @@ class Run:
     weights, all_weights: the trained model's state dict, and those of all models that changed.
     metrics, checkpoints, output(rank): from `nbddp.log`, `nbddp.save` and `print`.
     load_into(model=model): load what it trained into other objects.
-    run_dir, params: its folder, and its values in a sweep.
+    run_dir, params, number: its folder, and its values and number in a sweep.
     wait(), stop(), stacks(): for a run in the background.
     """
 
@@ -77,6 +77,11 @@ class Run:
     def params(self) -> dict[str, Any]:
         """The values of a sweep's trial, and `{}` for any other run."""
         return dict(self._job.params)
+
+    @property
+    def number(self) -> int | None:
+        """The number that a sweep's trial is shown by: the study's, or else its place among the trials. Or None."""
+        return None if self._job.trial is None else self._job.trial.number
 
     @property
     def seed(self) -> int:
@@ -217,8 +222,10 @@ class Run:
         return Stacks({rank: f"{view.state}\n{places.listing(view.stack)}" for rank, view in enumerate(views)})
 
     def __repr__(self) -> str:
-        description = self._job.description
-        return f"<Run {description.title}: {self.status}, {description.where}, {self._job.status.elapsed:.1f} s>"
+        job = self._job
+        state = job.state_name(self.status)
+        why = f". {job.cause[:200]}" if state == "failed" else ""
+        return f"<Run {job.description.title}: {state}, {job.description.where}, {job.status.elapsed:.1f} s{why}>"
 
 
 def check_timeout(timeout: object) -> None:

@@ -20,6 +20,7 @@ from nbddp._cluster import fork_server
 from nbddp._compat import interruptible
 from nbddp._compat.debug_log import log
 from nbddp._protocol.channel import Channel
+from nbddp._run import goal
 from nbddp._run.description import Description
 from nbddp._run.job import Job
 from nbddp._run.status import State, Status
@@ -40,7 +41,9 @@ class Trial:
 
     def __init__(self, index: int, params: dict[str, Any]) -> None:
         self.index, self.params = index, params  # as JSON has them
-        self.value: Any = None  # what rank 0 returned, if that is a number, or several
+        self.number = index  # that it is shown by
+        self.value: Any = None  # what rank 0 returned, if that is a number, or the numbers in its list or dict
+        self.reported: float | None = None  # the last that a study was told while the trial ran
         self.is_pruned = False
 
     def answer(self, rank: int, question: tuple[Any, ...]) -> Any:
@@ -232,12 +235,21 @@ class _Scheduler:
             trial.postpone()
             raise
         supervisor.recorder.add_facts(sweep=facts["id"], params=trial.params, detached=facts["detached"])
+        supervisor.recorder.add_facts(number=trial.number, **{name: facts.get(name) for name in goal.FACTS})
 
 
 class _TrialRunner(Runner):
     def __init__(self, supervisor: Supervisor, request: RunRequest, payload: int, trial: Trial) -> None:
         super().__init__(supervisor, request, payload)
-        self._trial, supervisor.answerer = trial, trial.answer
+        self._trial, supervisor.answerer = trial, self._answer
+
+    def _answer(self, rank: int, question: tuple[Any, ...]) -> Any:
+        if question == ("metric",):
+            return self.supervisor.recorder.facts["metric"]
+        answer = self._trial.answer(rank, question)
+        if self._trial.reported is not None:  # it stands for the score of a trial that has not finished
+            self.supervisor.recorder.add_facts(reported=self._trial.reported)
+        return answer
 
     def _review(self, verdict: Verdict) -> Verdict:
         trial, recorder = self._trial, self.supervisor.recorder

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
-import numbers
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
 
 from nbddp._rank import context
+from nbddp._storage import returned_numbers
+from nbddp._storage.returned_numbers import as_number
 
 _METHODS = ("report", "set_user_attr")
 _PROPERTIES = ("number", "params", "distributions", "user_attrs", "datetime_start")
@@ -26,16 +26,12 @@ def run(fn: Callable[..., Any], trials: list[dict[str, Any]] | None) -> Any:
             raise
         rank.tell(("pruned",))
         return None
-    if rank.rank == 0:
+    if rank.rank == 0 and isinstance(value, dict):
+        rank.tell(("value", returned_numbers.in_dict(value, rank.ask(("metric",)))))
+    elif rank.rank == 0:
         several = trials is None and isinstance(value, (list, tuple))
-        rank.tell(("value", list(map(_number, value)) if several else _number(value)))
+        rank.tell(("value", list(map(as_number, value)) if several else as_number(value)))
     return value
-
-
-def _number(value: Any) -> float | None:
-    if hasattr(value, "item") and math.prod(getattr(value, "shape", (0,))) == 1:
-        value = value.item()
-    return (int(value) if isinstance(value, int) else float(value)) if isinstance(value, numbers.Real) else None
 
 
 class StudyTrial:
@@ -81,4 +77,4 @@ class StudyTrial:
 
 
 def _as_float(value: Any) -> Any:
-    return value if (number := _number(value)) is None else number
+    return value if (number := as_number(value)) is None else number

@@ -59,23 +59,31 @@ def test_a_sweep_is_one_display_that_a_saved_notebook_keeps(lab):  # noqa: F811
     lab.open(
         "def trial(lr, seed):\n"
         "    for step in range(30):\n"
-        "        nbddp.log(val_loss=(1 - lr) ** step + seed / 50 + 1 / (40 - seed - 100 * lr))\n"
+        "        nbddp.log(epoch=step, val_top1=0.1 + (1 - 0.8**step) * (0.82 if lr == 0.2 else lr / 2) - seed / 99)\n"
         "    while (lr, seed) == (0.3, 1) and not os.path.exists('seen'):\n"
         "        time.sleep(0.02)\n"
         "    assert (lr, seed) != (0.1, 2), 'diverged'\n"
-        "runs = nbddp.sweep(trial, {'lr': [0.03, 0.1, 0.2, 0.3], 'seed': range(5)}, max_parallel=2)\nruns[:3]"
+        "grid = {'lr': [0.03, 0.1, 0.2, 0.3], 'seed': range(5)}\n"
+        "runs = nbddp.sweep(trial, grid, metric='val_top1', mode='max', max_parallel=2)\nruns[:3]"
     )
     lab.command("notebook:run-all-cells")
-    expect(lab.output(1)).to_contain_text(re.compile("18 done, 1 failed, 1 running, 0 waiting.*lr=0.3, seed=1"))
+    expect(lab.output(1)).to_contain_text(re.compile("18 done, 1 failed, 1 running, 0 waiting"))
+    rows = lab.output(1).locator(".nbddp tbody tr")
+    expect(rows.first).to_contain_text(re.compile(r"^10.*finished0\.9187"))
+    expect(rows.nth(18)).to_contain_text(re.compile("^16.*running"))
     lab.screenshot(1, "sweep-live")
     (lab.folder / "seen").touch()
-    expect(lab.output(1).locator("table")).to_be_visible()
+    expect(lab.output(1).locator("table")).to_have_count(2)
     lab.command("docmanager:save")
-    wait_until(lambda: "<table" in (lab.folder / "a.ipynb").read_text())
+    wait_until(lambda: "execute_result" in (lab.folder / "a.ipynb").read_text())
     lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     lab.load()
     expect(lab.output(1)).to_contain_text(
-        re.compile("19 done, 1 failed.*Lowest val_loss.*AssertionError: diverged", re.S)
+        re.compile("19 done, 1 failed.*Highest val_top1: 0.9187, in trial 10.*AssertionError: diverged", re.S)
     )
-    expect(lab.output(1).locator("polyline")).to_have_count(21)
+    expect(lab.output(1).locator("polyline")).to_have_count(20)
+    plot = lab.output(1).locator(".nbddp-plot")
+    frame, best = plot.locator("svg").bounding_box(), plot.locator("polyline").last.bounding_box()
+    label = plot.get_by_text("10", exact=True).bounding_box()
+    assert frame["y"] <= best["y"] and abs(label["y"] - best["y"]) < 12 and rows.count() == 20
     lab.screenshot(1, "sweep")

@@ -9,9 +9,10 @@ from typing import Any
 
 from nbddp._kernel import arguments
 from nbddp._kernel.experiments.items import read_at_most
-from nbddp._run.run_table import brief
+from nbddp._run import value_texts
 
 MOST_TRIALS = 100_000
+_LONGEST_TEXT = 400
 _FEWER = "Give fewer values, n_trials, or an Optuna study."
 _FORMS = 'a dict of lists, such as {"lr": [0.1, 0.01]}, a list of dicts, or an Optuna study'
 
@@ -50,4 +51,5 @@ def for_json(value: Any) -> Any:
     value = value.item() if type(value).__module__ == "numpy" and not getattr(value, "shape", 1) else value
     if type(value) in (list, tuple) and len(value) <= 20:
         return list(map(for_json, value))
-    return value if type(value) in (bool, int, float, str, type(None)) else brief(value)
+    is_plain = type(value) in (bool, int, float, str, type(None))
+    return value if is_plain else value_texts.cut(value_texts.whole(value), _LONGEST_TEXT)

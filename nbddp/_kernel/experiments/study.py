@@ -5,6 +5,7 @@ What `Study.optimize` does around a trial has no public way in, so this reaches 
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import math
@@ -15,6 +16,7 @@ from nbddp._compat import internals
 from nbddp._compat.debug_log import log
 from nbddp._kernel.experiments import grid
 from nbddp._run.status import State
+from nbddp._storage.returned_numbers import as_number
 from nbddp._supervisor.sweeping import Source, Trial
 
 
@@ -32,6 +34,25 @@ class StudySource(Source):
     def close(self) -> None:
         while self.postponed:
             self.postponed.pop().end("stopped")
+
+
+def check_mode(study: Any, metric: str | None, mode: str | None) -> None:
+    """Without a metric the score is the objective, whose direction the study has."""
+    directions = [each.name.lower() for each in study.directions]
+    if metric is None and mode is not None and directions != [f"{mode}imize"]:
+        raise ValueError(
+            f"mode={mode!r} is not the direction of this study, which is to {' and '.join(directions)}. Leave mode "
+            "out, or name a logged metric to compare the trials by."
+        )
+
+
+def facts_about(study: Any) -> dict[str, Any]:
+    """For sweep.json, before any trial of the sweep has begun."""
+    facts: dict[str, Any] = {"directions": [each.name.lower() for each in study.directions]}
+    with contextlib.suppress(ValueError, RuntimeError):  # it has no finished trial, or several objectives
+        best = study.best_trial
+        facts["earlier_best"] = best.number, best.value
+    return facts
 
 
 def _ask(study: Any) -> Any:
@@ -93,6 +114,7 @@ class _StudyTrial(Trial):
     def __init__(self, index: int, source: StudySource) -> None:
         super().__init__(index, {})
         self._source, self._trial = source, _ask(source.study)
+        self.number = self._trial.number
         self._heartbeat = _Heartbeat(source.study._storage, self._trial._trial_id)
         self._verdicts: dict[int, bool] = {}  # of each call to should_prune
 
@@ -104,6 +126,8 @@ class _StudyTrial(Trial):
                 case ("call", name, args, kwargs):
                     answer = getattr(self._trial, name)(*args, **kwargs)
                     self.params.update({name: grid.for_json(each) for name, each in self._trial.params.items()})
+                    if name == "report":
+                        self.reported = as_number(args[0] if args else kwargs["value"])
                     return answer
                 case ("prune", count):
                     if rank == 0:
@@ -116,7 +140,7 @@ class _StudyTrial(Trial):
 
     def complaint(self) -> Exception | None:
         count = len(self._source.study.directions)
-        if len(self._values()) == count and None not in self._values():
+        if len(self._values()) == count and all(isinstance(each, (int, float)) for each in self._values()):
             return None
         return TypeError(f"The objective must return {'a number' if count == 1 else f'{count} numbers'} on rank 0.")
 

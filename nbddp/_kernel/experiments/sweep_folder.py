@@ -18,7 +18,8 @@ from nbddp._kernel.experiments import grid
 from nbddp._kernel.experiments.identity import former_keys
 from nbddp._kernel.experiments.identity.content import hashed
 from nbddp._kernel.experiments.identity.digester import Digester
-from nbddp._storage import files
+from nbddp._kernel.folders import reading
+from nbddp._storage import files, returned_numbers
 from nbddp._storage.folder import RunFolder, SweepFolder
 from nbddp._storage.result_files import UNWRITTEN
 from nbddp._supervisor.plan import FolderOptions
@@ -31,8 +32,18 @@ _FUNCTION, _PYTHON = "(function)", "(python)"  # among the definitions
 class Layout:
     folder: SweepFolder  # from `take` on
 
-    def __init__(self, title: str, fn: Any, listed: list[dict[str, Any]] | None, count: int) -> None:
+    def __init__(
+        self,
+        title: str,
+        fn: Any,
+        listed: list[dict[str, Any]] | None,
+        count: int,
+        *,
+        metric: str | None = None,
+        mode: str | None = None,
+    ) -> None:
         """`listed` has each trial's values, and is None for a study."""
+        self._goal = {"metric": metric, "mode": mode}
         self.notes: list[str] = []
         self.digests: list[dict[str, str]] = []  # of each trial's values
         self._title, self._fn, self._listed, self._count = title, fn, listed, count
@@ -62,13 +73,15 @@ class Layout:
         matches = self._match(earlier)
         if not allow_code_change:
             self._refuse_changes(earlier, matches, seed)
+        if not any(self._goal.values()):
+            self._goal = {name: earlier.get(name) for name in self._goal}
         used = {trial["code"] for trial in self._others if "code" in trial}
         self._code.update({version: each for version, each in earlier.get("code", {}).items() if version in used})
         return earlier.get("seed")
 
     def _identify(self) -> None:
         """Give each trial its key and its code."""
-        digester, seen = Digester(), Counter[str]()
+        digester, seen, texts = Digester(), Counter[str](), _Texts()
         function, versions = digester.of_function(self._fn), dict[object, str]()
         for index, values in enumerate(self._listed or [{}] * self._count):
             contents = {name: digester.of_value(value) for name, value in values.items()}
@@ -81,7 +94,7 @@ class Layout:
                 self._code[versions[reaches]] = definitions
             seen[digest := hashed(sorted(self.digests[-1].items()))] += 1
             key = f"study-{index}" if self._listed is None else f"{digest}-{seen[digest]}"
-            params = {name: grid.for_json(each) for name, each in values.items()}
+            params = {name: texts.of(name, each, contents[name].digest) for name, each in values.items()}
             self._trials.append(
                 {"key": key, "folder": None, "params": params, "kept": False, "code": versions[reaches]}
             )
@@ -140,7 +153,7 @@ class Layout:
     def write(self, **more: Any) -> Facts:
         """Write sweep.json, and give its content."""
         facts = {"id": uuid.uuid4().hex, "status": "running", "started": time.time(), "title": self._title, **more}
-        facts.update(host=platform.node(), boot=machine.boot_id())
+        facts.update(host=platform.node(), boot=machine.boot_id(), **self._goal)
         facts.update(trials=self._trials, others=self._others, code=self._code)
         self.folder.reserve(facts)
         try:
@@ -148,7 +161,37 @@ class Layout:
         except OSError:
             self.folder.free_reserve()
             raise
+        for trial in self._trials:
+            if trial["kept"] and facts["metric"] is not None:
+                _list_the_score(self._folder_of(trial), facts["metric"])
         return facts
+
+
+class _Texts:
+    """The values as JSON has them. Objects that differ but read alike, such as lambdas, are numbered."""
+
+    def __init__(self) -> None:
+        self._digests: dict[tuple[str, str], dict[str, int]] = {}  # by name and text, each with its number
+
+    def of(self, name: str, value: Any, digest: str) -> Any:
+        text = grid.for_json(value)
+        if isinstance(value, str) or not isinstance(text, str):
+            return text
+        known = self._digests.setdefault((name, text), {})
+        number = known.setdefault(digest, len(known) + 1)
+        return text if number == 1 else f"{text} #{number}"
+
+
+def _list_the_score(trial: RunFolder, metric: str) -> None:
+    """A trial that is kept may have returned a metric that nobody had asked for, and that its run.json lacks."""
+    facts = files.read_json(trial.info_file)
+    listed = facts.get("value")
+    is_listed = metric in listed if isinstance(listed, dict) else listed is not None
+    if not is_listed and metric not in reading.summary(trial, facts).get("last", {}):
+        value = reading.value(trial, facts, 0)
+        if isinstance(value, dict) and metric in value:
+            with contextlib.suppress(OSError):
+                trial.write_info({**facts, "value": returned_numbers.in_dict(value, metric)})
 
 
 def _all_of(facts: Facts) -> list[Facts]:

@@ -17,6 +17,7 @@ from nbddp._cluster.ssh import mirror
 from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading, running, stored_errors
 from nbddp._protocol.channel import Channel
+from nbddp._run.goal import Goal, TrialInfo
 from nbddp._run.job import Control, Job, waiting_for_a_run
 from nbddp._run.result import Lost, Result
 from nbddp._run.run import Run
@@ -38,6 +39,8 @@ def open_run(folder: RunFolder, params: dict[str, Any] | None = None) -> Run:
     """Its metrics and its output are read when they are needed."""
     facts, is_live = reading.facts_of(folder)
     job = Job(*reading.describe(folder, facts, is_live=is_live), params=params or facts.get("params", {}))
+    if "sweep" in facts:
+        job.trial = TrialInfo(facts.get("number"), Goal.of(facts))
     job.control = control = FolderRun(job, facts, has_params=bool(params))
     run = Run(job)
     weakref.finalize(run, control.let_go)
@@ -68,6 +71,10 @@ class FolderRun(Control):
     def _folder(self) -> RunFolder:
         assert self._job.status.folder is not None
         return self._job.status.folder
+
+    @property
+    def is_pruned(self) -> bool:
+        return bool(self.facts.get("pruned"))
 
     def let_go(self) -> None:
         self._is_dropped = True
@@ -198,7 +205,7 @@ class FolderRun(Control):
             self._look(whole=True)
             last, counted, _, curves = super().summary(job)
         steps = self.facts.get("steps") or (super().summary(job).steps if counted is None else counted)
-        summary = Summary(last, steps, self.facts.get("value"), curves)
+        summary = Summary(last, steps, self.facts.get("value", self.facts.get("reported")), curves)
         if is_over:
             self._summary = summary
             self.rest()

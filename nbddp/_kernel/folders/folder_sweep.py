@@ -17,6 +17,7 @@ from nbddp._kernel.folders import reading
 from nbddp._kernel.folders.folder_run import FolderRun, open_run
 from nbddp._protocol.channel import Channel
 from nbddp._run.errors import WorkerError
+from nbddp._run.goal import Goal, TrialInfo
 from nbddp._run.run import Run
 from nbddp._run.status import State
 from nbddp._storage import files
@@ -134,7 +135,12 @@ class FolderSweep:
         path = folder / Path(trial["folder"]).name
         theirs = files.read_json(path / "run.json").get("sweep")
         if theirs is not None and (trial["kept"] or theirs == self.facts["id"]):
-            self._runs[index] = open_run(RunFolder(path), self._params[index] if self._params else None)
+            run = open_run(RunFolder(path), self._params[index] if self._params else None)
+            if "directions" in self.facts:  # a study gives the number and the values
+                run._job.trial = TrialInfo(index if run.number is None else run.number, Goal.of(self.facts))
+            else:
+                run._job.trial = TrialInfo(index, Goal.of(self.facts), trial["params"])
+            self._runs[index] = run
 
     def runs(self) -> list[Run]:
         return list(self.by_index().values())

@@ -15,6 +15,7 @@ from nbddp._cluster.ssh.ssh_cluster import SSHCluster
 from nbddp._kernel.folders import running, socket_run
 from nbddp._kernel.folders.folder_run import open_run
 from nbddp._kernel.folders.folder_sweep import FolderSweep
+from nbddp._run.listing import Entry, ListedSweep
 from nbddp._run.run import Run
 from nbddp._run.runs import Runs
 from nbddp._storage import files
@@ -54,10 +55,10 @@ def load_run(run_dir: str | os.PathLike[str], *, cluster: RemoteCluster | None =
 
 
 def list_runs(folder: str | os.PathLike[str] | None = None, *, cluster: RemoteCluster | None = None) -> Runs:
-    """The runs under a folder, newest first. A sweep's own folder gives that sweep, with its trials in order.
+    """The runs under a folder: the live ones, then the newest. A sweep's own folder gives that sweep's trials in order.
 
     By default they are those under `nbddp-runs/`, and all your detached runs that are going on on this machine.
-    Its `wait` and `stop` act on the whole of each sweep that is going on.
+    A sweep's trials are all among them, but share one row of the table, and `wait` and `stop` act on the whole sweep.
 
     cluster: an `SSHCluster`. The runs that were detached to it are brought up to date, and by default all are listed.
     """
@@ -72,15 +73,23 @@ def list_runs(folder: str | os.PathLike[str] | None = None, *, cluster: RemoteCl
     if folder is None:
         for each in registry.detached_runs():
             paths.update(dict.fromkeys(_below(Path(each["folder"]), 1)))
-    runs: list[Run] = []
-    live: list[FolderSweep] = []
+    return Runs._listing(_opened(list(paths)))
+
+
+def _opened(paths: list[Path]) -> list[Entry]:
+    """A sweep takes in the runs that are in its folder. What is damaged is left out: `load_run` says why."""
+    sweeps: dict[Path, ListedSweep] = {}
     for path in paths:
-        with contextlib.suppress(OSError, ValueError, TypeError):  # not ours, or damaged: `load_run` says which
-            if not SweepFolder(path).info_file.exists():
-                runs.append(open_run(RunFolder(path)))
-            elif (sweep := FolderSweep.open(path)).ending()[0] == "running":
-                live.append(sweep)
-    return Runs._listing(runs, live)
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            if SweepFolder(path).info_file.exists():
+                sweeps[path] = ListedSweep(FolderSweep.open(path))
+    found: list[Entry] = list(sweeps.values())
+    known = {*sweeps, *(trial.run_dir for sweep in sweeps.values() for trial in sweep.trials())}
+    for path in paths:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            if path not in known:
+                (sweeps[path.parent].others if path.parent in sweeps else found).append(open_run(RunFolder(path)))
+    return found
 
 
 def _catch_up(cluster: object, folder: Path | None, parent: Path | None = None) -> list[Path]:

@@ -35,10 +35,10 @@ def notice(text: str, colour: str) -> str:
     return f'<div style="{style}">{escape(text)}</div>' if text else ""
 
 
-def with_still_image(start: str, drawing: str) -> str:
+def with_still_image(start: str, drawing: str, look: str = "") -> str:
     """A notebook that is not trusted loses the svg tags, and shows the image inside them."""
     image = base64.b64encode(f"{start}{drawing}</svg>".encode()).decode()
-    return f'{drawing}<desc><img src="data:image/svg+xml;base64,{image}"></desc>'
+    return f'{drawing}<desc><img src="data:image/svg+xml;base64,{image}" style="{look}"></desc>'
 
 
 def bundle(html: str, text: str) -> dict[str, str]:

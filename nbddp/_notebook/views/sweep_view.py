@@ -12,7 +12,7 @@ from collections.abc import Callable
 from nbddp._compat import interruptible
 from nbddp._kernel.folders.folder_sweep import FolderSweep, control_of
 from nbddp._notebook import shell
-from nbddp._notebook.views import style, sweep_page
+from nbddp._notebook.views import style, sweep_board, sweep_page
 
 _EVERY, _TEXT_EVERY = 0.5, 5.0  # seconds
 _SHARE = 0.05  # the most of its time that the kernel spends on drawing
@@ -76,13 +76,13 @@ class SweepView:
 
     def _publish(self, is_last: bool) -> None:
         if self._mode != "none":
-            board = sweep_page.read(self._sweep)
+            board = sweep_board.read(self._sweep)
         if self._mode == "text":
-            self._say(sweep_page.text(board) if is_last else sweep_page.line(board))
+            self._say(sweep_board.text(board) if is_last else sweep_board.line(board))
         elif self._mode != "none":
             from IPython.display import publish_display_data
 
-            bundle = style.bundle(sweep_page.html(board), sweep_page.text(board))
+            bundle = style.bundle(sweep_page.html(board), sweep_board.text(board))
             is_update, self._id = self._id is not None, self._id or uuid.uuid4().hex
             with self._cell.publishing():
                 publish_display_data(bundle, transient={"display_id": self._id}, update=is_update)

@@ -23,10 +23,11 @@ def copy(segment: Segment, file: BinaryIO) -> None:
         file.write(piece)
 
 
-def write_summary(files: ResultFiles, status: Status) -> None:
+def write_summary(files: ResultFiles, status: Status, metric: str | None) -> None:
+    """`metric` is a sweep's, whose curve is always kept."""
     last = {name: status.metrics[name][-1] for name in status.metrics}
     times = [view.step_times for view in status.ranks]
-    files.write_json(files.summary, {"last": last, "curves": thinned(status.metrics), "step_times": times})
+    files.write_json(files.summary, {"last": last, "curves": thinned(status.metrics, metric), "step_times": times})
 
 
 def write_error(files: ResultFiles, failure: Failure | None, error: Exception | None) -> None:

@@ -29,7 +29,7 @@ from nbddp._transfer.memory.segment import Segment
 # Facts that a resume drops.
 _OF_ONE_RUN = (
     *("result", "earlier_result", "unstored", "error", "outcome", "notes"),
-    *("steps", "seconds", "started", "detached", "value", "pruned"),
+    *("steps", "seconds", "started", "detached", "value", "pruned", "reported"),
 )
 _MOST_NOTES = 50
 
@@ -306,7 +306,7 @@ class Recorder(Observer):
             if self._status.metrics or self._status.ranks[0].step_times:
                 entry["summary"] = False
                 with contextlib.suppress(OSError):  # tables then read the metrics themselves
-                    endings.write_summary(folder.result, self._status)
+                    endings.write_summary(folder.result, self._status, self._info.get("metric"))
                     entry["summary"] = True
             if self._has_lost_metrics:
                 self._rewrite_metrics(folder)
