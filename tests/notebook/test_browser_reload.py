@@ -1,6 +1,7 @@
 """What a run's cell shows when the page has missed some of it: unsaved, untrusted, disconnected or restarted."""
 
 # ruff: noqa: F811
+import json
 import re
 
 import pytest
@@ -186,3 +187,46 @@ def test_with_the_extension_a_cell_shows_what_the_kernel_has(lab):
     reload(lab)
     is_old(lab, 3)
     lab.screenshot(3, "old-untrusted")
+
+
+def test_without_the_extension_a_saved_view_keeps_up_or_says_that_it_is_old(lab):
+    lab.page.context.add_init_script(LOSSY_SOCKETS)
+    lab.page.context.route("**/extensions/nbddp/*", lambda route: route.abort())
+    lab.open(GATED, "start(job, 'second');", "run = start(lingering, 'third', background=True)")
+    for number in range(3):
+        lab.run_cell(number)
+    shows(lab, 2, "began second")
+    save(lab), reload(lab)
+    let(lab, "second-image")
+    shows(lab, 2, "went on"), shows(lab, 2, "sample step 0")
+    let(lab, "second-debug")
+    shows(lab, 2, "rank 1 asked for input.*interrupt the kernel")
+    lab.screenshot(2, "prompt-without-extension")
+    lab.command("notebook:interrupt-kernel")
+    shows(lab, 2, "job stopped.*Interrupted")
+
+    # The kernel drops a cell that comes before it is done with the error.
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.session.kernel.requestKernelInfo()")
+    lab.run_cell(3)
+    shows(lab, 3, "began third")
+    mid_run = save(lab)
+    reload(lab)
+    button = lab.output(3).get_by_role("button")
+    expect(button).to_have_text("Stop")
+    lab.page.evaluate(RECONNECT)
+    is_live(lab, 3)
+    button.click()
+    expect(button).to_have_text("Kill")
+    let(lab, "third-end")
+    shows(lab, 3, "lingering stopped")
+    expect(button).to_have_count(0)
+
+    edit_and_run(lab, 3, "run = start(job, 'fourth', background=True)")
+    expect(button).to_have_text("Stop")
+    restart(lab)
+    is_old(lab, 3)
+    lab.screenshot(3, "old")
+    assert "This is a snapshot" in json.dumps(json.loads(mid_run)["cells"][3]["outputs"][0]["data"]["text/plain"])
+    (lab.folder / "a.ipynb").write_text(mid_run)
+    reload(lab)
+    is_old(lab, 3)
