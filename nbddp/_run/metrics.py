@@ -11,6 +11,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from nbddp._run.curve import Curve
+from nbddp._run.value_texts import plural
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -137,7 +138,7 @@ class Metrics(Mapping[str, list[float]]):
         return len(self._series)
 
     def __repr__(self) -> str:
-        described = (f"{name}: {len(values)} steps, last {values[-1]:.4g}" for name, values in self.items())
+        described = (f"{name}: {plural(len(values), 'step')}, last {values[-1]:.4g}" for name, values in self.items())
         return f"<Metrics {'; '.join(described) or '(empty)'}>"
 
     def steps(self, name: str) -> list[int]:

@@ -165,3 +165,14 @@ def test_a_background_run_that_failed_needs_no_wait_and_plain_debug_points_here(
     assert "42" in nb.converse("%ddp debug", "p secret + 1", "q")[0].stdout
     nb.fail("run.wait()", "ZeroDivisionError")
     assert "%ddp debug" in nb.converse("%debug", "q")[0].stderr
+
+
+@pytest.mark.parametrize("mode", ["html", "widget", "text"])
+def test_no_display_lands_in_the_middle_of_a_transcript(nb, mode):
+    nb.run("%%ddp 1 --devices cpu\npass")
+    source = f"%%ddp --display {mode}\nbreakpoint()\nx = 1"
+    cell, _ = nb.converse(source, lambda: time.sleep(0.4) or "p 'one'", "p 'two'", "c")
+    outputs = [each for each in cell.messages if each["msg_type"] in ("stream", "display_data")]
+    in_transcript = [each["content"].get("name") == "stdout" for each in outputs]
+    assert "'two'" in cell.stdout and all(in_transcript[in_transcript.index(True) : -1 if mode == "text" else None])
+    assert mode == "text" or (not in_transcript[0] and any("rank 0 asked for input" in page for page in cell.pages))

@@ -257,3 +257,18 @@ def test_a_late_metric_that_is_not_finite_shows_and_long_names_stay_apart(nb, mo
     shown = cell.pages[-1] if mode == "html" else cell.stderr
     assert "nan at step 0" in shown and "per_class_accuracy_10" in shown and "and 9 more" in shown
     assert mode == "text" or re.search(r"#d29922[^<]*</span> <b>", shown)
+
+
+def test_the_loss_gets_a_curve_after_many_metrics_and_a_long_label_gets_an_ellipsis(nb):
+    @nb.run
+    def cell():
+        from tqdm import trange
+
+        def job():
+            for _ in trange(1, desc="label " * 20):
+                nbddp.log({f"loss_of_layer_{at}": 1.0 for at in range(20)}, loss=2.0)
+
+        print(launch(job, nprocs=1).metrics)
+
+    assert ">loss</span><b>2</b>" in cell.pages[-1] and "label\N{HORIZONTAL ELLIPSIS}<" in cell.pages[-1]
+    assert "1 step," in cell.stdout

@@ -51,8 +51,8 @@ class Snapshot:
         return style.bundle(
             f'<div class="nbddp-live" data-key="{self.key}" data-taken="{taken:.3f}" data-session="{session}" '
             f'data-button="{self.button}"><style>{_KEYFRAMES}'
-            f"{view}>.nbddp-old{{animation:nbddp-unsaid {self.fresh_for}s}}"
-            f"{view}>.nbddp-picture{{animation:nbddp-fresh {self.fresh_for}s}}</style>"
+            f"{view}>.nbddp-old{{animation:nbddp-unsaid {self.fresh_for:.0f}s}}"
+            f"{view}>.nbddp-picture{{animation:nbddp-fresh {self.fresh_for:.0f}s}}</style>"
             f'<div class="nbddp-old tex2jax_ignore mathjax_ignore" style="{style.FONT}; overflow: hidden">'
             f"{_with_code(style.notice(notice, style.AMBER))}</div>"
             f'<div class="nbddp-picture" style="opacity: .6; filter: grayscale(1)">{html}</div></div>',

@@ -6,6 +6,7 @@ from collections import Counter
 from html import escape
 
 from nbddp._notebook.views import style, sweep_board, sweep_plot
+from nbddp._notebook.views.snapshots import moment
 from nbddp._notebook.views.sweep_board import Board, Row
 from nbddp._run import run_table, standings, value_texts
 
@@ -83,6 +84,8 @@ def _failure(failure: sweep_board.Failure) -> str:
 def html(board: Board) -> str:
     facts, pens = board.facts, sweep_plot.pens(board)
     about = [value_texts.plural(len(facts["trials"]), "trial"), facts["where"], sweep_board.seconds(board)]
+    if board.state != "running" and "seconds" in facts:
+        about.append(f"ended {moment(facts['started'] + facts['seconds'])}")
     parts = [
         f"<div>{style.dot(board.state)}<b>{escape(facts['title'])}</b> {board.state} ",
         style.muted(" \N{MIDDLE DOT} ".join(["", *filter(None, about)])) + "</div>",

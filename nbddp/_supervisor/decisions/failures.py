@@ -9,6 +9,7 @@ from typing import NamedTuple
 from nbddp._cluster.base import Ranks
 from nbddp._protocol import messages
 from nbddp._run.job import Job
+from nbddp._run.value_texts import plural
 from nbddp._supervisor.decisions import causes, liveness
 from nbddp._supervisor.rank_group import Reply
 
@@ -162,7 +163,7 @@ class Failures:
     def _stranded(self, finished: int, where: str) -> Failure:
         heartbeat = self._status.ranks[finished].heartbeat
         steps = (
-            f", after {heartbeat.iterations:,} optimizer steps,"
+            f", after {plural(heartbeat.iterations, 'optimizer step')},"
             if heartbeat is not None and heartbeat.iterations
             else ""
         )
