@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 if TYPE_CHECKING:
     import torch
 
+REQUIREMENT = {"pynvml": "nvidia-ml-py"}  # the module, and the name to install
 _FIRST_SOUND_DRIVER = (550, 40, 7)
 _RTX_40 = re.compile(r"RTX 40[5-9]0")  # not the RTX 4000, which is of another family
 _IDLE = 64 << 20  # bytes; an idle GPU shows a few MiB in use, and the smallest context about 100

@@ -31,6 +31,23 @@ def test_two_nodes_of_two_are_four_ranks(trainer):
         assert len(servers) == 2 and servers == {server for _, server in launch(job, nprocs=4).rank_values}
 
 
+def test_auto_writes_once_on_each_disk(nb):
+    @nb.run
+    def _():
+        import pathlib
+
+        def job(name):
+            torch.manual_seed(0)
+            model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)).double()
+            model(torch.randn(9, 3).double()).sin().sum().backward()
+            with open(name, "a") as log:
+                log.write("a")
+            return model[0].weight.grad, len(pathlib.Path(name).read_text())
+
+        run = nbddp.notebook_launch(job, ["log.txt"], 2, devices="cpu", cluster=nodes_2, auto=True)  # noqa: F821
+        assert_close(run.rank_values, [job("alone.txt")] * 4, rtol=1e-8, atol=1e-9)
+
+
 def test_modules_travel_and_paths_and_secrets_do_not(nb, request):
     if request.config.getoption("cluster") == "slurm":
         pytest.skip("a Slurm job has the notebook's disk and environment")

@@ -73,8 +73,8 @@ def test_gathered_rows_get_the_datas_order_and_lose_their_repeats(layout):
                     (),
                     False,
                     True,
-                    [len(cut.units) for cut in share],
-                    {at: cut.repeats for at, cut in enumerate(share) if cut.repeats},
+                    rows=[len(cut.units) for cut in share],
+                    repeats={at: cut.repeats for at, cut in enumerate(share) if cut.repeats},
                 )
             ]
             for share in shares

@@ -15,13 +15,15 @@ from pathlib import Path
 from nbddp._cluster.fork_server import StartError
 from nbddp._cluster.nodes import bootstrap, frames
 from nbddp._compat import library_files
+from nbddp._devices import nvidia
 
 # For `python -c`. It passes through any login shell, and any Python can run it.
 BOOT = 'import os;exec(os.fdopen(os.dup(0),"rb",0).readline()[16:])'
 
 _MARKER = b"nbddp-node-has-python "
-_NEEDED = {"cloudpickle": "cloudpickle", "PIL": "pillow", "psutil": "psutil", "pynvml": "nvidia-ml-py"}
-_NEEDED |= {"tqdm": "tqdm", "xxhash": "xxhash"}  # by module, the name to install
+# By module, the name to install.
+_NEEDED = {"cloudpickle": "cloudpickle", "PIL": "pillow", "psutil": "psutil", "tqdm": "tqdm", "xxhash": "xxhash"}
+_NEEDED |= nvidia.REQUIREMENT
 
 
 @functools.cache

@@ -89,7 +89,7 @@ class Order:
             return _kept_by(self._whole), False
         if self._is_own or self.sampling.is_a_permutation:
             return len(self.sampling.dataset), bool(self.split.is_split)
-        with randomness.OwnGenerators(_seed_of(position)):
+        with randomness.OwnGenerators(_samplers_seed(position)):
             length = len(self.sampling.given)
         is_all = not self.sampling.has_batches and length == len(self.sampling.dataset)
         return length, bool(self.split.is_split) if is_all else self.split.guess()
@@ -132,7 +132,7 @@ class Order:
     def _run_sampler(self, position: Position) -> Iterable[Any]:
         """With the same random numbers on all ranks, unless it is said to be split."""
         sampling = self.sampling
-        seed = _seed_of(position, *([ranks.rank()] if self.split.stated else []))
+        seed = _samplers_seed(position, *([ranks.rank()] if self.split.stated else []))
         chunks = randomness.in_chunks(sampling.given, _CHUNK, _OnTheCpu(seed))
         head: list[Any] = []
         room = 4 * len(sampling.dataset) + _MEMBERS  # samples, beyond which it is drawn as the pass goes on
@@ -211,6 +211,12 @@ def _samples_in(unit: Any) -> int:
 
 def _seed_of(position: Position, *more: int) -> int:
     return randomness.mix(positions.seed_of(position), position.epoch, *more)
+
+
+def _samplers_seed(position: Position, *more: int) -> int:
+    """Not that of nbddp's own order, or a sampler that calls `randperm` would shuffle as a loader beside it does."""
+    seed = _seed_of(position, *more)
+    return seed if positions.keeps_first_rules() else randomness.mix(seed)
 
 
 def _permutation(length: int, seed: int) -> list[int]:

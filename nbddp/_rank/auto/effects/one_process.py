@@ -94,7 +94,7 @@ def _use_own_device(stand_ins: StandIns) -> None:
 
 
 class _OwnDevice(TorchFunctionMode):
-    """A device of any number, such as "cuda:0", is this rank's."""
+    """A device of any number is this rank's."""
 
     def __init__(self, own: torch.device) -> None:
         super().__init__()
