@@ -13,6 +13,7 @@ nav:
       - frameworks.md
       - watching.md
       - long-runs.md
+      - export.md
       - experiments.md
       - clusters.md
       - troubleshooting.md

@@ -20,6 +20,7 @@ if _typing.TYPE_CHECKING:
     from nbddp._cluster.slurm.slurm_cluster import SlurmCluster
     from nbddp._cluster.ssh.ssh_cluster import SSHCluster
     from nbddp._experiments import parallel_map, sweep
+    from nbddp._exports import export, load_objects, run_script
     from nbddp._kernel.folders.stored import list_runs, load_run
     from nbddp._run.errors import WorkerError
     from nbddp._run.interrupted import Interrupted
@@ -47,10 +48,12 @@ __all__ = [
     "barrier",
     "broadcast",
     "device",
+    "export",
     "gather",
     "is_main",
     "last_run",
     "list_runs",
+    "load_objects",
     "load_run",
     "loader",
     "local_rank",
@@ -64,6 +67,7 @@ __all__ = [
     "rank",
     "rank_setup",
     "restore",
+    "run_script",
     "save",
     "scale_lr",
     "spawn",
@@ -83,6 +87,7 @@ _HOMES = {
     "_run.runs": ("Runs",),
     "_kernel.folders.stored": ("list_runs", "load_run"),
     "_experiments": ("parallel_map", "sweep"),
+    "_exports": ("export", "load_objects", "run_script"),
     "_training.checkpoints": ("restore", "save"),
     "_training.collectives": ("barrier", "broadcast", "gather", "mean"),
     "_training.store_barrier": ("main_first",),

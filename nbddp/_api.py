@@ -10,7 +10,8 @@ from datetime import timedelta
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from nbddp._cluster.nodes.remote_cluster import RemoteCluster
-from nbddp._jobs import executors
+from nbddp._cluster.torchrun import membership
+from nbddp._jobs import executors, under_torchrun
 from nbddp._jobs.collectors import WriteBack
 from nbddp._jobs.spec import Invocation, JobSpec, check_auto
 from nbddp._kernel import arguments, options
@@ -72,6 +73,7 @@ def notebook_launch(
     a copy of whatever `fn` uses from the notebook. Afterwards the models, optimizers and schedulers that it
     used are trained in place. If a rank fails, its exception is raised here and they are left as they were.
     An interrupt stops the ranks between two iterations, updates them, and raises `nbddp.Interrupted`.
+    In a script under torchrun, the ranks are torchrun's processes, and each of them gets the `Run`.
 
     auto: `fn` is written for one GPU, and gives one process's results. nbddp splits its models' calls over the ranks.
     nprocs: the number of ranks. Default: one per visible GPU, or 1 without a GPU.
@@ -133,7 +135,8 @@ def _launch(pass_rank: bool, fn: Any, args: Any, kwargs: Any, **given: Any) -> R
     bring_back = options.check_bring_back(given.pop("bring_back"), given["in_place"])
     collector = WriteBack(in_place=options.check_flag("in_place", given.pop("in_place")))
     common = take_job_options(given)
-    ranks, kwargs = options.resolve(**given), {} if kwargs is None else kwargs
+    member, kwargs = membership.current(), {} if kwargs is None else kwargs
+    ranks = options.resolve(**given) if member is None else under_torchrun.resolve(member, **given)
     roots = arguments.check_call(fn, args, kwargs, launcher="spawn" if pass_rank else "notebook_launch")
     call = Invocation(fn, args, kwargs, roots, bring_back, pass_rank)
     return executors.submit(JobSpec(arguments.name_of(fn), ranks, call=call, **common), collector)

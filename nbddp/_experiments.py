@@ -10,8 +10,9 @@ from typing import Any, Literal
 from nbddp._api import Display, take_job_options, with_clear_errors
 from nbddp._cluster import machine
 from nbddp._cluster.nodes.remote_cluster import RemoteCluster
+from nbddp._cluster.torchrun import membership
 from nbddp._devices import visible
-from nbddp._jobs import executors, sweeps
+from nbddp._jobs import executors, sweeps, under_torchrun
 from nbddp._jobs.collectors import Gather
 from nbddp._jobs.spec import Invocation, JobSpec, OnRanks
 from nbddp._kernel import arguments, options
@@ -76,6 +77,11 @@ def sweep(
     """
     given = dict(locals())
     options.check_platform()
+    if (member := membership.current()) is not None and member.size > 1:
+        raise RuntimeError(
+            "A sweep starts ranks of its own, so each of torchrun's processes would run all trials. Run this script "
+            "with plain python."
+        )
     count, most = options.check_count("n_trials", n_trials), options.check_count("max_parallel", max_parallel)
     goal.check(metric, mode)
     options.check_flag("resume", resume)
@@ -138,9 +144,14 @@ def parallel_map(
     size, joins = options.check_count("batch_size", batch_size), options.check_flag("cat", cat)
     watch, items = displays.choose(options.check_display(display)), indexable(items)
     count, title = count_calls(items, size), arguments.name_of(fn)
-    if nprocs is None and cluster is None and (str(devices) == "cpu" or (devices is None and not visible.devices())):
-        nprocs = max(1, min(count, machine.usable_cores()))
-    wanted = options.resolve(nprocs, devices, "gloo", None, seed, deterministic, env, cluster)  # NCCL is slow to start
+    given = {"backend": "gloo", "seed": seed, "deterministic": deterministic, "env": env}  # NCCL is slow to start
+    if (member := membership.current()) is not None:
+        wanted = under_torchrun.resolve(member, nprocs, devices, cluster=cluster, **given)
+    else:
+        is_on_the_cpu = str(devices) == "cpu" or (devices is None and not visible.devices())
+        if nprocs is None and cluster is None and is_on_the_cpu:
+            nprocs = max(1, min(count, machine.usable_cores()))
+        wanted = options.resolve(nprocs, devices, cluster=cluster, **given)
     call = Invocation(OnRanks("nbddp._training.mapping:run"), (fn, items, size), {}, {title: fn, "items": items})
     collector = Gather(count, in_batches=size is not None, cat=joins)
     return executors.submit(JobSpec(title, wanted, watch, call), collector).value

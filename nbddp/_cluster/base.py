@@ -63,6 +63,7 @@ class Seat(NamedTuple):
     home: Home | None = None
     store_address: tuple[str, int] | None = None  # on the first node, if there are several
     node: int = 0
+    is_resident: bool = False  # its ranks are a script's own processes, which have their variables and see all GPUs
 
     def adapt(self, surroundings: messages.Surroundings) -> messages.Surroundings:
         if (home := self.home) is None:

@@ -12,6 +12,12 @@ ATTRIBUTES = (
     "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
     "backends.cuda.matmul.allow_fp16_accumulation",
 )
+# Without matmul's allow_tf32, which follows from the precision of float32.
+DEFAULTS = {
+    name: not name.endswith(("benchmark", "deterministic", "accumulation"))
+    for name in ATTRIBUTES
+    if not name.endswith("matmul.allow_tf32")
+}
 PRECISIONS = tuple(f"backends.{owner}.fp32_precision" for owner in ("cudnn", "cudnn.conv", "cudnn.rnn", "cuda.matmul"))
 GETTERS_AND_SETTERS = {
     f"{name}_sdp": (f"backends.cuda.{name}_sdp_enabled", f"backends.cuda.enable_{name}_sdp")

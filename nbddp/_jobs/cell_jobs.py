@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from nbddp._jobs import preparation
+from nbddp._jobs import preparation, sources
 from nbddp._jobs.spec import JobSpec, Watch
 from nbddp._kernel import origins
 from nbddp._kernel.capture import surroundings
@@ -55,6 +55,7 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
             resumed = supervisor.open_folder(cells.folder_for(spec.folder))
             if is_new or spec.options.seed is not None or resumed is not None:
                 seed = session.seed = preparation.settle_seed(spec, supervisor, resumed)
+            supervisor.job.provenance = sources.of_cell(spec, session.replica.table, inputs, cell, needs, session.seed)
             next_steps = supervisor.recorder.next_steps() if is_new else {}
             supervisor.recorder.begin_attempt(session.options)
         run = runs.begin(supervisor.job)

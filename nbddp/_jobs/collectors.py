@@ -45,6 +45,20 @@ class WriteBack:
         return Interrupted(run._job.outcome or "The job had just finished, and its results are in.", run)
 
 
+class Stored(WriteBack):
+    """An exported script's result goes only to its folder."""
+
+    def __init__(self) -> None:
+        super().__init__(in_place=False)
+
+    def attach(self, job: PreparedJob) -> messages.Call:
+        return stored(super().attach(job))
+
+    def collect(self, outcome: Outcome) -> BaseException | None:
+        why = "they are in its folder, which nbddp.load_run opens"
+        return super().collect(dataclasses.replace(outcome, returned={}, with_weights=None, why_no_weights=why))
+
+
 class Gather(WriteBack):
     """A map's results become the value of its `Run`: a list, or by index if some are missing."""
 

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import operator
 
-from nbddp._jobs import handing_over
+from nbddp._cluster.torchrun.torchrun_ranks import TorchrunCluster
+from nbddp._jobs import handing_over, under_torchrun
 from nbddp._jobs.background import Background
 from nbddp._jobs.collectors import WriteBack
 from nbddp._jobs.far_runs import FarRun
@@ -29,6 +30,8 @@ from nbddp._supervisor.watching.follower import Follower
 
 def submit(spec: JobSpec, collector: WriteBack) -> Run:
     """Prepare a job, and have its executor run it. In the foreground, this returns once the result is collected."""
+    if isinstance(spec.options.cluster, TorchrunCluster):
+        return under_torchrun.submit(spec, collector)
     handing_over.catch_up(spec)
     folder = dataclasses.replace(spec.folder, is_needed=spec.executor == "detached")
     spec = dataclasses.replace(spec, options=free_gpus.choose(spec.options), folder=folder)

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import torch
 
 from nbddp._cluster import fork_server
+from nbddp._cluster.local import ThisMachine
 from nbddp._devices import random_streams
+from nbddp._jobs import sources
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel import origins
 from nbddp._kernel.capture import log_records, sending, surroundings
@@ -24,6 +26,7 @@ from nbddp._run.description import Description
 from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.status import Status
+from nbddp._storage.provenance import SweepProvenance
 from nbddp._supervisor import sending_bar
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.observers import Observer
@@ -43,6 +46,7 @@ class PreparedJob(NamedTuple):
     sent: Sent
     request: RunRequest
     notes: list[str]
+    provenance: SweepProvenance  # of which a job that is no sweep has only the common part
 
 
 @contextlib.contextmanager
@@ -69,19 +73,22 @@ def prepare(
         outbox = cleanup.enter_context(delta.Outbox(table))
         with packing(supervisor, outbox):
             fn, args, kwargs, roots, bring_back, pass_rank = spec.call
-            payload, span = sending.pack_call(outbox, table, fn, args, kwargs, roots, bring_back, notes)
+            payload, survey = sending.survey_call(table, fn, args, kwargs, roots, bring_back, notes)
+            span = sending.pack_call(outbox, table, payload, survey)
             writeback.refuse_spread(payload.models)
             cells.refuse_older_values(entry.obj for entry in table.entries())
             resumed = supervisor.open_folder(spec.folder) if take_folder is None else take_folder(cleanup)
             streams = notebooks_streams(spec) if take_folder is None else None
             seed = settle_seed(spec, supervisor, resumed)
             plan = surroundings.plan(options, outbox.imports, spec.max_restarts)
+            provenance = sources.of_call(spec, table, payload, survey, seed, plan.surroundings)
+        supervisor.job.provenance = provenance.common
         cleanup.callback(outbox.segment.trim)
         notes += (*surroundings.opening_notes(options), *cells.notes_for_a_launch())
         notes += origins.notes_on_earlier_runs(supervisor.job.description.origin)
         call = messages.Call(span, seed, pass_rank, spec.independent, spec.auto, streams)
         request = RunRequest(plan, call, spec.log_to, "IPython" in sys.modules)
-        yield PreparedJob(spec, supervisor, cleanup, Sent(payload, table, outbox.segment), request, notes)
+        yield PreparedJob(spec, supervisor, cleanup, Sent(payload, table, outbox.segment), request, notes, provenance)
 
 
 @contextlib.contextmanager
@@ -96,7 +103,7 @@ def supervising(spec: JobSpec, description: Description | None = None, seed: int
 def start_ranks_ahead(spec: JobSpec, supervisor: Supervisor, cleanup: contextlib.ExitStack) -> None:
     """Start the ranks before the packing, if that needs no wait. `cleanup` kills those that are never taken."""
     cleanup.callback(supervisor.ahead.close)
-    if spec.options.cluster._is_this_machine and fork_server.is_ready_for(()):
+    if isinstance(spec.options.cluster, ThisMachine) and fork_server.is_ready_for(()):
         with sending.notebook_lock:
             plan = surroundings.plan(spec.options, (), spec.max_restarts)
         supervisor.ahead.start(plan, supervisor.waiting)

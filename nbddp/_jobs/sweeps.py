@@ -71,6 +71,7 @@ def submit(
                 work = Sweep(str(folder.path), layout.write(**more), request, places, None, study.StudySource(trials))
             else:
                 work = Sweep(str(folder.path), layout.write(**more), request, places, choose_probes(layout.digests))
+            work.provenance = job.provenance
             watched = FolderSweep(folder, listed or ())
             view = watched.view = show(watched)
             for note in (*job.notes, *layout.notes):

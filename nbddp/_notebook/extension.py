@@ -51,7 +51,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
     %%ddp [N] [--devices cpu|free|0,1] [--ranks all|0,2] [--fresh] [--detach] [--keep NAME[,NAME]] [--env NAME=VALUE]
           [--seed S] [--deterministic] [--backend B] [--timeout SECONDS] [--display auto|widget|html|text|none]
           [--run-dir FOLDER] [--resume [PATH]] [--overwrite] [--cluster NAME] [--log-to tensorboard|wandb|NAME]
-          [--auto | --independent]
+          [--auto | --independent] [--export FOLDER]
 
     The cell runs on N ranks: by default those that are up, or else one per GPU. It gets whatever it uses
     from the notebook, and whatever it assigns or changes comes back from rank 0. The ranks and their
@@ -61,6 +61,7 @@ def ddp(line: str, cell: str | None = None) -> Any:
       --ranks    whose output is shown (default: rank 0's)
       --fresh    start new ranks first
       --detach   run the cell on ranks of its own, which outlive the kernel; nbddp.last_run() is its handle
+      --export   write the cell and all that it uses as a script for torchrun, in place of running it
       --keep     leave these models and optimizers on the ranks, until the notebook uses them
       --env      an environment variable for the ranks; give it once for each
       --seed     seed the ranks now, each with S + rank

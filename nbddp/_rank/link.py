@@ -32,7 +32,7 @@ class Link:
         os.set_inheritable(stacks_fd, False)
         self.heartbeat = heartbeat
         self.answers: queue.SimpleQueue[messages.Answer] = queue.SimpleQueue()
-        self._channel = channel
+        self._channel, self._is_connected = channel, True
         self._stacks_fd = stacks_fd
         self._bars: dict[int, messages.Bar] = {}
         self._posted: deque[messages.FromRank] = deque()
@@ -46,8 +46,16 @@ class Link:
 
     @property
     def is_open(self) -> bool:
-        """False in a child that the rank forked, such as a loader worker."""
-        return not self._channel.ended
+        """False in a child that the rank forked, such as a loader worker, and in a script between two launches."""
+        return self._is_connected and not self._channel.ended
+
+    def connect(self, channel: Channel) -> None:
+        """For a process that is a rank of one launch after another."""
+        self._posted.clear()
+        self._channel, self._is_connected = channel, True
+
+    def disconnect(self) -> None:
+        self._is_connected = False
 
     def send(self, message: messages.FromRank, segment: Segment | None = None) -> None:
         """Send a message, after everything that was printed or logged before it."""

@@ -50,7 +50,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
         os.register_at_fork(after_in_child=lambda: faulthandler.enable(2))  # a child's crash is not the rank's
         # multiprocessing puts sockets in a folder that a killed process would leave behind.
         multiprocessing.process.current_process()._config["tempdir"] = scratch  # type: ignore[attr-defined]
-        _Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd, scratch).serve()
+        Rank(Channel.from_fd(channel_fd), stacks_fd, listener_fd, scratch).serve()
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -58,7 +58,7 @@ def main(channel_fd: int, stacks_fd: int, listener_fd: int | None, scratch: str)
         os._exit(status)  # never back into the fork server's code, and past destructors that can hang
 
 
-class _Rank:
+class Rank:
     def __init__(self, channel: Channel, stacks_fd: int, listener_fd: int | None, scratch: str) -> None:
         self._channel = channel
         self._listener_fd, self._scratch = listener_fd, scratch
@@ -67,6 +67,7 @@ class _Rank:
         self._table = ObjectTable(in_kernel=False)
         self._loop = Loop(self._link)
         self._inbox: queue.SimpleQueue[Received] = queue.SimpleQueue()
+        self._is_ready = False
         self._cells: Cells | None = None
         self._job: CallJob | None = None
         self._late: LateVariables | None = None
@@ -91,18 +92,22 @@ class _Rank:
                 self._failure = error
                 failure.report(error, self._table, self._link, fatal=True)
 
+    def _set_up(self, message: messages.Setup) -> None:
+        stores = Stores(message, self._listener_fd, self._scratch)
+        self._world = setup.set_up(message, stores, self._link, self._loop)
+        if message.rank == 0 and message.gpu is not None:
+            self._late = LateVariables(self._link)
+        self._cells = Cells(message, self._table, self._link, self._loop, self._world)
+
     def _handle(self, message: messages.Order, fds: list[int]) -> None:
         if isinstance(message, messages.Setup):
             with self._link.reporting():
                 signing.use(message.secret)
-                stores = Stores(message, self._listener_fd, self._scratch)
-                self._world = setup.set_up(message, stores, self._link, self._loop)
-            if message.rank == 0 and message.gpu is not None:
-                self._late = LateVariables(self._link)
-            self._cells = Cells(message, self._table, self._link, self._loop, self._world)
+                self._set_up(message)
+            self._is_ready = True
         elif isinstance(message, messages.SendLocals) and self._failure is not None:
             frame_locals.send(self._failure, self._table, self._link)
-        elif self._cells is None or self._world is None:
+        elif not self._is_ready or self._world is None:
             return  # the set-up failed, and the kernel has been told
         elif isinstance(message, messages.Call):
             self._job = CallJob(message, self._table, self._link, self._loop, self._world)
@@ -112,42 +117,45 @@ class _Rank:
             self._job.repair(message.source)
         elif isinstance(message, messages.JoinShards) and self._job is not None:
             self._job.join_shards(regroup=message.regroup)
-        else:
+        elif self._cells is not None:
             self._cells.handle(message, fds)
 
     def _listen(self) -> None:
         """Runs in a thread, so that the kernel is heard while the job sits in a collective."""
-        loop = self._loop
         while (received := self._channel.receive()) is not None:
-            log.debug("told: %s", type(received[0]).__name__)
-            match received[0]:
-                case messages.Salvage():
-                    threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
-                case messages.Peek():
-                    arguments = self._link, loop, lambda: {} if self._job is None else self._job.sent_models
-                    threading.Thread(target=peek.answer, args=arguments, name="nbddp-peek", daemon=True).start()
-                case messages.Abandon():
-                    threading.Thread(target=self._abandon, name="nbddp-exit", daemon=True).start()
-                case messages.Hold():
-                    self._link.send(loop.stopper.hold())
-                case messages.StopAt(count):
-                    loop.stopper.stop_at(count)
-                case messages.Interrupt(unblock):
-                    loop.interrupter.interrupt()
-                    if unblock and self._world is not None:
-                        self._world.unblock()
-                case messages.CheckLastStep():
-                    loop.prepare_for_an_abort()
-                case messages.Inspect():
-                    self._link.send(self._inspect())
-                case messages.Answer():
-                    self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
-                case messages.RunCell():
-                    loop.reset()
-                    self._inbox.put(received)
-                case _:
-                    self._inbox.put(received)
+            self._hear(received)
         os.killpg(0, signal.SIGKILL)  # the kernel is gone; loader workers go too
+
+    def _hear(self, received: Received) -> None:
+        loop = self._loop
+        log.debug("told: %s", type(received[0]).__name__)
+        match received[0]:
+            case messages.Salvage():
+                threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
+            case messages.Peek():
+                arguments = self._link, loop, lambda: {} if self._job is None else self._job.sent_models
+                threading.Thread(target=peek.answer, args=arguments, name="nbddp-peek", daemon=True).start()
+            case messages.Abandon():
+                threading.Thread(target=self._abandon, name="nbddp-exit", daemon=True).start()
+            case messages.Hold():
+                self._link.send(loop.stopper.hold())
+            case messages.StopAt(count):
+                loop.stopper.stop_at(count)
+            case messages.Interrupt(unblock):
+                loop.interrupter.interrupt()
+                if unblock and self._world is not None:
+                    self._world.unblock()
+            case messages.CheckLastStep():
+                loop.prepare_for_an_abort()
+            case messages.Inspect():
+                self._link.send(self._inspect())
+            case messages.Answer():
+                self._link.answers.put(dataclasses.replace(received[0], fd=next(iter(received[1]), None)))
+            case messages.RunCell():
+                loop.reset()
+                self._inbox.put(received)
+            case _:
+                self._inbox.put(received)
 
     def _inspect(self) -> messages.Inspection:
         with self._loop.gate.outside_captures(timeout=0) as may_ask:  # NCCL's record queries events on the device

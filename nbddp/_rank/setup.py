@@ -64,30 +64,38 @@ def set_up(setup: messages.Setup, stores: Stores, link: Link, loop: Loop) -> gro
         torch.set_num_threads(setup.threads)
     if setup.deterministic:
         flags.make_deterministic()
-    local_size = int(setup.env["LOCAL_WORLD_SIZE"])
-    context.current = context.Context(
-        setup.rank, setup.local_rank, setup.world_size, local_size, device, RemoteStore(link)
-    )
+    enter_context(setup, device, link, loop)
 
-    context.current.reclaim = loop.reclaimer.reclaim
-    context.current.send = link.send
-    context.current.ask = lambda question: link.ask(messages.Ask(question))
-    context.current.tell = lambda news: link.send(messages.Ask(news, waits=False))
     patch_tqdm.install(link)
     rich_output.install(link, shows=setup.rank == 0)
-    patch_multiprocessing.install()
     patch_prompts.install(link, loop)
-    for framework in (patch_accelerate, patch_lightning, patch_transformers):
-        framework.install(link)
     patch_tcp_store.install(stores)
     world = group.World(setup, stores)
     world.start()
     log.debug("the process group is up")
-    patch_waits.install(loop.timer, setup.world_size)
+    patch_for_training(world, link, loop)
+    return world
+
+
+def enter_context(setup: messages.Setup, device: torch.device, link: Link, loop: Loop) -> context.Context:
+    local_size = int(os.environ["LOCAL_WORLD_SIZE"])
+    rank = context.Context(setup.rank, setup.local_rank, setup.world_size, local_size, device, RemoteStore(link))
+    rank.reclaim, rank.send = loop.reclaimer.reclaim, link.send
+    rank.ask = lambda question: link.ask(messages.Ask(question))
+    rank.tell = lambda news: link.send(messages.Ask(news, waits=False))
+    context.current = rank
+    return rank
+
+
+def patch_for_training(world: group.World, link: Link, loop: Loop) -> None:
+    """All the patches that a job's numbers and metrics depend on, as opposed to those for the notebook's sake."""
+    patch_multiprocessing.install()
+    for framework in (patch_accelerate, patch_lightning, patch_transformers):
+        framework.install(link)
+    patch_waits.install(loop.timer, world.size)
     patch_torch.install(world, loop)
     patch_agreement.install(world, link, loop.diagnostics)
     patch_graphs.install(loop)
-    return world
 
 
 def adopt(surroundings: messages.Surroundings) -> None:

@@ -13,6 +13,7 @@ from nbddp._run.goal import TrialInfo
 from nbddp._run.result import Result
 from nbddp._run.status import State, Status
 from nbddp._run.summary import Summary, thinned
+from nbddp._storage.provenance import Provenance
 
 
 class Control:
@@ -42,6 +43,9 @@ class Control:
     def status(self, job: Job, *, whole: bool) -> Status:
         """Up to date. Its metrics and output are needed only if `whole`."""
         return job.status
+
+    def provenance(self, job: Job) -> Provenance:
+        return job.provenance
 
     def rest(self) -> None:
         """Let go of what can be read again from the folder."""
@@ -84,6 +88,7 @@ class Job:
     control: Control = field(default_factory=Control)
     params: dict[str, Any] = field(default_factory=dict)  # of a sweep's trial
     trial: TrialInfo | None = None
+    provenance: Provenance = field(default_factory=Provenance)
     post_mortem: Any = None  # what `%ddp debug` opens, while this is the last run
     display: Any = None  # the notebook's, while that is live
     shown_in: int | None = None  # the number of the cell that has it

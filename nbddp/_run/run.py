@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import time
 import weakref
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from nbddp._run.result import Lost, Result
 from nbddp._run.speed import Speed
 from nbddp._run.status import State, Status
 from nbddp._storage import checkpoint_files
+from nbddp._storage.provenance import Provenance
 
 
 class Stacks(dict[int, str]):
@@ -52,6 +54,7 @@ class Run:
     metrics, checkpoints, output(rank): from `nbddp.log`, `nbddp.save` and `print`.
     load_into(model=model): load what it trained into other objects.
     run_dir, params, number: its folder, and its values and number in a sweep.
+    source, provenance: the code that it ran, and its values and versions.
     wait(), stop(), stacks(): for a run in the background.
     """
 
@@ -82,6 +85,26 @@ class Run:
     def number(self) -> int | None:
         """The number that a sweep's trial is shown by: the study's, or else its place among the trials. Or None."""
         return None if self._job.trial is None else self._job.trial.number
+
+    @property
+    def source(self) -> str:
+        """The code that the job reached, as `nbddp.export` would have written it, without any credentials."""
+        return self._provenance().source
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """Its `arguments`, the scalar `variables` that it read, the versions of `python` and `packages`, and `git`.
+
+        `git` has the `commit`, and whether the tree was `clean`. It is empty unless the run has a folder.
+        """
+        found = self._provenance()
+        facts = {name: copy.copy(getattr(found, name)) for name in ("arguments", "variables", "python", "packages")}
+        return {**facts, "git": dict(found.git or {})}
+
+    def _provenance(self) -> Provenance:
+        if not (found := self._job.control.provenance(self._job)).source:
+            raise RuntimeError(f"This run has no source: {found.why_none or 'it ended before its code was sent'}.")
+        return found
 
     @property
     def seed(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from nbddp._run import goal, listing, run_table, runs_plot, standings, tracebacks, value_texts
+from nbddp._run import differences, goal, listing, run_table, runs_plot, standings, tracebacks, value_texts
 from nbddp._run.listing import Entry, ListedSweep, Sweep
 from nbddp._run.metrics import _optional
 from nbddp._run.run import Run, check_timeout
@@ -24,7 +24,7 @@ class Runs(Sequence[Run]):
     While a sweep goes on, it has the trials that have begun.
 
     values: what each returned.
-    best(), to_pandas(), plot(): to compare them.
+    best(), diff(), to_pandas(), plot(): to compare them.
     wait(), stop(): for those in the background.
     run_dir: a sweep's folder.
     """
@@ -126,11 +126,13 @@ class Runs(Sequence[Run]):
         """A row per run: its values, `status`, return `value`, each metric's last value, `seconds` and `run_dir`.
 
         `trial` is its number in a sweep, and `note` says why it failed, or that it was pruned, interrupted or NaN.
+        The arguments and the scalar variables in which the runs differ are columns too.
         """
         pandas, rows = _optional("pandas", "to_pandas()"), []
-        own_goal = self._goal()
-        for at, run in enumerate(self):
-            row, value = run.params, run._job.control.value(run._job, 0)
+        own_goal, runs = self._goal(), list(self)
+        differing = differences.columns(runs)
+        for at, run in enumerate(runs):
+            row, value = {**differing[at], **run.params}, run._job.control.value(run._job, 0)
             returned = (
                 value
                 if isinstance(value, dict) and all(map(value_texts.is_scalar, value.values()))
@@ -142,6 +144,10 @@ class Runs(Sequence[Run]):
             own.update(seconds=run._job.status.elapsed, run_dir=run.run_dir and str(run.run_dir))
             rows.append({**row, **{f"{name}_" if name in row else name: each for name, each in own.items()}})
         return pandas.DataFrame(rows)
+
+    def diff(self) -> differences.Diff:
+        """What differs between the runs. It shows as a table and a patch, and has `.values` and `.code` by name."""
+        return differences.Diff.of(list(self))
 
     def plot(self, metric: str | None = None) -> Figure:
         """Draw each run's curve of one metric, and return the matplotlib figure. The best run's is bold.

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any, Self
 
-from nbddp._storage import checkpoint_files, files, image_files, locks
+from nbddp._storage import checkpoint_files, files, image_files, locks, provenance
 from nbddp._storage.result_files import ResultFiles
 
 PARENT = "nbddp-runs"
@@ -255,6 +255,8 @@ class RunFolder(Folder):
         if not but_the_result:
             self.result.clear()
         for path in (*self.checkpoints.files(), *map(self.log, self.logged_ranks()), self.metrics, self.errors):
+            path.unlink(missing_ok=True)
+        for path in provenance.own_files(self.path):
             path.unlink(missing_ok=True)
         image_files.clear(self.path)
 

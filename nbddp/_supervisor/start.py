@@ -70,11 +70,14 @@ def _setup(plan: Plan, rank: int, seat: Seat, run_id: str, secret: bytes) -> mes
         if any(name in given for name in fork_server.THREAD_VARIABLES)
         else max(1, seat.cores // (options.nprocs * options.side_by_side))
     )
-    shown = visible.showing_only(seat.gpus, given, remote=seat.home is not None)
+    shown = {} if seat.is_resident else visible.showing_only(seat.gpus, given, remote=seat.home is not None)
+    as_torchrun = _torchrun_env(plan, rank, run_id)
+    if seat.is_resident:
+        as_torchrun = {name: value for name, value in as_torchrun.items() if name not in around.env}
     gpu = None if options.local_gpus is None else options.local_gpus[local_rank]
     if options.local_gpus is not None and shown:
         gpu = list(dict.fromkeys(options.local_gpus)).index(options.local_gpus[local_rank])
-    env = {**_defaults(options, threads, given), **seat.network, **_torchrun_env(plan, rank, run_id), **options.env}
+    env = {**_defaults(options, threads, given), **seat.network, **as_torchrun, **options.env}
     for workaround in _workarounds(plan, seat):
         env.update(workaround.env)
     return messages.Setup(

@@ -25,6 +25,7 @@ from nbddp._run.description import Description
 from nbddp._run.job import Job
 from nbddp._run.status import State, Status
 from nbddp._storage.folder import SweepFolder
+from nbddp._storage.provenance import SweepProvenance
 from nbddp._supervisor.decisions.giving_up import EarlyStop
 from nbddp._supervisor.interrupts import Interrupts
 from nbddp._supervisor.observers import Observer
@@ -85,6 +86,7 @@ class Sweep:
     source: Source = field(default_factory=Source)
     observers: Sequence[Observer] = ()  # of every trial
     shows_progress: bool = False  # in the trials' folders, for watchers on other machines
+    provenance: SweepProvenance = field(default_factory=SweepProvenance)
 
     def run(self, kernel: Channel, fds: Sequence[int], interrupts: Interrupts) -> None:
         """Supervise it in a detached process."""
@@ -211,6 +213,7 @@ class _Scheduler:
             supervisor = Supervisor(Job(description, status), interrupts, *sweep.observers)
             if sweep.shows_progress:
                 supervisor.observers.add(ProgressWriter(status))
+            supervisor.job.provenance = sweep.provenance.of_trial(trial.index)
             self._open_folder(supervisor, trial)
             request = sweep.request._replace(plan=sweep.request.plan._replace(options=place))
             with contextlib.closing(_TrialRunner(supervisor, request, self._payload, trial)) as runner:

@@ -277,6 +277,15 @@ def set_state(saved: dict[str, Any], random_state: dict[str, Any] | None) -> Non
         _claim(position)
 
 
+def forget() -> None:
+    """After a job, in a process that will be a rank of another."""
+    global _random_state, _seeds
+    _random_state, _seeds = None, _Seeds()
+    vars(latest_batch).update(vars(_LatestBatch()))
+    for each in (_next_pass, _live, _unclaimed):
+        each.clear()
+
+
 def rejoin_random_streams() -> None:
     """As a resumed pass goes on. The epoch's first lines have run again, and may have drawn random numbers."""
     if _random_state is not None:

@@ -33,8 +33,7 @@ _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
 notebook_lock = threading.RLock()
 
 
-def pack_call(
-    outbox: Outbox,
+def survey_call(
     table: ObjectTable,
     fn: Callable[..., Any],
     args: Sequence[Any],
@@ -42,7 +41,8 @@ def pack_call(
     roots: dict[str, Any],
     bring_back: bool | Sequence[str],
     notes: list[str],
-) -> tuple[Payload, Span]:
+) -> tuple[Payload, Survey]:
+    """Find all that a call reaches: what a launch sends, and what an export writes."""
     table.cache = cache.of_launches
     table.cache.tidy()
     survey = table.survey(roots.values())
@@ -50,7 +50,9 @@ def pack_call(
     strings = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
     add_names_looked_up(table, survey, (), strings)
 
+    own = set(survey.names)
     hidden = carried.with_all_they_share(table, survey, notes)
+    survey.of_modules = survey.names.keys() - own
     roots = {**roots, **{slots.shown(name): value for name, value in hidden.items()}}
     refuse_unsendable(table, roots, survey.entries)
     notes += stale_ids.notes(table, survey, roots)
@@ -73,11 +75,29 @@ def pack_call(
     found = paths.paths_to(table, {**roots, **survey.names}, beside)
     companions = {paths.variable_in(path): entry.obj for entry, path in found.items()}
     payload = Payload(fn, tuple(args), dict(kwargs), roots, updated, models, companions, hidden, preamble, brought)
-    outbox.expect({**roots, **survey.names}, survey.entries)
+    return payload, survey
+
+
+def variables_reached(obj: Any) -> set[str]:
+    """The variables that would be sent with an object. Guesses count only for code that looks names up."""
+    table = ObjectTable(in_kernel=True, watch=False)
+    table.cache = cache.of_launches  # so a data set that was just sent is not read again
+    try:
+        survey = table.survey([obj])
+        functions = (entry.obj for entry in survey.entries if code.is_notebooks_function(entry.obj))
+        if any(not code.LOOKS_UP_NAMES.isdisjoint(code.uses(each.__code__).reads) for each in functions):
+            add_names_looked_up(table, survey, (), [])
+        return set(survey.names)
+    finally:
+        table.clear()
+
+
+def pack_call(outbox: Outbox, table: ObjectTable, payload: Payload, survey: Survey) -> Span:
+    outbox.expect({**payload.roots, **survey.names}, survey.entries)
     span = pack(outbox, payload, bindings=survey.names, new=survey.entries)
-    table.cache.offer(outbox.tokens)
+    cache.of_launches.offer(outbox.tokens)
     Replica(table).commit(ChangeSet(survey, new=survey.entries))
-    return payload, span
+    return span
 
 
 def _to_bring_back(asked: bool | Sequence[str], survey: Survey, roots: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,4 +202,5 @@ def add_names_looked_up(
         if name in namespace and name not in survey.names and not name.startswith("__"):
             extra = table.survey(names=[name])
             if all(entry.error is None or (cell and type(entry.obj) is Placeholder) for entry in extra.entries):
+                survey.guesses |= extra.names.keys() - survey.names.keys()
                 survey.merge(extra)

@@ -137,6 +137,11 @@ def file_of(name: str) -> str | None:
     return _seen[name].file if name in _seen else None
 
 
+def files() -> dict[str, str]:
+    """By module, in the order in which their imports ended."""
+    return {name: seen.file for name, seen in sorted(_seen.items(), key=lambda each: each[1].version)}
+
+
 def is_users_own(value: Any) -> bool:
     """Whether it is code of the notebook or of the user's modules, an instance of such, or a wrapper around such."""
     cls = type(value)

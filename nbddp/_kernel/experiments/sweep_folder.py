@@ -19,6 +19,7 @@ from nbddp._kernel.experiments.identity import former_keys
 from nbddp._kernel.experiments.identity.content import hashed
 from nbddp._kernel.experiments.identity.digester import Digester
 from nbddp._kernel.folders import reading
+from nbddp._security import credentials
 from nbddp._storage import files, returned_numbers
 from nbddp._storage.folder import RunFolder, SweepFolder
 from nbddp._storage.result_files import UNWRITTEN
@@ -174,6 +175,8 @@ class _Texts:
         self._digests: dict[tuple[str, str], dict[str, int]] = {}  # by name and text, each with its number
 
     def of(self, name: str, value: Any, digest: str) -> Any:
+        if credentials.is_credential(name, value) or (type(value) is str and value in credentials.in_environment()):
+            value = credentials.LEFT_OUT
         text = grid.for_json(value)
         if isinstance(value, str) or not isinstance(text, str):
             return text

@@ -23,7 +23,7 @@ from nbddp._run.result import Lost, Result
 from nbddp._run.run import Run
 from nbddp._run.status import Status
 from nbddp._run.summary import Summary
-from nbddp._storage import files
+from nbddp._storage import files, provenance
 from nbddp._storage.folder import RunFolder
 from nbddp._supervisor.observers import Observers
 from nbddp._supervisor.recording.progress_file import ProgressReader
@@ -218,6 +218,12 @@ class FolderRun(Control):
             return Result(weights=Lost(f"its folder is gone, or {_REPLACED}"))
         mirror.fetch(self._folder.path, self.facts)
         return reading.states(self._folder, self.facts)
+
+    def provenance(self, job: Job) -> provenance.Provenance:
+        if not self._is_still_there():
+            return provenance.Provenance(why_none=f"its folder is gone, or {_REPLACED}")
+        found = provenance.read(self._folder.path)
+        return found if found.source or self._over.is_set() else provenance.Provenance(why_none="it has yet to start")
 
     def fetch_checkpoints(self) -> None:
         mirror.fetch(self._folder.path, self.facts, "checkpoints")

@@ -19,11 +19,12 @@ from nbddp._jobs.collectors import WriteBack
 from nbddp._jobs.spec import Invocation, JobSpec, check_auto
 from nbddp._kernel import options
 from nbddp._kernel.cells import as_a_launch
+from nbddp._kernel.cells.cell_diff import Needs
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.gpus import free_gpus
 from nbddp._kernel.returns import post_mortem
 from nbddp._notebook import shell
-from nbddp._notebook.magics import cell_source
+from nbddp._notebook.magics import cell_source, exporting
 from nbddp._notebook.magics.plain_cells import PlainCells
 from nbddp._notebook.views import display, render
 from nbddp._notebook.views.plain import Quiet
@@ -31,6 +32,7 @@ from nbddp._protocol import messages
 from nbddp._supervisor import trackers
 from nbddp._supervisor.plan import Options
 from nbddp._sync.variable_states import Newest, VariableState
+from nbddp._transfer.payload import CellCode
 
 
 class _Parser(argparse.ArgumentParser):
@@ -98,6 +100,7 @@ _CELL.add_argument("--resume", nargs="?", const=True, default=False, metavar="PA
 _CELL.add_argument("--overwrite", action="store_true")
 _CELL.add_argument("--independent", action="store_true")
 _CELL.add_argument("--auto", action="store_true")
+_CELL.add_argument("--export", metavar="FOLDER")
 
 _cell_arguments = functools.lru_cache(16)(_CELL.read)
 
@@ -128,6 +131,9 @@ def run_cell(line: str, text: str) -> _Result | None:
     given = {name: getattr(arguments, name) for name in ("nprocs", "devices", "backend", "timeout", "deterministic")}
     given["env"] = arguments.env and dict(arguments.env)
     cell, needs = cell_source.compile_cell(ipython, line, text)
+    if arguments.export is not None:
+        _export(arguments, cell, needs)
+        return None
     try:
         if arguments.cluster is not None:
             if arguments.cluster not in ipython.user_ns:
@@ -164,9 +170,7 @@ def run_cell(line: str, text: str) -> _Result | None:
         return JobSpec("%%ddp", ranks, watch, shown=shown, **asked, **more)
 
     if arguments.detach:
-        cells.fetch(*needs.reads, *needs.guesses)
-        fn = as_a_launch.function_for(cell, needs)
-        call = Invocation(fn, (), {}, {"%%ddp": fn}, bring_back=True)
+        call = _as_a_call(cell, needs)
         executors.submit(spec_on(free_gpus.choose(wanted), call=call, executor="detached"), WriteBack(in_place=True))
         return None
     if not any(isinstance(each, PlainCells) for each in ipython.ast_transformers):
@@ -177,6 +181,30 @@ def run_cell(line: str, text: str) -> _Result | None:
         cell = dataclasses.replace(cell, auto=spec.auto, streams=preparation.notebooks_streams(spec))
         view = cell_jobs.run_cell(spec, session, cell, needs, arguments.keep)
     return view.result and _Result(view.result)
+
+
+def _as_a_call(cell: CellCode, needs: Needs) -> Invocation:
+    cells.fetch(*needs.reads, *needs.guesses)
+    fn = as_a_launch.function_for(cell, needs)
+    return Invocation(fn, (), {}, {"%%ddp": fn}, bring_back=True)
+
+
+def _export(arguments: argparse.Namespace, cell: CellCode, needs: Needs) -> None:
+    for name in ("fresh", "detach", "keep", "cluster", "run_dir", "resume"):
+        if getattr(arguments, name):
+            _CELL.error(
+                f"--export writes the cell as a script and does not run it, so leave out --{name.replace('_', '-')}."
+            )
+    names = ("seed", "overwrite", "auto", "independent", "backend", "timeout")
+    given = {name: getattr(arguments, name) for name in names}
+    given.update(deterministic=bool(arguments.deterministic), env=dict(arguments.env or ()))
+    given["devices"] = "cpu" if arguments.devices == "cpu" else None
+    given["log_to"] = [name for each in arguments.log_to for name in each.split(",")]
+    try:
+        folder = exporting.export(_as_a_call(cell, needs), arguments.export, **given)
+    except FileExistsError as error:
+        raise FileExistsError(str(error).replace("overwrite=True", "--overwrite")) from None
+    print(exporting.how_to_run(folder, arguments.nprocs))
 
 
 def run_line(line: str) -> Any:

@@ -209,6 +209,11 @@ class Abandon:
     """As `Exit`, and without waiting for a job that still runs."""
 
 
+@dataclass
+class Dismiss:
+    """To a script's own process: the launch has no further attempt, so go on with the script."""
+
+
 Order = (
     Setup
     | Call
@@ -233,4 +238,5 @@ Order = (
     | Peek
     | Exit
     | Abandon
+    | Dismiss
 )

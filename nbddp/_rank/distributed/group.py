@@ -17,7 +17,7 @@ from nbddp._devices import backends
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.distributed import transports
-from nbddp._rank.distributed.stores import Stores
+from nbddp._rank.distributed.stores import StoreSource
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
@@ -27,11 +27,10 @@ _PATIENCE = timedelta(days=1)
 
 
 class World:
-    def __init__(self, setup: messages.Setup, stores: Stores) -> None:
+    def __init__(self, setup: messages.Setup, stores: StoreSource) -> None:
         self.rank = setup.rank
         self.size = setup.world_size
-        self.backend = setup.backend
-        self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
+        self.take_options(setup)
         self._generation = 0
         self._counts: dict[str, int] = {}
         self._sends: Counter[str] = Counter()
@@ -39,6 +38,11 @@ class World:
         self.connections = transports.Connections()
         self._store = stores.open("groups", _STORE_TIMEOUT)
         self._store_port = stores.port
+
+    def take_options(self, setup: messages.Setup) -> None:
+        """For the groups that are started from now on."""
+        self.backend = setup.backend
+        self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
 
     def start(self, backend: str | None = None, **options: Any) -> None:
         """Make the default group. Each one has keys of its own, or it would read its predecessor's."""
@@ -124,11 +128,15 @@ class World:
 
     def replace(self) -> None:
         """A new default group, in place of all groups. All ranks must call this."""
+        self.end()
+        self.start()
+
+    def end(self) -> None:
+        """Destroy all groups, without waiting for any other rank."""
         self.unblock()
         if dist.is_initialized():
             discard = backends.way_to_discard(self.backend) or _destroy_process_group
             discard(dist.group.WORLD)  # torch 2.6 takes no None for it
-        self.start()
 
 
 def _groups() -> list[Any]:

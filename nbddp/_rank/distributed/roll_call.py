@@ -48,7 +48,7 @@ def of_main(key: Key, facts: Any) -> Any:
 def _call(key: Key, facts: Any, *, main_only: bool) -> list[Any] | None:
     if team_size() == 1:
         return [facts]
-    if ask_supervisor is None:
+    if ask_supervisor is None or context.current is None:
         return _through_the_store(key, facts, 1 if main_only else team_size())
     with context.waiting(key[0]):
         answer: list[Any] | None = ask_supervisor(key, facts, main_only)

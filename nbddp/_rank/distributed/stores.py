@@ -8,11 +8,18 @@ from __future__ import annotations
 import os
 import socket
 from datetime import timedelta
+from typing import Protocol
 
 import torch.distributed as dist
 
 from nbddp._protocol import messages
 from nbddp._rank.distributed.network_store import NetworkStore, StoreServer
+
+
+class StoreSource(Protocol):
+    port: int | None  # of a store that nbddp serves
+
+    def open(self, name: str, timeout: timedelta) -> dist.Store: ...
 
 
 class _FileStore(dist.FileStore):

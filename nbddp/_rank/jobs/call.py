@@ -22,7 +22,7 @@ from nbddp._rank.loop import models
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment, Span
-from nbddp._transfer.payload import Payload
+from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, settings
 from nbddp._transfer.table import delta, kinds, paths
@@ -50,7 +50,7 @@ class CallJob:
         self._link = link
         self._loop = loop
         self._world = world
-        self._found = loop.models
+        self._found, self._modules = loop.models, Modules(link)
         self._rank.is_trained, self._rank.note_restored = loop.models.is_trained, loop.models.note_restored
         self.sent_models: dict[nn.Module, str] = {}
         self._stepped: set[str] = set()
@@ -72,7 +72,7 @@ class CallJob:
         replicas.names_rank |= self._call.pass_rank
         roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
         with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
-            Modules(self._link).prepare(payload.preamble, payload.carried)
+            self._modules.prepare(payload.preamble, payload.carried)
             with self._as_asked(), payload.preamble.modes.entered():
                 value = payload.fn(*arguments, **payload.kwargs)
             replicas.returns = value is not None
@@ -105,6 +105,10 @@ class CallJob:
             return self._link.send(messages.HoldsShards(str(error)))
         with self._link.reporting():
             self._return(*self._result)
+
+    def undo_module_changes(self) -> None:
+        """Take out of the modules what the job has brought for them, in a process that goes on without it."""
+        self._modules.prepare(Preamble(), {})
 
     def _as_asked(self) -> contextlib.AbstractContextManager[None]:
         if self._call.auto:

@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NoReturn
 
 from nbddp._compat import library_files
@@ -20,6 +20,7 @@ class Interrupter:
         self._around_the_job = around_the_job
         self._bookkeeping = {__name__, *(module.__name__ for module in bookkeeping)}
         self._in_job = False
+        self.on_outside_signal: Callable[[], object] = tuple  # for a SIGINT that the supervisor has not asked for
         self.reset()
 
     def reset(self) -> None:
@@ -46,6 +47,8 @@ class Interrupter:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def _on_signal(self, _: int, frame: types.FrameType | None) -> None:
+        if not self.asked:
+            self.on_outside_signal()
         if not self._wanted or not self._in_job:
             return
         if self._is_at_the_jobs_edge(frame) or self._is_uninterruptible(frame):

@@ -127,7 +127,7 @@ class Loop:
 
     def on_forward(self, wrapper: Any, _: Any, /, *inputs: Any, **named: Any) -> None:
         """A DDP model is called."""
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or not self._link.is_open:
             return
         if not self.stopper.has_optimizer:
             self._ledger.has_unseen_steps = True  # the loop may change the weights by itself

@@ -15,7 +15,8 @@ _shifts: dict[str, int] = {}  # what is added to each metric's steps
 
 def record(values: Mapping[Any, Any], step: Any) -> None:
     """A framework's metrics, without what is no number. A second fit counts from 0, and is put after the first."""
-    assert context.current is not None
+    if context.current is None:  # in a script under torchrun, between two launches
+        return
     journal = context.current.journal
     for name, value in values.items():
         if isinstance(name, str) and not isinstance(value, (str, bytes)):
@@ -25,6 +26,10 @@ def record(values: Mapping[Any, Any], step: Any) -> None:
                 if step is not None and following is not None and int(step) + _shifts.get(name, 0) < following - 1:
                     _shifts[name] = following - (int(step) > 0)
                 journal.add(name, None if step is None else int(step) + _shifts.get(name, 0), number)
+
+
+def forget_steps() -> None:
+    _shifts.clear()
 
 
 def warn_if_alone(link: Link, who: str, believed: int, advice: str) -> None:

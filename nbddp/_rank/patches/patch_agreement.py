@@ -78,11 +78,10 @@ def _patch_random_split() -> None:
     randperm, counts = internals.find(dataset, "randperm"), Counter[tuple[int, int]]()
 
     def shared_randperm(length: int, *, generator: torch.Generator | None = None) -> torch.Tensor:
-        assert context.current is not None
         is_global = generator is None or generator is torch.default_generator
         state = bytes(torch.get_rng_state().tolist()) if is_global else None
         own: torch.Tensor = randperm(length, generator=generator, device="cpu")
-        if not is_global or gradients.ranks_are_independent:
+        if not is_global or context.current is None or gradients.ranks_are_independent:
             return own
         counts[key := (context.current.job, length)] += 1
         if (first := roll_call.of_main(("random_split", length, counts[key]), state)) in (None, state):

@@ -49,7 +49,8 @@ def _use_the_ranks(cls: Any) -> None:
 
     @functools.wraps(init)
     def plain_ddp(self: Any, *args: Any, **kwargs: Any) -> None:
-        assert context.current is not None
+        if context.current is None:  # in a script under torchrun, between two launches
+            return init(self, *args, **kwargs)  # type: ignore[no-any-return]
         if isinstance(strategy := kwargs.get("strategy"), str):
             for own in ("ddp_notebook", "ddp_fork", "ddp_spawn"):
                 kwargs["strategy"] = strategy = strategy.replace(own, "ddp")

@@ -21,6 +21,7 @@ from torch.utils.data import dataloader
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator, backends
+from nbddp._rank import context
 from nbddp._rank.distributed import ddp
 from nbddp._rank.distributed.group import World
 from nbddp._rank.loop.training_loop import Loop
@@ -50,6 +51,8 @@ def _patch_process_group(world: World) -> None:
 
     @functools.wraps(_init)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
+        if context.current is None:  # in a script under torchrun, between two launches
+            return _init(*args, **kwargs)
         # The group is up already, and a second call would raise. The caller's address is ignored:
         # a fixed port would collide with another kernel's, and would listen on every interface.
         options = _INIT_SIGNATURE.bind(*args, **kwargs).arguments

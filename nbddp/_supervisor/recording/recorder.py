@@ -19,10 +19,12 @@ from nbddp._run.metrics import Record
 from nbddp._run.status import State
 from nbddp._storage import checkpoint_files, files, records
 from nbddp._storage.folder import RunFolder
+from nbddp._storage.provenance import Provenance
 from nbddp._supervisor.decisions.failures import Failure
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.recording import endings, folder_rules
+from nbddp._supervisor.recording.provenance_writer import ProvenanceWriter
 from nbddp._supervisor.recording.result_writer import ResultWriter, Resumed, SentResult, reason
 from nbddp._transfer.memory.segment import Segment
 
@@ -41,6 +43,7 @@ class Handed(NamedTuple):
     facts: dict[str, Any]
     awaits_restore: bool
     resumed: Resumed | None
+    provenance: Provenance
 
 
 class Recorder(Observer):
@@ -49,6 +52,7 @@ class Recorder(Observer):
     def __init__(self, job: Job, note: Callable[[str], None]) -> None:
         self.home: Callable[[], RunFolder] | None = None  # for a sweep's trial, says where its folder belongs now
         self._description, self._status = job.description, job.status
+        self._job, self._provenance = job, ProvenanceWriter(job)
         self._options: dict[str, Any] = {}
         self._note = note
         self._cwd = os.getcwd()
@@ -68,10 +72,10 @@ class Recorder(Observer):
         self._info.update(facts)
 
     def hand_over(self) -> Handed:
-        return Handed(self._cwd, self._info, self._awaits_restore, self._resumed)
+        return Handed(self._cwd, self._info, self._awaits_restore, self._resumed, self._job.provenance)
 
     def take_over(self, handed: Handed, folder: RunFolder) -> None:
-        self._cwd, self._info, self._awaits_restore, self._resumed = handed
+        self._cwd, self._info, self._awaits_restore, self._resumed, self._job.provenance = handed
         self._status.set_folder(folder)
 
     def going_on(self) -> FolderOptions:
@@ -159,6 +163,7 @@ class Recorder(Observer):
         self._append(folder.metrics, records.start(sorted(self._status.metrics._attempts), job.size))
         for rank in range(job.size):
             self._append(folder.log(rank), "")
+        self._provenance.start(self._cwd)
 
     def next_steps(self) -> dict[str, int]:
         """Where new ranks must go on counting, so that they replace nothing that earlier cells logged."""
@@ -336,6 +341,7 @@ class Recorder(Observer):
 
     def close(self) -> None:
         """Write how the run has ended, and let go of its folder."""
+        self._provenance.finish()
         if (held := self._status.folder) is None or not held.is_held:
             return
         if (folder := self._folder_if_there()) is None:

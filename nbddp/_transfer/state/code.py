@@ -82,6 +82,14 @@ def _imports_in(instructions: list[dis.Instruction]) -> Iterator[str]:
             yield f"{module}:{each.argval}"
 
 
+def codes_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code of the functions and classes inside it, at any depth."""
+    for each in code.co_consts:
+        if isinstance(each, types.CodeType):
+            yield each
+            yield from codes_in(each)
+
+
 def words_in(text: str) -> list[str]:
     return re.findall(r"[^\W\d]\w*", text)
 

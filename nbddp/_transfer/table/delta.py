@@ -44,9 +44,11 @@ def is_shared_code(entry: Entry) -> bool:
 class Outbox:
     """A segment under construction. Memory goes in once, however many deltas need it."""
 
-    def __init__(self, table: ObjectTable, *, as_sent: Mapping[Memory, Span] | None = None) -> None:
+    def __init__(
+        self, table: ObjectTable, *, as_sent: Mapping[Memory, Span] | None = None, file: Segment | None = None
+    ) -> None:
         """`as_sent` is memory that the receiver finds in the segment that it sent, so it is not written."""
-        self.segment = Segment()
+        self.segment = file or Segment()
         self._table = table
         self._as_sent = as_sent or {}
         self.referred_to: list[Span] = []  # of those
@@ -118,12 +120,15 @@ class Outbox:
             bundler = Bundler(self._table, [*updates, *new], has)
             states = [(entry.key, self._state(entry, bundler)) for entry in updates]
             content = dict(bindings), states, value, [entry.key for entry in new], [entry.obj for entry in new]
-            pickler = _DeltaPickler(file, self, bindings, has, bundler)
+            pickler = self._pickler_class()(file, self, bindings, has, bundler)
             pickler.nested = self._nested(new, has)
             pickler.dump((() if updates else bundler.opening(), *content))
         self.imports.update(pickler.imports)
         self._total += (length := sum(map(len, file)))
         return self.segment.write(length, self._counted(file))
+
+    def _pickler_class(self) -> type[DeltaPickler]:
+        return DeltaPickler
 
     def _nested(self, new: Sequence[Entry], has: Callable[[Entry], bool]) -> dict[Memory, tuple[Memory, int]]:
         own = [entry.obj for entry in new if entry.kind is kinds.BYTES and not entry.obj.belongs_on_gpu]
@@ -197,7 +202,7 @@ class _Pieces(list[memoryview]):
         self.append(data.raw() if type(data) is pickle.PickleBuffer else memoryview(data))
 
 
-class _DeltaPickler(Pickler):
+class DeltaPickler(Pickler):
     def __init__(
         self,
         file: Any,
@@ -245,7 +250,7 @@ class _DeltaPickler(Pickler):
         return self._outbox._locate(buffer)
 
 
-class _BoundedPickler(_DeltaPickler):
+class _BoundedPickler(DeltaPickler):
     def __init__(self, file: Any, outbox: Outbox, objects: int, size: int) -> None:
         super().__init__(file, outbox, {}, is_shared_code, None)
         self._objects_left, self._bytes_left = objects, size

@@ -47,6 +47,8 @@ class Survey:
 
     entries: list[Entry] = field(default_factory=list)
     names: dict[str, Any] = field(default_factory=dict)  # the variables, with their values
+    guesses: set[str] = field(default_factory=set)  # those of them that the code may look up, and does not name
+    of_modules: set[str] = field(default_factory=set)  # those that only the notebook's changes to modules lead to
 
     def merge(self, other: Survey) -> None:
         self.entries = list(dict.fromkeys([*self.entries, *other.entries]))

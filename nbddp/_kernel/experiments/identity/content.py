@@ -1,4 +1,4 @@
-"""Walks an object for its digest, and for the named definitions that it reaches."""
+"""Walks an object for its digest, and for the definitions that this names or that it reaches in modules."""
 
 from __future__ import annotations
 
@@ -264,21 +264,16 @@ class Walk:
         return hashed(bytecode.describe(function.__code__), self._all(held, detail), reads)
 
     def _globals_of(self, function: types.FunctionType, detail: Detail, words: frozenset[str]) -> list[tuple[str, str]]:
-        """The digests of the variables that count as part of the function. The others become definitions."""
+        """The digests of the variables that count as part of the function. A survey finds the others."""
         if (library := code.library_of(function)) is not None:
             self._reach(library.__name__, words)
             return []
         is_notebooks, found = code.is_notebooks_function(function), []
-        if is_notebooks and {"globals", "eval"}.intersection(code.uses(function.__code__).reads):
-            variables = code.namespace().copy().items()
-            self._reach(NOTEBOOK, (name for name, each in variables if callable(each) and _home_of(each) == NOTEBOOK))
         for name, value in sorted(code.globals_read(function).items(), key=operator.itemgetter(0)):
             if isinstance(value, types.ModuleType):
                 self.reached |= self._modules.mentioned(value.__name__, words)
                 found.append((name, value.__name__))
-            elif is_notebooks and detail is Detail.OUTLINE:
-                self._reach(NOTEBOOK, [name])
-            else:
+            elif not is_notebooks or detail is not Detail.OUTLINE:
                 found.append((name, self.digest(value, Detail.OUTLINE if detail is Detail.OUTLINE else Detail.DATA)))
         return found
 

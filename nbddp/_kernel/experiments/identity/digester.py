@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import types
 import uuid
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from nbddp._kernel.capture import user_modules
+from nbddp._kernel.capture import sending, user_modules
 from nbddp._kernel.experiments.identity.content import NOTEBOOK, SCALARS, Detail, Walk, hashed
 from nbddp._kernel.experiments.identity.module_definitions import ON_IMPORT, ModuleDefinitions, Reference
 from nbddp._transfer.state import code
@@ -41,12 +42,18 @@ class Digester:
                 digest = hashed(walk.digest(value, Detail.EXACT))
             except Exception:
                 digest = uuid.uuid4().hex
-            self._values[id(value)] = value, Content(digest, frozenset(walk.reached))
+            self._values[id(value)] = value, Content(digest, self._reached(value, walk))
         return self._values[id(value)][1]
 
     def of_function(self, fn: Any) -> Content:
         walk = Walk(self._modules)
-        return Content(walk.definition(fn), frozenset(walk.reached))
+        return Content(walk.definition(fn), self._reached(fn, walk))
+
+    def _reached(self, obj: Any, walk: Walk) -> frozenset[Reference]:
+        """The notebook's variables are those that a launch would send. Who reads a module says what counts of it."""
+        namespace, names = code.namespace(), sending.variables_reached(obj)
+        variables = (name for name in names if not issubclass(type(namespace[name]), types.ModuleType))
+        return frozenset([*walk.reached, *((NOTEBOOK, name) for name in variables)])
 
     def definitions(self, reaches: Iterable[Reference]) -> dict[str, str]:
         """Give the digest of each of these, and of all that they reach in turn, by the name that the user knows."""
