@@ -45,9 +45,9 @@ class Cell:
             publish_display_data(bundle, transient={"display_id": display_id}, update=update)
 
     def write(self, stream: str, text: str) -> None:
-        """Before 6.29, ipykernel gives what any thread prints to the cell that ran last."""
+        """ipykernel gives what a thread prints to the cell that started it, or before 6.29 to the latest."""
         file = getattr(sys, stream)
-        is_astray = self.header and getattr(file, "__dict__", {}).get("parent_header", self.header) != self.header
+        is_astray = self.header and getattr(file, "parent_header", self.header) != self.header
         if is_astray and threading.current_thread() is not threading.main_thread():
             content = {"name": stream, "text": text}
             file.session.send(file.pub_thread, "stream", content=content, parent=self.header, ident=file.topic)

@@ -140,7 +140,8 @@ class Runs(Sequence[Run]):
             )
             standing = standings.standing_of(run, at, own_goal)
             own = {"status": run.status, **returned, **_last_values(run)}
-            own.update(trial=run.number, note=standing.note)
+            for name, each in (("trial", run.number), ("note", standing.note)):
+                own[f"{name}_" if name in own else name] = each  # a run may have logged or returned that name
             own.update(seconds=run._job.status.elapsed, run_dir=run.run_dir and str(run.run_dir))
             rows.append({**row, **{f"{name}_" if name in row else name: each for name, each in own.items()}})
         return pandas.DataFrame(rows)

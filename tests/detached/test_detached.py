@@ -274,6 +274,31 @@ def test_a_detached_cell(trainer):
     assert "x / 0" in trainer.fail("nbddp.last_run().wait()", "ZeroDivisionError").traceback
 
 
+def test_what_a_watched_run_prints_goes_under_its_own_view(nb):
+    @nb.run
+    def _():
+        def job(name):
+            while not os.path.exists("speak"):
+                time.sleep(0.01)
+            print(name, "speaks")
+            while not os.path.exists("enough"):
+                time.sleep(0.01)
+
+        global launched
+        launched = nbddp.Runs(
+            launch(job, each, nprocs=1, background=True, run_dir=each, display="none") for each in "ab"
+        )
+
+    wait_until(lambda: all((nb.folder / name / "logs").exists() for name in "ab"))
+    listing = nb.run("first, second = nbddp.load_run('a'), nbddp.load_run('b')")
+    both, again = nb.run("from IPython.display import display\ndisplay(first, second)"), nb.run("first")
+    (nb.folder / "speak").touch()
+    nb.read_until(lambda: both.stdout.endswith("\n") and again.stdout.endswith("\n"))
+    nb.read_until(lambda: any("a speaks" in page for page in both.pages + listing.pages))  # a widget is in no cell
+    nb.run("open('enough', 'w').close(), first.wait(), second.wait(), launched.wait()")
+    assert (listing.stdout, both.stdout, again.stdout) == ("", "b speaks\n", "a speaks\n")
+
+
 def test_opening_a_folder_runs_no_code_from_it_and_old_folders_open(nb, tmp_path):
     shutil.copytree(ROOT / "tests" / "data", tmp_path / "kept")
 

@@ -1,5 +1,6 @@
 """Which trial is the best, and how displays and tables say so. The sweeps are folders that are written here."""
 
+import contextlib
 import html
 import json
 import math
@@ -7,12 +8,14 @@ import re
 import time
 
 import pytest
+from kernels import wait_until
 
 import nbddp
-from nbddp._notebook.views import sweep_board, sweep_page, sweep_plot
+from nbddp._notebook.views import render, sweep_board, sweep_page, sweep_plot
 from nbddp._run import value_texts
 from nbddp._storage import records
 from nbddp._storage.folder import RunFolder, SweepFolder
+from nbddp._supervisor.observers import Observer
 
 
 def write_run(path, status="finished", log=None, error=None, age=0, **facts):
@@ -93,6 +96,7 @@ def test_an_unfinished_trial_counts_only_if_none_has_finished(tmp_path, capsys):
         ["2", "failed", "0.001"],
     ]
     assert "1 done, 1 NaN, 1 pruned, 1 interrupted, 1 failed" in page_of(runs)
+    assert render.text(runs[0]._job).startswith("train: pruned") and "no data" in render.text(runs[2]._job)
     states = [line.split()[2] for line in repr(runs).splitlines()[1:6]]
     assert states == ["pruned", "interrupted", "failed", "NaN", "finished"]
     assert list(runs.to_pandas()["note"]) == ["pruned", "interrupted", "OSError: no data", "loss is NaN", ""]
@@ -119,11 +123,15 @@ def test_a_returned_score_has_a_column_and_a_wrong_name_is_pointed_out(tmp_path)
 
 
 def test_a_study_gives_the_numbers_and_the_direction_of_its_objective_alone(tmp_path):
-    trials = [{"number": 40 + at, "value": each, "log": {"val_acc": [1 - each]}} for at, each in enumerate([0.7, 0.2])]
+    trials = [
+        {"number": 40 + at, "value": each, "log": {"val_acc": [1 - each], "note": [7]}}
+        for at, each in enumerate([0.7, 0.2])
+    ]
     runs = write_sweep(tmp_path, trials, directions=["minimize"], metric="val_acc")
     assert [row[:4] for row in rows_of(runs)] == [["41", "finished", "0.2", "0.8"], ["40", "finished", "0.7", "0.3"]]
     assert runs.best().number == 41 and repr(runs).splitlines()[2].split()[:2] == ["1", "41"]
     assert list(runs.to_pandas()["trial"]) == [40, 41] and "in trial 41" in repr(runs)
+    assert list(runs.to_pandas()["note"]) == [7, 7]
     with pytest.raises(ValueError, match="Say which way is better"):
         runs.best("val_acc")
 
@@ -215,3 +223,20 @@ def test_a_listing_has_live_runs_first_and_one_row_for_a_sweep(tmp_path):
         and len(listing.wait()) == 73
         and [listing[at].run_dir.name for at in (0, 72)] == ["night", "old"]
     )
+
+
+def test_a_run_that_is_followed_by_its_files_passes_on_what_it_prints(tmp_path):
+    class Listener(Observer):
+        def write(self, rank, stream, text):
+            heard.append(text)
+
+    heard, folder = [], write_run(tmp_path, "running")
+    folder.acquire()
+    with contextlib.closing(folder):
+        folder.append(folder.log(0), "before\n")
+        run = nbddp.load_run(tmp_path)
+        run._job.control.observers.add(Listener())
+        folder.append(folder.log(0), "after\n")
+        wait_until(lambda: heard)
+        folder.write_info({**folder.info(), "status": "finished"})
+    assert run.wait().output() == "before\nafter\n" and heard == ["after\n"]

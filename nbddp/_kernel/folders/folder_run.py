@@ -16,6 +16,7 @@ from nbddp._cluster import whereabouts
 from nbddp._cluster.ssh import mirror
 from nbddp._compat import interruptible
 from nbddp._kernel.folders import reading, running, stored_errors
+from nbddp._kernel.folders.output_cursor import OutputCursor
 from nbddp._protocol.channel import Channel
 from nbddp._run.goal import Goal, TrialInfo
 from nbddp._run.job import Control, Job, waiting_for_a_run
@@ -59,6 +60,7 @@ class FolderRun(Control):
         self._watcher = interruptible.Task("nbddp-watcher")
         self._crash: Exception | None = None  # of that thread
         self._follower: Follower | None = None
+        self._output = OutputCursor()
         self._tail: reading.Tail | None = None
         self._progress: ProgressReader | None = None
         self._is_loaded = self._has_answered = self._is_foreign = self._is_dropped = False
@@ -101,6 +103,7 @@ class FolderRun(Control):
         if not self._has_answered:
             self._read_files()
         if not self._over.is_set():
+            self._output.advance(self._job.status)
             self._watcher.start(self._follow)
 
     def rest(self) -> None:
@@ -116,6 +119,8 @@ class FolderRun(Control):
                 self._pull() if self._follower is not None else time.sleep(_FILES_EVERY)
                 if not self._has_answered:
                     self._read_files()
+                if text := self._output.advance(self._job.status):
+                    self.observers.tell(operator.methodcaller("write", 0, "stdout", text))
                 self.observers.refresh()
         except Exception as error:
             self._crash = error
@@ -142,8 +147,6 @@ class FolderRun(Control):
             self._has_answered = True
             job.description = dataclasses.replace(update.description, in_background=True)
             self._take(update.facts)
-            if (text := update.output.get(0)) and not update.is_first:
-                self.observers.tell(operator.methodcaller("write", 0, "stdout", text))
             if update.state != "running":
                 follower.conclude(update)
                 self._over.set()

@@ -21,8 +21,15 @@ class Console:
         self._unflushed: set[str] = set()
         self._held_back = 0  # characters
         self.lines_held_back = 0
+        self._holds_all_back = False
+
+    def hold_all_back(self) -> None:
+        """From now on only `latest` has what is written."""
+        self._holds_all_back = True
 
     def write(self, stream: str, text: str) -> None:
+        if self._holds_all_back:
+            return self._hold_back(stream, text)
         if self._bounded:
             text, rest = self._split(text)
             if rest:
@@ -58,6 +65,8 @@ class Console:
         return [cut(line.rstrip(), 200) for _, line in list(self._tail)[-count:]]
 
     def close(self) -> None:
+        if self._holds_all_back:
+            return self.flush()
         if self._held_back > sum(len(line) for _, line in self._tail):
             lines = self.lines_held_back - sum(line.endswith("\n") for _, line in self._tail)
             what = f"{lines:,} line{'s' if lines > 1 else ''}" if lines else "text"

@@ -8,8 +8,10 @@ import importlib.util
 import os
 import threading
 import uuid
+import weakref
 from collections.abc import Callable
 
+from nbddp._kernel.folders.folder_run import FolderRun
 from nbddp._notebook import shell
 from nbddp._notebook.lab import controls
 from nbddp._notebook.views.plain import Quiet, Text
@@ -39,12 +41,24 @@ def _view_for(mode: str) -> type[Quiet]:
     return Html if mode == "html" or unreliable or not has_widgets else Widget
 
 
+_watching: weakref.WeakSet[Quiet] = weakref.WeakSet()  # the views of runs that were opened from their folders
+
+
+def _new_view(kind: type[Quiet], job: Job) -> Quiet:
+    view = kind(job)
+    if isinstance(view, Html) and isinstance(job.control, FolderRun):
+        for earlier in list(_watching):
+            earlier.make_way_for(view)
+        _watching.add(view)
+    return view
+
+
 class Display(Observer):
     """The view in the cell that started a run, and those in the cells that have shown the run since."""
 
     def __init__(self, view: type[Quiet], job: Job) -> None:
         self._job = job
-        self._views = [view(job)]
+        self._views = [_new_view(view, job)]
         self._drawing = threading.RLock()
         job.display = self
         if issubclass(view, Html):
@@ -68,7 +82,7 @@ class Display(Observer):
 
     def add_view(self, view: type[Quiet]) -> None:
         with self._drawing:
-            self._views.append(view(self._job))
+            self._views.append(_new_view(view, self._job))
             self._guarded(-1, lambda new: new.refresh() if self._job.status.state == "running" else new.close())
 
     def refresh(self, *, at_once: bool = False) -> None:
@@ -76,7 +90,9 @@ class Display(Observer):
             self._guarded(index, lambda view: view.refresh(at_once=at_once))
 
     def write(self, rank: int | None, stream: str, text: str) -> None:
-        self._guarded(0, lambda view: view.write(rank, stream, text))
+        """A run that is watched has no cell of its own, so each of its views gets what it prints."""
+        for index in range(len(self._views) if isinstance(self._job.control, FolderRun) else 1):
+            self._guarded(index, lambda view: view.write(rank, stream, text))
 
     def note(self, text: str) -> None:
         self._guarded(0, lambda view: view.note(text))

@@ -77,6 +77,11 @@ class Quiet(Observer):
         self._make_room()
         self._console.write(stream, text)
 
+    def make_way_for(self, other: Quiet) -> None:
+        """Another view has begun. If it is below this one in the same cell, this one's text would go under it."""
+        if self._cell.header and self._cell.header == other._cell.header:
+            self._console.hold_all_back()
+
     def _make_room(self) -> None:
         """The run's place is above what it prints."""
 

@@ -47,7 +47,7 @@ def fraction(bar: Bar) -> float:
 
 
 def status(job: Job) -> str:
-    return job.status.phase if job.status.state == "running" else job.status.state
+    return job.status.phase if job.status.state == "running" else job.state_name(job.status.state)
 
 
 def outcome(job: Job) -> str:

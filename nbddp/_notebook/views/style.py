@@ -6,8 +6,8 @@ import base64
 from collections.abc import Sequence
 from html import escape
 
-BLUE, GREEN, AMBER, RED = "#2f81f7", "#2da44e", "#d29922", "#e5534b"
-COLOURS = {"finished": GREEN, "stopped": AMBER, "interrupted": AMBER, "failed": RED, "died": RED}
+BLUE, GREEN, AMBER, RED, GREY = "#2f81f7", "#2da44e", "#d29922", "#e5534b", "#888888"
+COLOURS = {"finished": GREEN, "pruned": GREY, "stopped": AMBER, "interrupted": AMBER, "failed": RED, "died": RED}
 FONT = "font: 13px/1.6 var(--jp-ui-font-family, system-ui, sans-serif); font-variant-numeric: tabular-nums"
 CODE = "font: 12px/1.5 var(--jp-code-font-family, monospace); white-space: pre; overflow: hidden"
 _CELL = "overflow: hidden; text-overflow: ellipsis"

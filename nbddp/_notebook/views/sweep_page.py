@@ -12,7 +12,7 @@ from nbddp._run import run_table, standings, value_texts
 
 _COLOURS = {
     "finished": style.GREEN,
-    "pruned": "#888",
+    "pruned": style.GREY,
     "NaN": style.AMBER,
     "interrupted": style.AMBER,
     "failed": style.RED,
@@ -48,7 +48,7 @@ def _row(board: Board, row: Row, pens: dict[int, sweep_plot.Pen]) -> str:
     cells = [f"{swatch}{standing.number}", _dot(standing.state) + standing.state, *row.numbers]
     cells += (escape(row.values.get(name, "")) for name in board.varied)
     inner = "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells)
-    inner += f'<td style="{_CELL}; white-space: normal; min-width: {min(22, len(last))}ch">{style.muted(last)}</td>'
+    inner += f'<td style="{_CELL}; white-space: normal; min-width: {7 * min(22, len(last))}px">{style.muted(last)}</td>'
     look = f"background: {_best_colour(board)}22; font-weight: bold" if standing is board.best else "background: none"
     given = standings.values_of(standing.run)
     whole = value_texts.assignments({name: value_texts.cut(value_texts.whole(given[name]), 200) for name in row.values})
@@ -90,7 +90,7 @@ def html(board: Board) -> str:
         f"<div>{style.dot(board.state)}<b>{escape(facts['title'])}</b> {board.state} ",
         style.muted(" \N{MIDDLE DOT} ".join(["", *filter(None, about)])) + "</div>",
         _progress(board),
-        style.notice(board.verdict, "#888888" if board.best is None else _best_colour(board)),
+        style.notice(board.verdict, style.GREY if board.best is None else _best_colour(board)),
         sweep_plot.html(board, pens),
         _table(board, pens),
         *map(_failure, sweep_board.failures(board)),
