@@ -30,9 +30,10 @@ def keeping_what_they_save() -> Any:
 def check(outputs: Iterable[Any]) -> None:
     """Within a split call gradients are scaled, so a backward must be linear in them: one that clips is not."""
     pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
-    seen, kinds = {None}, set()
+    seen: set[Any] = set()
+    kinds: set[type] = set()
     while pending:
-        if (node := pending.pop()) in seen or node is None:
+        if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
         pending.extend(each for each, _ in node.next_functions)
