@@ -11,6 +11,7 @@ nav:
       - auto.md
       - own-loop.md
       - frameworks.md
+      - large-models.md
       - watching.md
       - long-runs.md
       - export.md

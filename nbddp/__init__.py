@@ -33,6 +33,7 @@ if _typing.TYPE_CHECKING:
     from nbddp._training.ranks import device, is_main, local_rank, rank, scale_lr, world_size
     from nbddp._training.setups import rank_setup
     from nbddp._training.store_barrier import main_first
+    from nbddp._training.weight_export import save_weights
     from nbddp._training.wrapping import prepare
 
 __version__ = "0.1.0"
@@ -69,6 +70,7 @@ __all__ = [
     "restore",
     "run_script",
     "save",
+    "save_weights",
     "scale_lr",
     "spawn",
     "sweep",
@@ -95,6 +97,7 @@ _HOMES = {
     "_training.logging": ("log", "log_image"),
     "_training.ranks": ("device", "is_main", "local_rank", "rank", "scale_lr", "world_size"),
     "_training.setups": ("rank_setup",),
+    "_training.weight_export": ("save_weights",),
     "_training.wrapping": ("prepare",),
 }
 

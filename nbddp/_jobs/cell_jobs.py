@@ -9,6 +9,8 @@ import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
+from torch import nn
+
 from nbddp._jobs import preparation, sources
 from nbddp._jobs.spec import JobSpec, Watch
 from nbddp._kernel import origins
@@ -27,6 +29,7 @@ from nbddp._run.status import State
 from nbddp._supervisor.supervisor import Supervisor
 from nbddp._supervisor.watching.service import Service
 from nbddp._sync import placeholder
+from nbddp._transfer.memory import free_memory
 from nbddp._transfer.payload import CellCode
 from nbddp._transfer.state import code, slots
 from nbddp._transfer.table import delta
@@ -144,6 +147,12 @@ def bring(name: str, watch: Watch) -> None:
         raise KeyboardInterrupt
 
 
+def store_shards(watch: Watch) -> None:
+    """Have the ranks write to disk what the notebook has on the meta device."""
+    cells.tidy()
+    _ask(watch, lambda exchange: exchange.collect_shards(stores=True), "Writing the sharded weights to disk")
+
+
 def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) -> Any:
     """Bring a variable into the notebook or, with `steps`, give the value of a part of it."""
     if (session := cells.current()) is not None and not 0 <= rank < session.options.size:
@@ -156,11 +165,25 @@ def pull(name: str, steps: Sequence[tuple[bool, Any]], rank: int, watch: Watch) 
         placeholder.add_part(code.namespace().get(name), steps, part)
         return part
     why = _ask(watch, lambda exchange: exchange.pull(name, rank), f"Bringing {name}")
+    if why is None and rank == 0 and session is not None and session.has_shards:  # it may be on the meta device
+        _check_room_for(name)
+        _ask(watch, lambda exchange: exchange.collect_shards(brings=[name]), f"Bringing {name}")
+        why = _ask(watch, lambda exchange: exchange.pull(name, rank), f"Bringing {name}")
     if why is not None:
         raise RuntimeError(f"{name} cannot be pulled: {why}")
     if session is not None and rank == 0:
         session.replica.keep([name], wanted=False)
     return None
+
+
+def _check_room_for(name: str) -> None:
+    model: Any = code.namespace().get(name)
+    size = sum(each.nbytes for each in model.parameters() if each.is_meta) if issubclass(type(model), nn.Module) else 0
+    if not free_memory.fits(2 * size):  # with its copy on the way
+        raise MemoryError(
+            f"Pulling {name} takes {size / 2**29:.1f} GiB, and {free_memory.free() / 2**30:.1f} GiB are free. "
+            "nbddp.last_run().weights reads a tensor at a time, and nbddp.save_weights in a %%ddp cell exports them."
+        )
 
 
 def push(name: str, watch: Watch) -> None:

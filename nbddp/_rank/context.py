@@ -17,12 +17,16 @@ import torch
 
 from nbddp._devices import scalars
 from nbddp._storage.checkpoint_files import Standing
+from nbddp._storage.shard_folders import Place
 
 
 class CheckpointStore(Protocol):
     """Where `save` and `restore` find the run's folder."""
 
     def standing(self) -> Standing: ...
+
+    def place(self, kind: str, folder: str = "") -> Place | None:
+        """A new folder for large tensors, of a kind that `messages.AskPlace` names. None if nobody answers."""
 
     def store(self, write: Callable[[BinaryIO], None], *, is_best: bool) -> None: ...
 

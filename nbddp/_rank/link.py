@@ -22,6 +22,7 @@ from nbddp._transfer.memory.segment import Segment
 
 _INTERVAL = 0.2
 _EASE_AFTER = 3.0  # seconds; ranks on the CPU take every core, so each report is time taken from training
+_TURN_WAIT = 2.0  # seconds
 _DUMP_AFTER = 2.0  # seconds without a heartbeat
 
 _libc = ctypes.CDLL(None)
@@ -72,18 +73,25 @@ class Link:
         """Send a message soon. This takes no lock, so a finalizer or a signal handler may call it."""
         self._posted.append(message)
 
-    def ask(self, message: messages.FromRank, segment: Segment | None = None) -> Any:
+    def ask(self, message: messages.FromRank, segment: Segment | None = None, *, after_the_job: bool = False) -> Any:
         """Send a message and wait for the kernel's answer. Between jobs nobody listens, and it is None.
 
         An answer with a file attached is a pair of the value and the file.
+        after_the_job: for nbddp's own threads, also while the kernel awaits the job's results. The job may be stuck in
+            a question of its own, and then this too is None.
         """
-        if not self._busy.is_set() or not self.is_open:
+        is_ours = after_the_job and threading.current_thread().name in ("MainThread", "nbddp-peek", "nbddp-salvage")
+        if not (self._busy.is_set() or is_ours) or not self.is_open:
             return None
-        with self._asking:
+        if not self._asking.acquire(timeout=_TURN_WAIT if threading.current_thread().name == "nbddp-salvage" else -1):
+            return None
+        try:
             while not self.answers.empty():  # to a question that was interrupted
                 self.answers.get()
             self.send(message, segment)
             answer = self.answers.get()
+        finally:
+            self._asking.release()
         if answer.refusal is not None:
             raise answer.refusal
         return answer.value if answer.fd is None else (answer.value, Segment(answer.fd))

@@ -130,10 +130,10 @@ class Rank:
         loop = self._loop
         log.debug("told: %s", type(received[0]).__name__)
         match received[0]:
-            case messages.Salvage():
-                threading.Thread(target=self._salvage, name="nbddp-salvage", daemon=True).start()
-            case messages.Peek():
-                arguments = self._link, loop, lambda: {} if self._job is None else self._job.sent_models
+            case messages.Salvage(place):
+                threading.Thread(target=self._salvage, args=[place], name="nbddp-salvage", daemon=True).start()
+            case messages.Peek(place):
+                arguments = self._source(), place
                 threading.Thread(target=peek.answer, args=arguments, name="nbddp-peek", daemon=True).start()
             case messages.Abandon():
                 threading.Thread(target=self._abandon, name="nbddp-exit", daemon=True).start()
@@ -184,13 +184,19 @@ class Rank:
         finally:
             os._exit(0)
 
-    def _salvage(self) -> None:
+    def _source(self) -> peek.Source:
+        return peek.Source(
+            self._link,
+            self._loop,
+            lambda: {} if self._job is None else self._job.sent_models,
+            lambda: self._world and self._world.store,
+        )
+
+    def _salvage(self, place: tuple[Any, ...] | None) -> None:
         if self._world is None:
-            self._link.send(messages.Salvaged("the job had not started"))
-        elif (job := self._job) is None:
-            models.salvage(self._table, self._link, self._loop.models, {}, lambda _: None)
-        else:
-            models.salvage(self._table, self._link, self._loop.models, job.sent_models, job.store_states)
+            return self._link.send(messages.Salvaged("the job had not started"))
+        store = (lambda _: None) if self._job is None else self._job.store_states
+        models.salvage(self._table, self._link, lambda: peek.states(self._source(), place, goes_on=False), store)
 
 
 def _where_the_job_is() -> tuple[list[messages.Place], str | None]:

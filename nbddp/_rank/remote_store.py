@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO
 from nbddp._protocol import messages
 from nbddp._rank.link import Link
 from nbddp._storage import checkpoint_files
+from nbddp._storage.shard_folders import Place
 from nbddp._transfer.memory.segment import Segment
 
 
@@ -18,6 +20,10 @@ class RemoteStore:
 
     def standing(self) -> checkpoint_files.Standing:
         return checkpoint_files.Standing(*self._link.ask(messages.AskStanding()))
+
+    def place(self, kind: str, folder: str = "") -> Place | None:
+        answer = self._link.ask(messages.AskPlace(kind, folder, os.path.abspath(folder)), after_the_job=True)
+        return None if answer is None else Place(*answer)
 
     def store(self, write: Callable[[BinaryIO], None], *, is_best: bool) -> None:
         with Segment() as segment:
@@ -29,7 +35,7 @@ class RemoteStore:
         if (found := self._link.ask(messages.Fetch(which))) is None:
             return None
         with found[1] as file:
-            return checkpoint_files.load(f"/dev/fd/{file.fd}", Path(found[0]))
+            return checkpoint_files.load(f"/dev/fd/{file.fd}", Path(found[0]), checks_pieces=False)
 
     def flush_metrics(self) -> None:
         self._link.flush()

@@ -29,6 +29,7 @@ from nbddp._rank.patches import (
     patch_accelerate,
     patch_agreement,
     patch_alerts,
+    patch_fsdp,
     patch_graphs,
     patch_lightning,
     patch_multiprocessing,
@@ -39,7 +40,9 @@ from nbddp._rank.patches import (
     patch_transformers,
     patch_waits,
 )
+from nbddp._rank.remote_disk import RemoteDisk
 from nbddp._rank.remote_store import RemoteStore
+from nbddp._storage import disk
 from nbddp._transfer.state import library_settings, settings
 
 
@@ -78,6 +81,7 @@ def set_up(setup: messages.Setup, stores: Stores, link: Link, loop: Loop) -> gro
 
 
 def enter_context(setup: messages.Setup, device: torch.device, link: Link, loop: Loop) -> context.Context:
+    disk.current = RemoteDisk(link)
     local_size = int(os.environ["LOCAL_WORLD_SIZE"])
     rank = context.Context(setup.rank, setup.local_rank, setup.world_size, local_size, device, RemoteStore(link))
     rank.reclaim, rank.send = loop.reclaimer.reclaim, link.send
@@ -94,6 +98,7 @@ def patch_for_training(world: group.World, link: Link, loop: Loop) -> None:
         framework.install(link)
     patch_waits.install(loop.timer, world.size)
     patch_torch.install(world, loop)
+    patch_fsdp.install(loop.timer)
     patch_agreement.install(world, link, loop.diagnostics)
     patch_graphs.install(loop)
 

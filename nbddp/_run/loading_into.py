@@ -43,7 +43,7 @@ def _check(name: str, obj: Any, state: Any) -> None:
     if isinstance(obj, torch.optim.Optimizer):
         fits = _fits_optimizer(obj, state)
     elif torch.is_tensor(obj):
-        fits = torch.is_tensor(state) and state.shape == obj.shape
+        fits = getattr(state, "shape", None) == obj.shape
     elif isinstance(obj, (list, dict)) and not state_dicts.is_stateful(obj):
         fits = isinstance(state, list if isinstance(obj, list) else dict)
     elif not state_dicts.is_stateful(obj):
@@ -73,7 +73,7 @@ def _fits_optimizer(optimizer: torch.optim.Optimizer, state: Any) -> bool:
 
 
 def _is_like(value: Any, parameter: torch.Tensor) -> bool:
-    return torch.is_tensor(value) and value.dim() == parameter.dim() > 0
+    return len(getattr(value, "shape", ())) == parameter.dim() > 0
 
 
 def _way_back(obj: Any) -> Callable[[], None]:
@@ -97,7 +97,7 @@ def _copy(value: Any) -> Any:
 
 def _put(obj: Any, state: Any) -> None:
     if torch.is_tensor(obj):
-        obj.detach().copy_(state)
+        state_dicts.fill(obj, state)
     elif state_dicts.is_stateful(obj):
         state_dicts.load_into(obj, state)
     elif isinstance(obj, list):

@@ -8,7 +8,7 @@ import time
 import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -20,7 +20,7 @@ from nbddp._run.metrics import Metrics
 from nbddp._run.result import Lost, Result
 from nbddp._run.speed import Speed
 from nbddp._run.status import State, Status
-from nbddp._storage import checkpoint_files
+from nbddp._storage import checkpoint_files, stored_tensors
 from nbddp._storage.provenance import Provenance
 
 
@@ -43,6 +43,15 @@ class Checkpoints:
         """The score that `best` was saved with."""
         facts = None if self.best is None else checkpoint_files.facts(self.best)
         return None if facts is None else facts["score"]
+
+    def load(self, which: Literal["last", "best"] = "last") -> dict[str, Any]:
+        """What `nbddp.save` was given, by name. The tensors of a large sharded or frozen model are read on use."""
+        if which not in ("last", "best"):
+            raise ValueError(f'which must be "last" or "best", not {which!r}.')
+        if (path := getattr(self, which)) is None:
+            raise FileNotFoundError(f"This run has no {which} checkpoint.")
+        content = checkpoint_files.hold_pieces(checkpoint_files.load(path, thoroughly=True, checks_pieces=False))
+        return {name: stored_tensors.on_use(each) for name, each in content.items() if name != checkpoint_files.OWN_KEY}
 
 
 class Run:
@@ -143,7 +152,7 @@ class Run:
     @property
     def all_weights(self) -> dict[str, dict[str, Any]]:
         """The state dict of each model that changed, by name, on the CPU."""
-        return _weights_in(self._states())
+        return _all_weights(self._states())
 
     def _states(self) -> Result:
         """Raises if it has no weights."""
@@ -162,7 +171,8 @@ class Run:
     def weights(self) -> dict[str, Any]:
         """The trained model's state dict, on the CPU, with no `module.` or `_orig_mod.` in its keys.
 
-        It is a snapshot: later changes to the notebook's model do not show in it.
+        It is a snapshot: later changes to the notebook's model do not show in it. Of a large model that was sharded
+        or has a frozen base on disk, each tensor is read when it is asked for.
         """
         return _trained_one(self._states())
 
@@ -172,7 +182,7 @@ class Run:
         The notebook's objects stay as they are. Of several trained models it gives a state dict by name.
         """
         result = self._job.control.peek() or self._states()
-        return _weights_in(result) if len(result.trained or _weights_in(result)) > 1 else _trained_one(result)
+        return _all_weights(result) if len(result.trained or _weights_in(result)) > 1 else _trained_one(result)
 
     def load_into(self, **objects: Any) -> None:
         """Load the run's states into these objects, all or none: `run.load_into(model=model, opt=opt)`.
@@ -261,6 +271,10 @@ def _weights_in(result: Result) -> dict[str, dict[str, Any]]:
     return result.weights
 
 
+def _all_weights(result: Result) -> dict[str, dict[str, Any]]:
+    return {name: stored_tensors.on_use(state) for name, state in _weights_in(result).items()}
+
+
 def _trained_one(result: Result) -> dict[str, Any]:
     names = result.trained or list(_weights_in(result))
     if not names:
@@ -269,7 +283,7 @@ def _trained_one(result: Result) -> dict[str, Any]:
         raise RuntimeError(
             f"This run trained several models: {', '.join(names)}. Choose one, as in run.all_weights[{names[0]!r}]."
         )
-    return _weights_in(result)[names[0]]
+    return stored_tensors.on_use(_weights_in(result)[names[0]])  # type: ignore[no-any-return]
 
 
 _last: Run | None = None

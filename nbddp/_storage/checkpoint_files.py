@@ -9,15 +9,16 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from nbddp._storage import files
+from nbddp._storage import files, shard_folders, stored_tensors
 
 FORMAT = 1
+WITH_PIECES = 2  # the format of a `.pt` file that names tensors in other files
 OWN_KEY = "_nbddp"  # in a checkpoint, beside the user's keys
 
 
@@ -29,10 +30,14 @@ class Standing(NamedTuple):
     mode: str | None
 
 
-def check_format(version: Any, path: Path) -> None:
-    if not isinstance(version, int) or version > FORMAT:
+class NotOurs(ValueError):
+    """The file is torch's, but nbddp did not write it."""
+
+
+def check_format(version: Any, path: Path, newest: int = FORMAT) -> None:
+    if not isinstance(version, int) or version > newest:
         raise ValueError(
-            f"{path} has format version {version}, and this nbddp reads up to {FORMAT}. Upgrade nbddp to open it."
+            f"{path} has format version {version}, and this nbddp reads up to {newest}. Upgrade nbddp to open it."
         )
 
 
@@ -44,14 +49,39 @@ def _verify(path: str, *_: int) -> None:
             raise zipfile.BadZipFile(f"the checksum of {broken} is wrong")
 
 
-def load(path: Path | str, name: Path | None = None, *, thoroughly: bool = False) -> dict[str, Any]:
-    """Tensors are mapped and not read, unless the check is to be thorough. `name` is for messages."""
+def load(
+    path: Path | str, name: Path | None = None, *, thoroughly: bool = False, checks_pieces: bool = True
+) -> dict[str, Any]:
+    """Tensors are mapped and not read, unless the check is to be thorough. Those in other files are StoredTensors.
+
+    name: the file's own path, if `path` is that of a descriptor.
+    checks_pieces: without it, each piece is checked only as it is read.
+    """
     name = name or Path(path)
-    try:
+    with _reporting_damage(name):
         if thoroughly:
             status = os.stat(path)
             _verify(os.fspath(path), status.st_ino, status.st_size, status.st_ctime_ns)
         content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    if not isinstance(content, dict) or not isinstance(content.get(OWN_KEY), dict):
+        raise NotOurs(f"{name} was not written by nbddp.save. Load it with torch.load in the function.")
+    check_format(content[OWN_KEY].get("format"), name, WITH_PIECES)
+    if content[OWN_KEY]["format"] < WITH_PIECES:
+        return content
+    home = name.parent.parent if re.fullmatch(r"before-resume(-\d+)?", name.parent.name) else name.parent
+    # Only a copy that a live run sends says where its pieces are.
+    root = stored_tensors.Root(str(content[OWN_KEY].get("root", home) if str(path).startswith("/dev/fd/") else home))
+    with _reporting_damage(name):
+        content = {key: stored_tensors.decode(each, root) for key, each in content.items()}
+        if checks_pieces:
+            shard_folders.check(content, thoroughly=thoroughly)
+    return content
+
+
+@contextlib.contextmanager
+def _reporting_damage(name: Path) -> Iterator[None]:
+    try:
+        yield
     except (FileNotFoundError, PermissionError):
         raise
     except (zipfile.BadZipFile, RuntimeError, EOFError, OSError, ValueError, pickle.UnpicklingError) as error:
@@ -61,15 +91,44 @@ def load(path: Path | str, name: Path | None = None, *, thoroughly: bool = False
             f"{name} is truncated or damaged ({str(error).splitlines()[0][:100]}). Nothing was changed. Put back a "
             f"good copy, or {way_out}."
         ) from None
-    if not isinstance(content, dict) or not isinstance(content.get(OWN_KEY), dict):
-        raise ValueError(f"{name} was not written by nbddp.save. Load it with torch.load in the function.")
-    check_format(content[OWN_KEY].get("format"), name)
+
+
+def save(content: dict[str, Any], file: BinaryIO) -> None:
+    """The pieces of its StoredTensors must be on disk already."""
+    encoded = {name: stored_tensors.encode(each) for name, each in content.items() if name != OWN_KEY}
+    version = WITH_PIECES if any(map(stored_tensors.is_encoded, encoded.values())) else FORMAT
+    try:
+        torch.save({**encoded, OWN_KEY: {**content[OWN_KEY], "format": version}}, file)
+    except RuntimeError as error:  # torch hides a full disk behind an error of its own
+        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+
+
+def hold_pieces(content: dict[str, Any]) -> dict[str, Any]:
+    """For a reader that may take its time, while the run goes on and replaces them."""
+    for root, piece in stored_tensors.pieces_in(content):
+        root.hold(piece.file)
     return content
+
+
+def remove_unused_pieces(run: Path, others: Iterable[Path] = ()) -> None:
+    """Remove those in this folder that no `.pt` file of the run names, nor one of the `others`."""
+    if not (candidates := shard_folders.in_folders([run, run / "checkpoints", run / "result"])):
+        return
+    contents, folders = [], [run, *others]
+    for pattern in ("checkpoints/*.pt", "result/states.pt", "result/*/states.pt"):
+        for path in (path for folder in folders for path in folder.glob(pattern)):
+            try:
+                contents.append(load(path, checks_pieces=False))
+            except NotOurs:
+                continue
+            except (OSError, ValueError):
+                return  # it may name any of them
+    shard_folders.remove_unnamed(candidates, contents)
 
 
 def facts(path: Path) -> dict[str, Any] | None:
     """nbddp's own part of a checkpoint, if the file is there."""
-    return load(path)[OWN_KEY] if path.exists() else None
+    return load(path, checks_pieces=False)[OWN_KEY] if path.exists() else None
 
 
 class CheckpointStore:
@@ -100,10 +159,11 @@ class CheckpointStore:
             write(file)
         if is_best:
             files.copy(self.last, self.best)
+        remove_unused_pieces(self.folder.parent)
 
-    def fetch(self, which: str) -> dict[str, Any] | None:
+    def fetch(self, which: str, *, checks_pieces: bool = True) -> dict[str, Any] | None:
         path = self.folder / f"{which}.pt"
-        return load(path, thoroughly=True) if path.exists() else None
+        return load(path, thoroughly=True, checks_pieces=checks_pieces) if path.exists() else None
 
     def check(self) -> None:
         """Before a resume. Raises if one must not begin."""
@@ -130,9 +190,11 @@ class CheckpointStore:
 
     def take_over(self, source: Path) -> None:
         """Begin with another run's checkpoint, and with the best one up to there."""
-        own, best = load(source)[OWN_KEY], source.with_name("best.pt")
+        content, best = load(source), source.with_name("best.pt")
         self.folder.mkdir(exist_ok=True)
+        shard_folders.copy_pieces(content, self.folder)
         files.copy(source, self.last)
         with contextlib.suppress(ValueError):  # a damaged best.pt may be the very reason for this
-            if best.exists() and load(best, thoroughly=True)[OWN_KEY]["save"] <= own["save"]:
+            if best.exists() and (earlier := load(best, thoroughly=True))[OWN_KEY]["save"] <= content[OWN_KEY]["save"]:
+                shard_folders.copy_pieces(earlier, self.folder)
                 files.copy(best, self.best)

@@ -259,6 +259,7 @@ class RunFolder(Folder):
         for path in provenance.own_files(self.path):
             path.unlink(missing_ok=True)
         image_files.clear(self.path)
+        checkpoint_files.remove_unused_pieces(self.path)
 
     def remove_own_traces(self) -> None:
         """After `clear`. The folder stays only if it has files of the user's."""

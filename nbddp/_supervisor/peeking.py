@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 from nbddp._protocol import messages
 from nbddp._run.result import Result
 from nbddp._storage import checkpoint_files
+from nbddp._storage.shard_folders import Place
 from nbddp._supervisor.rank_group import RankGroup, Reply
 from nbddp._transfer.memory.segment import Segment
 
@@ -39,7 +41,12 @@ class Peeks:
             self._asked = group
             group.send(messages.Peek(), [0])
 
-    def answer(self, reply: Reply[messages.Peeked]) -> None:
+    def answer(self, reply: Reply[messages.Peeked], new_place: Callable[[str], Place]) -> None:
+        if reply.message.needs_all and self._asked is not None:
+            try:
+                return self._asked.send(messages.Peek(tuple(new_place("scratch"))))
+            except OSError as error:
+                reply.message.why_not = str(error)
         self._asked = None
         if self._waiting and (future := self._waiting.popleft()).set_running_or_notify_cancel():
             if reply.message.why_not is None:
@@ -59,6 +66,7 @@ class Peeks:
 def result_of(segment: Segment) -> Result:
     """The weights in what `Supervisor.peek` gave. They are mapped, not copied, and outlast the segment's closing."""
     os.lseek(segment.fd, 0, os.SEEK_SET)  # on macOS, opening the path below shares this position
-    content = checkpoint_files.load(f"/dev/fd/{segment.fd}", Path("The copy of the weights"))
+    content = checkpoint_files.load(f"/dev/fd/{segment.fd}", Path("The copy of the weights"), checks_pieces=False)
+    checkpoint_files.hold_pieces(content)
     facts = content[checkpoint_files.OWN_KEY]
     return Result(weights={name: content[name] for name in facts["models"]}, trained=facts["trained"])

@@ -258,11 +258,10 @@ class Runner:
         """Keep the weights of a run that will not finish. Says whether a rank answered."""
         if not self._call.sends_back and not self._call.stores:
             return False
-        if self.supervisor.group.replies(messages.HoldsShards):
-            self.outcome.why_no_weights = "they are sharded over the ranks"
-            return False
         returned = {} if self._status.ranks[0].is_unaveraged else self.supervisor.group.replies(messages.Returned)
-        self.outcome.with_weights = returned.get(0) or salvage.weights(self.supervisor)
+        if self.supervisor.group.replies(messages.HoldsShards):
+            returned = {}
+        self.outcome.with_weights = returned.get(0) or salvage.weights(self.supervisor, stores=self._call.stores)
         self.outcome.why_no_weights = "no rank still held them"
         return self.outcome.with_weights is not None
 

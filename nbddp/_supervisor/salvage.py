@@ -10,7 +10,7 @@ _ANSWER_WAIT = 1.0  # seconds for a rank that may be stuck, before the next is a
 _MOST_TRIES = 3
 
 
-def weights(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
+def weights(supervisor: Supervisor, *, stores: bool = False) -> Reply[messages.Salvaged] | None:
     """It may have a reason in place of the weights. An interrupt gives up."""
     group, interrupts = supervisor.group, supervisor.interrupts
     ranks, views, count = group.ranks, supervisor.status.ranks, interrupts.count
@@ -28,6 +28,8 @@ def weights(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
         for _ in supervisor.ticks_while_working():
             if _has_weights(reply := _best_reply(supervisor)) or interrupts.count > count:
                 return reply
+            if reply is not None and reply.message.needs_all:
+                return _of_all_ranks(supervisor, stores) or reply
             asked = (asked & ranks.alive) - group.replies(messages.Salvaged).keys()
             is_awaited = clock() < deadline and (bool(asked) if is_last else source in asked)
             if not is_awaited and asked.isdisjoint(group.replies(messages.Salvaging)):
@@ -35,6 +37,27 @@ def weights(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:
         else:
             asked.clear()
     return _best_reply(supervisor)
+
+
+def _of_all_ranks(supervisor: Supervisor, stores: bool) -> Reply[messages.Salvaged] | None:
+    """For a sharded model, of which each rank writes its part to disk. None if one cannot."""
+    group, count = supervisor.group, supervisor.interrupts.count
+    is_sound = not any(view.is_unaveraged or view.dump for view in supervisor.status.ranks)
+    if not is_sound or len(group.ranks.alive) < group.ranks.size or supervisor.failures.with_broken_devices():
+        return None
+    try:
+        place = supervisor.recorder.place("result" if stores else "scratch")
+    except OSError:
+        return None
+    group.take(messages.Salvaged)
+    group.send(messages.Salvage(tuple(place)))
+    for _ in supervisor.ticks_while_working():
+        reply = group.replies(messages.Salvaged).get(0)
+        if reply is not None and not reply.message.needs_all:
+            return reply
+        if len(group.ranks.alive) < group.ranks.size or supervisor.interrupts.count > count:
+            break
+    return None
 
 
 def _best_reply(supervisor: Supervisor) -> Reply[messages.Salvaged] | None:

@@ -254,7 +254,7 @@ class Supervisor:
                 self.recorder.answer(asker, request, segment, functools.partial(ranks.send, asker))
             self._note_progress()
         while listener.peeked:
-            self._peeks.answer(listener.peeked.popleft())
+            self._peeks.answer(listener.peeked.popleft(), self.recorder.place)
         self._answer_questions()
         listener.answer_roll_calls()
         listener.say_alerts()

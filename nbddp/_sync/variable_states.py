@@ -32,7 +32,6 @@ class VariableState:
     differs: bool = False  # between the ranks
     has_equal_weights: bool = False  # it differs only in gradients, hooks and the like
     is_wrapped: bool = False  # the ranks have a wrapper, and the notebook the bare model
-    has_weights: bool = False  # it is a sharded model, and is stale in form only
     lacked_by: set[int] = field(default_factory=set)  # ranks that did not get to assign it, and never had it
     displaced: Any = NOTHING  # the notebook's own value, while the variable has a copy of another rank's
     versions: dict[Entry, object] = field(default_factory=dict)  # of its stale tensors, if it stayed under --keep
@@ -58,7 +57,7 @@ class VariableStates:
     def note_arrived(self, name: str) -> None:
         """Both sides have the same value of it."""
         if (state := self._states.get(name)) is not None:
-            state.newest, state.stale, state.versions, state.has_weights = Newest.HERE, set(), {}, False
+            state.newest, state.stale, state.versions = Newest.HERE, set(), {}
 
     def note_current(self, keys: Collection[int]) -> None:
         """Both sides have the same value of these objects, whichever variables hold them."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -10,11 +11,16 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
+from nbddp._compat import dtensors
 from nbddp._devices import accelerator
 from nbddp._rank import context
-from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
+from nbddp._rank.sharded import shard_files
+from nbddp._storage import checkpoint_files, disk, stored_tensors
+from nbddp._storage.checkpoint_files import OWN_KEY
+from nbddp._storage.shard_folders import Place
 from nbddp._training import buckets, positions, randomness, ranks, standalone, store_barrier
 from nbddp._transfer import state_dicts
+from nbddp._transfer.pickling import wrappers
 
 _T = TypeVar("_T")
 
@@ -34,7 +40,7 @@ def _check_state(state: Any, call: str) -> None:
         raise ValueError(f"The name {OWN_KEY!r} is nbddp's own. Choose another.")
 
 
-def _on_rank_zero(action: Callable[[], _T]) -> _T:
+def on_rank_zero(action: Callable[[], _T]) -> _T:
     """All ranks get its result, or its exception."""
     outcome: Any = None
     try:
@@ -48,6 +54,12 @@ def _on_rank_zero(action: Callable[[], _T]) -> _T:
     return outcome  # type: ignore[no-any-return]
 
 
+def new_place(kind: str, folder: str = "") -> Place:
+    """All ranks get the one that rank 0 has made. It goes as a tuple, since under torchrun only plain data may."""
+    fields: Any = on_rank_zero(lambda: tuple(_checkpoint_store().place(kind, folder) or ()))
+    return Place(*fields)
+
+
 @context.waiting("nbddp.save")
 def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "max"] | None = None) -> bool:
     """Write the checkpoint `last`, and `best` too if the score improved. Returns whether it did. Call it on all ranks.
@@ -55,7 +67,9 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
         nbddp.save({"model": net, "opt": opt, "epoch": epoch}, score=val_loss, mode="min")
 
     The files go to the launch's `run_dir`, or else to a new folder under nbddp-runs/. They also hold each rank's
-    random state, each loader's position and `log`'s counts, and load with `torch.load(weights_only=True)`.
+    random state, each loader's position and `log`'s counts, and load with `torch.load(weights_only=True)`. Of a large
+    sharded model each rank writes its own shard, and a large frozen base is written once. `run.checkpoints.load()`
+    reads those.
 
     state: objects with a `state_dict`, and plain values. Rank 0's are saved.
     score: a number, which is averaged over the ranks. NaN is never the best.
@@ -75,7 +89,9 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
     own = {"log": dict(journal.next_step), "time": time.time(), **positions.state()}
     everyones = store_barrier.begin(f"save of {', '.join(state)}", (own, score))
     scores = [each[1] for each in everyones if each[1] is not None]
-    content = {name: state_dicts.of(name, obj, is_main=ranks.is_main()) for name, obj in state.items()}
+    frozen = {name: wrappers.frozen_keys(obj) for name, obj in state.items() if isinstance(obj, nn.Module)}
+    raw = {name: state_dicts.raw(obj, is_main=ranks.is_main()) for name, obj in state.items()}
+    raw.update(_without_shards(raw, frozen))
     models = {name: buckets.orders(obj) for name, obj in state.items() if isinstance(obj, nn.Module)}
 
     def write() -> bool:
@@ -88,24 +104,44 @@ def save(state: Mapping[str, Any], *, score: Any = None, mode: Literal["min", "m
             and not math.isnan(mean)
             and (best is None or (mean < best if mode == "min" else mean > best))
         )
+        pooled = shard_files.with_frozen_pooled(raw, frozen, lambda: _checkpoint_store().place("checkpoints"))
+        content = {name: state_dicts.of(name, each) for name, each in pooled.items()}
         content[OWN_KEY] = {
-            **{"format": FORMAT, "save": standing.saves + 1, "score": mean, "mode": mode, "is_best": is_best},
+            **{"save": standing.saves + 1, "score": mean, "mode": mode, "is_best": is_best},
             **{"models": models, "ranks": [each[0] for each in everyones]},
             "objects": [name for name, obj in state.items() if state_dicts.is_stateful(obj)],
         }
         if context.current is not None and (is_trained := context.current.is_trained) is not None:
             content[OWN_KEY]["trained"] = [name for name in models if is_trained(state[name])]
-        _checkpoint_store().store(lambda file: _write(content, file), is_best=is_best)
+        _checkpoint_store().store(lambda file: checkpoint_files.save(content, file), is_best=is_best)
         return is_best
 
-    return _on_rank_zero(write)
+    return on_rank_zero(write)
 
 
-def _write(content: dict[str, Any], file: Any) -> None:
+def _without_shards(states: dict[str, Any], frozen: Mapping[str, list[str]]) -> dict[str, Any]:
+    """Those that are sharded: whole on rank 0 if they are small, and else on disk, where each rank has put its part."""
+    tensors = stored_tensors.leaves(states, torch.Tensor)
+    sharded = {path: each for path, each in tensors.items() if dtensors.is_sharded(each)}
+    states = {name: state for name, state in states.items() if any(path[0] == name for path in sharded)}
+    if sum(each.numel() * each.element_size() for each in sharded.values()) < stored_tensors.LARGE:
+        return {name: state_dicts.of(name, state, is_main=ranks.is_main()) for name, state in states.items()}
+    tensors = {path: each for path, each in tensors.items() if path[0] in states and each.layout is torch.strided}
+    place = new_place("checkpoints")
+    outcome: Any
     try:
-        torch.save(content, file)
-    except RuntimeError as error:  # torch hides a full disk behind an error of its own
-        raise error.__context__ if isinstance(error.__context__, OSError) else error from None
+        keys = {(name, key) for name, own in frozen.items() for key in own}
+        outcome = shard_files.write(tensors, keys, place, ranks.rank())
+    except OSError as error:
+        outcome = error
+    everyones = store_barrier.exchange(outcome)
+    if failures := [each for each in everyones if isinstance(each, OSError)]:
+        with contextlib.suppress(OSError):
+            on_rank_zero(lambda: disk.current.remove(place.path))
+        raise failures[0]
+    stored = shard_files.merge(everyones, place)
+    on_rank_zero(lambda: shard_files.write_metadata(stored, place))
+    return stored_tensors.mapped(states, lambda item, path: stored.get(path, item))  # type: ignore[no-any-return]
 
 
 @context.waiting("nbddp.restore")
@@ -125,7 +161,7 @@ def restore(state: Mapping[str, Any], *, which: Literal["last", "best"] = "last"
     positions.latest_batch.may_be_saved = True
     store_barrier.begin(f"restore of {which}")
     if context.current is None:  # only rank 0 knows a folder that it made itself
-        standalone.checkpoint_store().folder = _on_rank_zero(lambda: standalone.checkpoint_store().folder)
+        standalone.checkpoint_store().folder = on_rank_zero(lambda: standalone.checkpoint_store().folder)
     content = _checkpoint_store().fetch(which)
     store_barrier.exchange(None)
     objects = {name: obj for name, obj in state.items() if state_dicts.is_stateful(obj)}

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from nbddp._protocol import messages
 from nbddp._rank.context import Journal
-from nbddp._storage import image_files, records
+from nbddp._storage import image_files, records, shard_folders
 from nbddp._storage.checkpoint_files import Standing
 from nbddp._storage.folder import RunFolder
 from nbddp._training import ranks
@@ -65,6 +65,11 @@ class LocalStore:
     def standing(self) -> Standing:
         return self._open().checkpoints.standing()
 
+    def place(self, kind: str, folder: str = "") -> shard_folders.Place:
+        if kind == "export":
+            return shard_folders.for_export(folder)
+        return shard_folders.in_a_run(self._open().path, kind, is_a_trial=False)
+
     def store(self, write: Callable[[BinaryIO], None], *, is_best: bool) -> None:
         with contextlib.closing(RunFolder(self._open().path)) as folder:
             folder.acquire()
@@ -76,7 +81,7 @@ class LocalStore:
         if ranks.is_main() and which == "last":
             self.folder.checkpoints.check()
             self.folder.checkpoints.mend()
-        content = self.folder.checkpoints.fetch(which)
+        content = self.folder.checkpoints.fetch(which, checks_pieces=ranks.is_main())
         if content is not None and ranks.is_main():
             self.note(f"Restoring {which}.pt of {os.path.relpath(self.folder.path)}.")
         return content

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import warnings
+from collections.abc import Iterator
 from typing import Any, Never
 
 import torch
@@ -16,11 +18,13 @@ from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._rank.distributed import beside, ddp, gradients, tensor_collectives
 from nbddp._rank.loop import fingerprints
-from nbddp._training import buckets, positions, ranks
+from nbddp._rank.sharded import blocks, fsdp_internals, sharder
+from nbddp._training import buckets, materializing, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
 
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+_PLAIN_OPTIONS = {"device_ids", "find_unused_parameters", "static_graph", "gradient_as_bucket_view", "bucket_cap_mb"}
 
 
 class _Prepared(wrappers.Transparent):
@@ -96,6 +100,9 @@ class Distributed(_Prepared, DistributedDataParallel):
     _nbddp_averager: gradients.Averager  # set at each build
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
+        if ddp.CAN_SKIP_SYNC and options.keys() <= _PLAIN_OPTIONS and materializing.shares_a_frozen_base(module):
+            materializing.take_rank_zeros(module, {})  # DDP would write to all of it, and each rank would get a copy
+            options = {**options, "init_sync": False}
         DistributedDataParallel.__init__(self, module, **options)
         if not hasattr(Distributed._after_forward, "__wrapped__"):  # as a decorator, it would import the compiler
             for name in ("_before_forward", "_after_forward"):
@@ -164,10 +171,11 @@ class Alone(_Prepared):
 
     def _distributed(self) -> Any:
         wrapper = wrappers.local_of(wrappers.unwrap(self)).wrapper
-        if isinstance(wrapper, Distributed) and wrapper.module is self.module:
+        if isinstance(wrapper, (Distributed, Sharded)) and wrapper.module is self.module:
             return wrapper
         needs_it = ranks.team()[1] > 1 and any(parameter.requires_grad for parameter in self.module.parameters())
-        return prepare(self.module, **self._asked) if needs_it and torch.is_grad_enabled() else None
+        is_to_shard = ranks.team()[1] > 1 and self._asked.get("shard")
+        return prepare(self.module, **self._asked) if is_to_shard or (needs_it and torch.is_grad_enabled()) else None
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if (distributed := self._distributed()) is not None:
@@ -186,9 +194,36 @@ class Alone(_Prepared):
         return contextlib.nullcontext() if (distributed := self._distributed()) is None else distributed.join(**options)
 
 
+class Sharded(_Prepared):
+    """For a model that `fully_shard` has sharded. FSDP's methods, such as `unshard`, are the model's and so its own."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self._ready = True
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        output = self.module(*inputs, **kwargs)
+        if torch.is_grad_enabled():
+            positions.latest_batch.used = True
+        else:
+            self.reshard()  # FSDP waits for a backward pass, and till then `parameters()` would give gathered copies
+        return output
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """As with DDP. Meanwhile each rank holds the whole gradient, so leave it out if memory is short."""
+        self.set_requires_gradient_sync(False)
+        try:
+            yield
+        finally:
+            self.set_requires_gradient_sync(True)
+
+
 def _arrive(module: nn.Module, asked: dict[str, Any]) -> Alone:
     wrapper = Alone(module, **asked)
-    if context.current is not None and context.current.device != accelerator.CPU:
+    if context.current is not None and context.current.device != accelerator.CPU and not asked.get("shard"):
         module.to(context.current.device)
     return wrapper
 
@@ -209,9 +244,15 @@ _DDP_OPTIONS = set(inspect.signature(DistributedDataParallel).parameters) - {"mo
 
 
 def prepare(
-    module: Any, *_: Never, sync_batchnorm: bool = False, data_parallel: bool = False, **ddp_options: Any
+    module: Any,
+    *_: Never,
+    shard: Any = False,
+    weights: str | os.PathLike[str] | None = None,
+    sync_batchnorm: bool = False,
+    data_parallel: bool = False,
+    **options: Any,
 ) -> Any:
-    """Move a model to this rank's device and wrap it in DistributedDataParallel.
+    """Move a model to this rank's device and wrap it in DistributedDataParallel, or shard it over the ranks.
 
     Every gradient is then averaged: also of a pass through the model itself or one of its methods, and of the
     parameters that train beside it. Calling the result is fastest, as its averaging overlaps with the backward pass.
@@ -224,22 +265,28 @@ def prepare(
     An object with a `distribute_models(update)` method chooses what to wrap: it calls `update(submodule)`
     and keeps the result.
 
+    shard: give each rank only its part of the parameters, by torch's `fully_shard`. True finds the model's blocks, or
+        give their classes. Every pass then involves all ranks. The parameters are new objects, which the optimizers
+        that have the old ones take over, with their state. Alone in the kernel it has no effect.
+    weights: load these first: a safetensors file, a folder of them, or a checkpoint or a run's folder of nbddp's. The
+        model may then be on the meta device, and with `shard` each rank reads only its part.
     sync_batchnorm: compute BatchNorm's statistics over all ranks. It needs GPUs.
     data_parallel: outside a launch, use DataParallel on all GPUs and not just one.
-    ddp_options: passed on to DistributedDataParallel, such as `find_unused_parameters=True`.
+    options: passed on to DistributedDataParallel, such as `find_unused_parameters=True`, or with `shard` to
+        `fully_shard`, such as `mp_policy` and `offload_policy`.
     """
     if _:
         raise TypeError(f"prepare takes one model at a time: net = nbddp.prepare(model). {_THE_REST}")
-    if unknown := ddp_options.keys() - _DDP_OPTIONS:
-        raise TypeError(f"prepare has no option {min(unknown)!r}. DDP's are: {', '.join(sorted(_DDP_OPTIONS))}.")
+    _check_options(options, choice := blocks.choice_from(shard))
+    asked = {"shard": shard, "sync_batchnorm": sync_batchnorm, **options}
     while isinstance(module, (wrappers.Transparent, DistributedDataParallel, nn.DataParallel)):
         module = module.module
     if callable(getattr(module, "distribute_models", None)):
-        if isinstance(module, nn.Module):
+        if weights is not None:
+            raise TypeError("weights is for one model. Pass it to prepare in this object's distribute_models.")
+        if isinstance(module, nn.Module) and choice is None:
             module.to(ranks.device())
-        module.distribute_models(
-            lambda inner: prepare(inner, sync_batchnorm=sync_batchnorm, data_parallel=data_parallel, **ddp_options)
-        )
+        module.distribute_models(lambda inner: prepare(inner, data_parallel=data_parallel, **asked))
         return module
     if not isinstance(module, nn.Module):
         raise TypeError(f"prepare takes one torch.nn.Module, not a {type(module).__name__}. {_THE_REST}")
@@ -253,21 +300,63 @@ def prepare(
         and known.module is module
     ):
         return known  # a map calls this for each item
-    device, asked = ranks.device(), {"sync_batchnorm": sync_batchnorm, **ddp_options}
+    device, bare = ranks.device(), wrappers.unwrap(module)
     if context.current is not None and wrappers.local_of(wrappers.unwrap(module)).wrapper is None:
         context.current.reclaim()
+    values = materializing.find_values(bare, weights) if weights is not None or _has_meta(bare) else {}
+    has_team = (
+        not is_alone and ranks.join_group() and (device == accelerator.CPU or accelerator.traits().has_collectives)
+    )
+    if has_team and (choice is not None or fsdp_internals.is_unit(bare)):
+        if sync_batchnorm:
+            _sync_batchnorm(module, device)
+        _shard(bare, None if choice is None else sharder.Sharding(choice, options), values)
+        return _wrap(module, Sharded, {})
+    if values or _has_meta(bare):
+        materializing.load_buffers(bare, values, device)
+        materializing.load_parameters(bare, values, device)
     module.to(device)
-    if is_alone:
-        return _wrap(module, Alone, asked)
-    if not ranks.join_group() or (device != accelerator.CPU and not accelerator.traits().has_collectives):
-        spread = data_parallel and accelerator.count() > 1
+    if not has_team:
+        spread = data_parallel and not is_alone and accelerator.count() > 1
         return _wrap(module, Parallel if spread else Alone, asked)
     if sync_batchnorm:
         _sync_batchnorm(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         tensor_collectives.broadcast_values([*module.parameters(), *module.buffers()])
         return _wrap(module, Alone, asked)
-    return _wrap(module, Distributed, {"device_ids": None if device == accelerator.CPU else [device], **ddp_options})
+    return _wrap(module, Distributed, {"device_ids": None if device == accelerator.CPU else [device], **options})
+
+
+def _check_options(options: dict[str, Any], choice: blocks.Choice | None) -> None:
+    whose, known = ("DDP", _DDP_OPTIONS) if choice is None else ("fully_shard", sharder.option_names())
+    if not (unknown := options.keys() - known):
+        return
+    if choice is None and min(unknown) in sharder.option_names():
+        raise TypeError(f"{min(unknown)} is an option of fully_shard. Pass shard=True with it.")
+    raise TypeError(f"prepare has no option {min(unknown)!r}. {whose}'s are: {', '.join(sorted(known))}.")
+
+
+def _has_meta(model: nn.Module) -> bool:
+    return any(each.is_meta for each in (*model.parameters(), *model.buffers()))
+
+
+def _shard(model: nn.Module, sharding: sharder.Sharding | None, values: materializing.Values) -> None:
+    """With no `sharding`, the model stays sharded as it is."""
+    device, local = ranks.device(), wrappers.local_of(model)
+    if sharding is None or sharder.is_done(model, sharding):
+        materializing.load_buffers(model, values, device)
+        return materializing.load_parameters(model, values, device)
+    sharder.check(model, sharding)
+    if (mesh := sharding.options.get("mesh")) is None or mesh.size() == ranks.world_size():
+        materializing.take_rank_zeros(model, values)
+    if isinstance(local.wrapper, DistributedDataParallel):
+        ddp.release(local.wrapper)
+        local.wrapper, local.replicated = None, False
+    materializing.load_buffers(model, values, device)
+    sharder.shard(model, sharding, device, values)
+    materializing.load_parameters(
+        model, {id(each): values[id(each)] for each in model.parameters() if id(each) in values}, device
+    )
 
 
 def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _Prepared:
@@ -282,6 +371,7 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
         ddp.refit(wrapper, module, options)
     else:
         wrapper.module = module
+        vars(wrapper).update(_asked=options)
     if isinstance(wrapper, DistributedDataParallel):
         buckets.lay_out(wrapper)
     positions.latest_batch.is_followed |= cls is not Parallel and any(

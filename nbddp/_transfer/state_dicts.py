@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbddp._compat import dtensors
 from nbddp._devices import copies
+from nbddp._transfer.memory import buffers, tensors
 from nbddp._transfer.pickling import wrappers
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size)
@@ -23,23 +25,30 @@ def is_stateful(obj: Any) -> bool:
     return isinstance(obj, (torch.Generator, nn.Parameter)) or (has_methods and not isinstance(obj, type))
 
 
-def of(name: str, obj: Any, *, is_main: bool = True) -> Any:
-    """A collective, for what is sharded. Only rank 0's result is complete."""
+def raw(obj: Any, *, is_main: bool = True) -> Any:
+    """Its state as it gives it: on its device, and perhaps sharded. A collective for some, so all ranks ask."""
     if isinstance(obj, torch.Generator):
         return obj.get_state()
     if hasattr(obj, "consolidate_state_dict"):  # ZeroRedundancyOptimizer
         obj.consolidate_state_dict(to=0)
         if not is_main:
             return None
-    state = obj
     if is_stateful(obj) and not isinstance(obj, nn.Parameter):
-        state = wrappers.bare_state_dict(obj) if isinstance(obj, nn.Module) else obj.state_dict()
+        return wrappers.bare_state_dict(obj) if isinstance(obj, nn.Module) else obj.state_dict()
+    return obj
+
+
+def of(name: str, obj: Any, *, is_main: bool = True) -> Any:
+    """A collective, for what is sharded. Only rank 0's result is complete. What lies on disk stays there."""
+    state = raw(obj, is_main=is_main)
     copied = copies.Copied()
 
     def portable(item: Any, path: str) -> Any:
         if isinstance(item, torch.Tensor):
-            item = _whole(item.detach())
+            item = filled(dtensors.whole(item).detach())
             return copied.to_cpu(item) if is_main else None
+        if _is_on_disk(item):
+            return item
         if "numpy" in sys.modules and isinstance(item, sys.modules["numpy"].generic):
             return item.item()
         if type(item) not in _PLAIN and not _loads_safely(item):
@@ -61,12 +70,17 @@ def _loads_safely(item: Any) -> bool:
     return False
 
 
-def _is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "full_tensor")
+def filled(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor or, if it is the proxy of a sharded one, the values that the ranks gather for it."""
+    hollow = buffers.hollow_of(tensor.untyped_storage()) if tensors.is_dense(tensor) else None
+    if hollow is None:
+        return tensor
+    return hollow.whole().as_strided(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
 
 
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if _is_sharded(tensor) else tensor
+def _is_on_disk(item: Any) -> bool:
+    """A StoredTensor, or its like."""
+    return hasattr(type(item), "copy_into")
 
 
 def _map(item: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
@@ -83,8 +97,12 @@ def _map(item: Any, change: Callable[[Any, str], Any], path: str = "") -> Any:
 
 
 def own_copy(saved: Any) -> Any:
-    """The checkpoint's tensors are mapped from its file."""
-    return _map(saved, lambda item, _: item.clone() if isinstance(item, torch.Tensor) else item)
+    """The checkpoint's tensors are mapped from its file, or not read yet."""
+
+    def own(item: Any, _: str) -> Any:
+        return item.read() if _is_on_disk(item) else item.clone() if isinstance(item, torch.Tensor) else item
+
+    return _map(saved, own)
 
 
 def check_fit(name: str, obj: Any, saved: Any, owner: str = "The checkpoint") -> None:
@@ -106,34 +124,56 @@ def load_into(obj: Any, saved: Any) -> None:
     if isinstance(obj, torch.Generator):
         obj.set_state(saved.clone())
     elif isinstance(obj, nn.Parameter):
-        obj.detach().copy_(_shard_like(obj, saved))
+        fill(obj, saved)
     elif isinstance(obj, nn.Module):
         _load_model(wrappers.unwrap(obj), saved)
     elif isinstance(obj, torch.optim.Optimizer):
-        _load_optimizer(obj, own_copy(saved))
+        _load_optimizer(obj, saved)
     else:
         obj.load_state_dict(own_copy(saved))
+
+
+def fill(target: torch.Tensor, saved: Any) -> None:
+    """In place. For a sharded tensor only this rank's part is read."""
+    if _is_on_disk(saved):
+        saved.copy_into(target)
+    elif dtensors.is_sharded(target):
+        dtensors.copy_part(target, saved)
+    else:
+        target.detach().copy_(saved)
 
 
 def _load_model(model: nn.Module, saved: Any) -> None:
     own, bare = model.state_dict(), wrappers.bare_state_dict(model)
     for (key, tensor), bare_key in zip(list(own.items()), bare, strict=True):
-        own[key] = _shard_like(tensor, saved[bare_key])
+        value = saved[bare_key]
+        has_room = torch.is_tensor(tensor) and not nn.parameter.is_lazy(tensor)
+        if dtensors.is_sharded(tensor) or (_is_on_disk(value) and has_room):
+            fill(tensor, value)  # one at a time. `load_state_dict` then copies each onto itself, and runs its hooks.
+        else:
+            own[key] = own_copy(value) if _is_on_disk(value) or not torch.is_tensor(value) else value
     model.load_state_dict(own)
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     numbers = [each for group in saved["param_groups"] for each in group["params"]]
-    for number, parameter in zip(numbers, parameters, strict=False):
-        state = saved["state"].get(number, {})
-        state.update({name: _shard_like(parameter, value) for name, value in state.items()})
-    optimizer.load_state_dict(saved)
+    owners, states = dict(zip(numbers, parameters, strict=False)), {}
+    for number, state in saved["state"].items():
+        parameter = owners.get(number)
+        if not dtensors.is_sharded(parameter):
+            states[number] = own_copy(state)
+            continue
+        present = optimizer.state.get(parameter, {})  # type: ignore[arg-type]
+        states[number] = {name: _sharded_like(parameter, each, present.get(name)) for name, each in state.items()}
+    optimizer.load_state_dict({**own_copy({**saved, "state": {}}), "state": states})
 
 
-def _shard_like(model: Any, whole: Any) -> Any:
-    if not _is_sharded(model) or not torch.is_tensor(whole) or whole.shape != model.shape:
-        return whole
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(whole.to(model.device), model.device_mesh, model.placements)
+def _sharded_like(parameter: Any, saved: Any, present: Any) -> Any:
+    """The state that the optimizer has is overwritten, since the device may have no room for a second."""
+    if getattr(saved, "shape", None) != parameter.shape:
+        return own_copy(saved)
+    if not dtensors.have_one_layout(parameter, present) or present.dtype != saved.dtype:
+        present = torch.empty_like(parameter.detach(), dtype=saved.dtype)
+    fill(present, saved)
+    return present

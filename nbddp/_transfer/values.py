@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from nbddp._devices import copies
+from nbddp._transfer import state_dicts
 from nbddp._transfer.pickling import wrappers
 
 
@@ -108,6 +109,9 @@ def _reduce(obj: Any, inlines_tensors: bool) -> Any:
             return operator.getitem, ((inner,), 0)
         cls, state = wrappers.bare_state(obj)
         return NotImplemented if cls is type(obj) else (object.__new__, (cls,), state)
+    if isinstance(obj, torch.Tensor) and (whole := state_dicts.filled(obj)) is not obj:
+        whole = nn.Parameter(whole, obj.requires_grad) if isinstance(obj, nn.Parameter) else whole
+        return whole.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
     if not inlines_tensors or not isinstance(obj, torch.Tensor) or isinstance(obj, nn.Parameter):
         return NotImplemented
     own = obj.detach() if obj.is_cpu else copies.to_cpu(obj.detach())

@@ -75,6 +75,18 @@ def test_finetune(new_kernel, monkeypatch):
     kernel.check_clean()
 
 
+@kernels.FSDP_ON_CPU
+@pytest.mark.frameworks
+@pytest.mark.timeout(900)
+def test_large_model(new_kernel, monkeypatch):
+    monkeypatch.setattr(kernels, "TIMEOUT", 600)
+    kernel = new_kernel({"CUDA_VISIBLE_DEVICES": ""}, prelude="")
+    _, prepared, trained, *_ = run_notebook(kernel, "large_model.ipynb")
+    assert "has 40,956,672 of 81,912,576" in prepared.stdout and prepared.notes == trained.notes == []
+    assert kernel.value("model.device.type, after.startswith('Beautiful is better than ugly')") == ("meta", True)
+    kernel.check_clean()
+
+
 @pytest.mark.frameworks
 @pytest.mark.gpu(count=2, simulated=True)
 @pytest.mark.timeout(1200)

@@ -108,8 +108,6 @@ def test_a_function_may_destroy_the_group_and_shard_on_some_ranks_only(trainer):
 
 @pytest.mark.gpu(count=2)
 def test_shards_on_devices_are_joined(trainer):
-    """The simulated device cannot run a sharded model's forward pass."""
-
     @trainer.run
     def _():
         from torch.distributed.fsdp import fully_shard

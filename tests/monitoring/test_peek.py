@@ -92,7 +92,7 @@ def test_several_models_several_threads_a_restart_and_the_end(nb):
 
 @pytest.mark.slow
 @FSDP_ON_CPU
-def test_a_sharded_model_is_refused_and_trains_on(trainer):
+def test_a_sharded_model_gives_its_weights_and_trains_on(trainer):
     @trainer.run
     def _():
         from torch.distributed.fsdp import fully_shard
@@ -104,8 +104,7 @@ def test_a_sharded_model_is_refused_and_trains_on(trainer):
         run = launch(job, background=True)
         while "loss" not in run.metrics and run.status == "running":
             time.sleep(0.01)
-        with pytest.raises(RuntimeError, match="model is sharded over the ranks"):
-            run.peek()
+        assert (state := run.peek()).keys() == model.state_dict().keys() and not same(state, snapshot(model))
         assert run.stop().status == "stopped" and run.peek().keys() == model.state_dict().keys()
 
 

@@ -27,6 +27,7 @@ from nbddp._cluster.ssh.ssh_cluster import SSHCluster
 from nbddp._cluster.whereabouts import OnHost
 from nbddp._compat.debug_log import log
 from nbddp._storage import files
+from nbddp._storage.stored_tensors import POOL, SHARDS
 from nbddp._transfer.memory.segment import Segment
 
 _INFO_FILES = ("run.json", "sweep.json")
@@ -219,7 +220,7 @@ class Mirror:
         facts = self.facts if folder == self.folder else files.read_json(folder / "run.json")
         if self._settled & {(facts.get("id", ""), start), (self.facts.get("id", ""), "")}:
             return
-        self.update(lambda path: path.startswith(start))
+        self.update(lambda path: path.startswith(start) or (kind != "result/value" and POOL in path.split("/")[:-1]))
         if facts.get("status") != "running":
             self._settled.add((facts.get("id", ""), start))
             if not start:
@@ -232,7 +233,7 @@ class Mirror:
 
 
 def _is_heavy(path: str) -> bool:
-    return path.endswith(".pt") or "wandb" in path.split("/")
+    return path.endswith(".pt") or any(each in ("wandb", POOL) or each.startswith(SHARDS) for each in path.split("/"))
 
 
 def of(folder: Path, facts: dict[str, Any]) -> Mirror | None:

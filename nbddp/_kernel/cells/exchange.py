@@ -96,6 +96,8 @@ class Exchange:
             for each in ended
         )
         regroup = error is not None and (unblocked or unmatched or supervisor.failures.lost_a_connection())
+        self._session.has_shards = any(each.has_shards for each in ended)
+        regroup |= self._session.has_shards and not all(each.has_group for each in ended)
         supervisor.failures.clear()
         if (source := liveness.first_sound(supervisor.status.ranks) if regroup else 0) is None:
             assert error is not None
@@ -104,6 +106,10 @@ class Exchange:
         kept, began = [] if is_push else self._replica.kept(), time.monotonic()
         collect = messages.Collect(error is not None, regroup, isinstance(error, Interrupted), source, kept)
         collect.why_shards_disagree = sharding.why_shards_disagree(supervisor.status.ranks)
+        collect.has_shards, collect.may_catch_up = (
+            self._session.has_shards,
+            sharding.may_catch_up(supervisor.status.ranks),
+        )
         changes = self._ask(collect, self._everyone, messages.Changes, error)
         with sending.notebook_lock:
             self._take(changes)
@@ -112,6 +118,17 @@ class Exchange:
         if error is None and self.interrupts.count:
             return Interrupted("The cell had just finished.")
         return error
+
+    def collect_shards(self, *, brings: Sequence[str] = (), stores: bool = False) -> None:
+        """For what the notebook has on the meta device: bring these variables' values, or have all written to disk."""
+        collect = messages.Collect(keep=self._replica.kept(), has_shards=True, brings=brings, stores=stores)
+        replies = self._ask(collect, self._everyone, messages.Changes)
+        with sending.notebook_lock:
+            self._take(replies)
+            if (span := replies[0].message.stored) is not None:
+                self._session.remote_weights.note_stored(
+                    delta.unpack(self._replica.table, replies[0].memory, span).value
+                )
 
     def _mention_keep(self, seconds: float, changes: messages.Changes) -> None:
         if seconds < _SLOW_RETURN or self._session.has_mentioned_keep:
@@ -209,6 +226,11 @@ class Exchange:
         staying = [name for name in stays if replica.leave_on_ranks(name, stays[name])]
         if staying := [name for name in staying if slots.shown(name) == name]:
             remarks.append(f"Stay on the ranks: {', '.join(staying)}.")
+        for name in replica.meta.new_models():
+            remarks.append(
+                f"{name} is on the meta device here. Its weights stay sharded on the ranks, where nbddp.save_weights "
+                f"exports them; `%ddp pull {name}` brings them."
+            )
         if remarks:
             self._supervisor.observers.tell(lambda each: each.remark(" ".join(remarks)))
         for note in dict.fromkeys(first.notes):
@@ -251,7 +273,9 @@ class Exchange:
         if not isinstance(weights, messages.Weights):
             self._result.weights = {} if weights is None else Lost(weights)
             return
-        states = delta.unpack(self._replica.table, reply.memory, weights.delta).value
+        states = self._session.remote_weights.awaiting(
+            delta.unpack(self._replica.table, reply.memory, weights.delta).value
+        )
         self._result.weights, self._result.trained = states, weights.trained
         variables = {name: code.namespace().get(name) for name in (*states, *reply.message.digests)}
         found = {
@@ -263,17 +287,12 @@ class Exchange:
             for name, model in found.items()
             if not any(model is each for each in trained)
         }
-        for name in weights.sharded:
-            if (why := self._replica.take_weights(name, states[name])) is not None:
-                self._note(
-                    f"{name} is sharded on the ranks, and {why}. Its whole weights are in nbddp.last_run().weights."
-                )
         reply.memory.trim()
 
     def pull(self, name: str, rank: int, *, assigns: bool = True) -> str | None:
         """Bring a variable into the notebook. Gives the reason if it could not be brought."""
         has_stayed = bool(self._replica.kept()) or name in self._replica.on_ranks()
-        reply = self._ask(messages.Pull(name), [rank], messages.Changes)[rank]
+        reply = self._pulled(messages.Pull(name), rank)
         changes = reply.message
         self._replica.note_report(rank, changes)
         if rank == 0:
@@ -291,9 +310,14 @@ class Exchange:
             return str(error)
         return None
 
+    def _pulled(self, order: messages.Pull, rank: int) -> Reply[messages.Changes]:
+        if self._session.has_shards:
+            self._group.send(messages.HelpGather(rank), [each for each in self._everyone if each != rank])
+        return self._ask(order, [rank], messages.Changes)[rank]
+
     def copy_of_part(self, name: str, steps: Sequence[tuple[bool, Any]], rank: int) -> Any:
         """Copy a part of a variable from one rank. Gives `Lost`, with the reason, if the part cannot be sent."""
-        reply = self._ask(messages.Pull(name, steps), [rank], messages.Changes)[rank]
+        reply = self._pulled(messages.Pull(name, steps), rank)
         self._replica.note_report(rank, reply.message)
         if isinstance(reply.message.delta, str) or reply.message.delta is None:
             return Lost(str(reply.message.delta))

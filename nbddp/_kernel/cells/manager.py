@@ -31,6 +31,7 @@ class Manager:
         self.news: list[str] = []  # for the next cell to say
         self.folder = FolderOptions()  # that of the last cell; later cells go on in it
         self.bring: Callable[[str], None] = id  # type: ignore[assignment]  # pulls a variable; the magics set it
+        self.store_shards: Callable[[], None] = lambda: None  # has the ranks write them to disk; set there too
         self._session: Session | None = None
         self._given: dict[str, Any] = {}  # the options that the last ranks were started with
         self._assigned: set[str] = set()  # by plain cells since the last tidying, even if to the same object
@@ -62,6 +63,17 @@ class Manager:
 
     def _fetch_all(self, session: Session) -> None:
         """Before the ranks are ended. Raises if something would be lost that the notebook could have had."""
+        self._pull_all(session)
+        if session.replica.meta.unsaved():
+            self.store_shards()
+            self._pull_all(session)  # where a variable under --keep has been written
+        if unsaved := session.replica.meta.unsaved():
+            raise RuntimeError(
+                f"The ranks stay up, since ending them would lose {', '.join(unsaved)}. Free some disk space and "
+                "try again, or drop it with `%ddp stop --discard`."
+            )
+
+    def _pull_all(self, session: Session) -> None:
         while waiting := session.replica.on_ranks():
             try:
                 self.bring(waiting[0])
@@ -107,6 +119,12 @@ class Manager:
 
     def refuse_older_values(self, objects: Iterable[Any]) -> None:
         """For a launch, which may reach by another name what has a newer value on the ranks."""
+        objects = () if self._session is None else list(objects)
+        if self._session is not None and (names := self._session.replica.meta.unsaved(objects)):
+            raise RuntimeError(
+                f"This launch uses {names[0]}, whose weights are sharded on the %%ddp ranks. Run `%ddp stop` first: it "
+                "writes them to disk, and the launch goes on from there."
+            )
         if self._session is not None and (names := self._session.replica.newer_on_ranks(objects)):
             raise RuntimeError(
                 f"This launch uses {names[0]}, whose newer value stayed on the %%ddp ranks. Choose one: "
@@ -187,6 +205,7 @@ class Manager:
         with notebook_lock:
             self._given, self.folder = given, FolderOptions() if fresh else self.folder
             session = self._session = self._session or Session(wanted)
+            session.remote_weights.store = self.store_shards
         try:
             yield session
         finally:

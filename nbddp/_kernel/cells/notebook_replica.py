@@ -7,11 +7,10 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from torch import nn
-
 from nbddp._devices import accelerator
 from nbddp._kernel.capture import carried, history, rewrapping, sending
 from nbddp._kernel.cells.cell_diff import CellDiff, Needs
+from nbddp._kernel.cells.remote_weights import MetaVariables
 from nbddp._kernel.options import Options
 from nbddp._kernel.returns import writeback
 from nbddp._protocol import messages
@@ -56,6 +55,7 @@ class NotebookReplica:
     def __init__(self, size: int) -> None:
         self.table = ObjectTable(in_kernel=True)
         self._replica = Replica(self.table)
+        self.meta = MetaVariables(self._replica)
         self._states = VariableStates()
         self._rank_keys = RankKeys(self.table, size)
         self._hidden = carried.HiddenVariables()
@@ -209,6 +209,8 @@ class NotebookReplica:
     def note_report(self, rank: int, changes: messages.Changes) -> None:
         for entry in filter(None, map(self.table.entry_for, changes.moved)):
             entry.obj.moved_on_ranks = True
+        if rank == 0:
+            self.meta.note(changes.on_meta)
         self._rank_keys.note_report(rank, changes.added, changes.dropped)
 
     def compare(self, reports: list[messages.Changes]) -> list[str]:
@@ -272,7 +274,6 @@ class NotebookReplica:
             self.table.make_single(stale := set(keys))
             state = self._states.edit(name)
             state.stale = {key for key in stale if self.table.entry_for(key) is not None}  # which splits their blocks
-            state.has_weights &= changes.weights is None
             self._reach = None
 
     def _note_wrappers(self, changes: messages.Changes, assigned: Collection[str]) -> None:
@@ -288,19 +289,6 @@ class NotebookReplica:
     def update_modules(self, names: Iterable[str]) -> None:
         """Put what has arrived in hidden variables into the user's modules."""
         self._hidden.take(names, self._states.names(lambda state: state.differs))
-
-    def take_weights(self, name: str, weights: dict[str, Any]) -> str | None:
-        """Update a model that stays sharded on the ranks. Gives the reason if the notebook's cannot take them."""
-        model: Any = code.namespace().get(name)
-        if not issubclass(type(model), nn.Module) or self.table.entry_of(model) is None:
-            return "the notebook has no such model"
-        own = model.state_dict()
-        if _shapes(own) != _shapes(weights) or any(getattr(each, "is_meta", False) for each in own.values()):
-            return "the notebook's has another structure"
-        model.load_state_dict(weights)
-        self._replica.overlook(self.table.survey([model]).entries)
-        self._states.edit(name).has_weights = True
-        return None
 
     def take_copy(self, name: str, changes: messages.Changes, segment: Segment) -> None:
         """Assign another rank's value. It does not count as a change of the notebook's, so each rank keeps its own."""
@@ -358,7 +346,7 @@ class NotebookReplica:
     def close(self) -> Losses:
         """The ranks are gone."""
         states, lost = self._states, []
-        outdated = set(states.names(lambda state: state.stale and not state.has_weights))
+        outdated = set(states.names(lambda state: state.stale)).union(self.meta.unsaved())
         carried.forget_hidden_variables()
         for name in self._replica:
             if stands_for(name, value := code.namespace().get(name)):
@@ -373,7 +361,3 @@ class NotebookReplica:
         self._replica.clear()
         wrapped = states.names(lambda state: state.is_wrapped)
         return Losses(lost, differed, equal, sorted(map(slots.shown, outdated.difference(lost))), wrapped)
-
-
-def _shapes(state_dict: dict[str, Any]) -> dict[str, Any]:
-    return {key: getattr(each, "shape", None) for key, each in state_dict.items()}

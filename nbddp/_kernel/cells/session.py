@@ -8,6 +8,7 @@ from collections.abc import Collection
 from nbddp._cluster.base import Ranks
 from nbddp._kernel.capture import surroundings
 from nbddp._kernel.cells.notebook_replica import NotebookReplica
+from nbddp._kernel.cells.remote_weights import RemoteWeights
 from nbddp._kernel.options import Options
 from nbddp._protocol import messages
 from nbddp._supervisor.interrupts import Interrupts
@@ -22,6 +23,8 @@ class Session:
         self.replica = NotebookReplica(options.size)
         self.ranks: Ranks | None = None
         self.seed = 0
+        self.has_shards = False  # on any rank, so all must help one that sends a variable
+        self.remote_weights = RemoteWeights()
         self.has_mentioned_keep = False
         self.memory = [(0, 0)] * options.size
         self.with_frames: list[int] = []  # the ranks that can debug the last cell; the one that was blamed is first
@@ -42,6 +45,7 @@ class Session:
                     self.ranks.send(rank, forget)
 
     def close(self, *, gently: bool) -> None:
+        self.remote_weights.store = lambda: None
         if self.ranks is None:
             return self.options.claim.release()
         try:

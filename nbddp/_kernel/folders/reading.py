@@ -157,7 +157,7 @@ def states(folder: RunFolder, facts: Facts) -> Result:
     """The states that the run stored or, if it stored no model, those of its last checkpoint."""
     stored = (facts.get("earlier_result") or facts.get("result") or {}).get("states")
     if stored is True:
-        content = checkpoint_files.load(folder.result.states, thoroughly=True)
+        content = checkpoint_files.load(folder.result.states, thoroughly=True, checks_pieces=False)
         if not content[OWN_KEY]["models"]:  # as when a resumed run had nothing left to do
             content = {**content, **(_checkpoint_with_models(folder) or {})}
     elif stored is not None and facts["status"] != "failed" and not facts.get("unstored"):
@@ -166,13 +166,13 @@ def states(folder: RunFolder, facts: Facts) -> Result:
         content = checkpoint
     else:
         return Result(weights=Lost(str(stored or "it saved no checkpoint with a model in it")))
-    own = content.pop(OWN_KEY)
+    own = checkpoint_files.hold_pieces(content).pop(OWN_KEY)
     weights = {name: content.pop(name) for name in own["models"]}
     return Result(weights=weights, others=content, trained=own.get("trained", []), left_out=own.get("left_out", {}))
 
 
 def _checkpoint_with_models(folder: RunFolder) -> dict[str, Any] | None:
-    content = folder.checkpoints.fetch("last")
+    content = folder.checkpoints.fetch("last", checks_pieces=False)
     return copy.deepcopy(content) if content is not None and content[OWN_KEY]["models"] else None
 
 

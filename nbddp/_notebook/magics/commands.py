@@ -176,6 +176,7 @@ def run_cell(line: str, text: str) -> _Result | None:
     if not any(isinstance(each, PlainCells) for each in ipython.ast_transformers):
         ipython.ast_transformers.append(PlainCells())
     cells.bring = functools.partial(cell_jobs.bring, watch=watch)
+    cells.store_shards = functools.partial(cell_jobs.store_shards, watch)
     with cells.session_for(given, wanted, needs, folder, fresh=arguments.fresh) as session:
         spec = spec_on(session.options)
         cell = dataclasses.replace(cell, auto=spec.auto, streams=preparation.notebooks_streams(spec))

@@ -134,6 +134,11 @@ class Collect:
     source: int = 0  # the rank whose state the replicas take
     keep: Sequence[str] = ()  # the variables that stay on the ranks
     why_shards_disagree: str | None = None  # so they are not brought back
+    has_shards: bool = False  # on any rank
+    may_catch_up: bool = False  # a rank whose shards are a step behind makes that step
+    # For sharded tensors that the notebook has on the meta device:
+    brings: Sequence[str] = ()  # these variables get their values from now on
+    stores: bool = False  # write them to disk
 
 
 @dataclass
@@ -142,6 +147,13 @@ class Pull:
 
     name: str
     steps: Sequence[tuple[bool, Any]] = ()  # to the part: whether each is an attribute, and its name or key
+
+
+@dataclass
+class HelpGather:
+    """Another rank has been sent a `Pull`, and may need this one's shards."""
+
+    rank: int
 
 
 @dataclass
@@ -160,7 +172,7 @@ class Repair:
 
 @dataclass
 class JoinShards:
-    """All ranks have ended a launch's function. Make its sharded models whole, and return again."""
+    """All ranks have ended a launch's function. Help each other with its sharded models, and return again."""
 
     regroup: bool  # first replace the process group
 
@@ -198,6 +210,8 @@ class Debug:
 class Salvage:
     """The job will not finish: send the weights as they are."""
 
+    place: tuple[Any, ...] | None = None  # for a sharded model: all ranks get this, and write their parts there
+
 
 @dataclass
 class Exit:
@@ -226,6 +240,7 @@ Order = (
     | Interrupt
     | Collect
     | Pull
+    | HelpGather
     | Settle
     | Repair
     | JoinShards

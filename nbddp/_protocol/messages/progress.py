@@ -204,6 +204,24 @@ class Rewind:
 
 
 @dataclass
+class AskPlace:
+    """Make a folder for large tensors, and answer with its `Place` as a tuple."""
+
+    kind: str  # "checkpoints" or "result" in the run's folder, "scratch", or "export" for the user's own folder
+    folder: str = ""
+    as_the_rank_sees_it: str = ""
+
+
+@dataclass
+class UseDisk:
+    """Call a method of `Disk` for a rank that does not see the path. Bytes go in an attached segment, either way."""
+
+    method: str
+    path: str
+    arguments: tuple[Any, ...]
+
+
+@dataclass
 class Ask:
     """For whoever hands out the job's work: a sweep or a map."""
 
@@ -211,7 +229,8 @@ class Ask:
     waits: bool = True  # for an `Answer`
 
 
-FolderRequest = AskStanding | Store | Fetch | Rewind
+FileRequest = AskPlace | UseDisk
+FolderRequest = AskStanding | Store | Fetch | Rewind | FileRequest
 Report = (
     Output
     | Show
@@ -233,5 +252,6 @@ Report = (
     | Store
     | Fetch
     | Rewind
+    | FileRequest
     | Ask
 )

@@ -14,8 +14,16 @@ class Weights:
 
     delta: Span
     trained: list[str]
-    sharded: list[str]  # models that stay so on the ranks, and of which these weights are all that comes back
     left_out: dict[str, str] = field(default_factory=dict)  # other models that the job made, each with the reason
+
+
+@dataclass
+class RemoteWeight:
+    """In a cell's `Weights`, in place of a tensor that stays sharded on the ranks."""
+
+    token: Any  # names it as it is now, in `Changes.stored`
+    shape: Any
+    dtype: Any
 
 
 @dataclass
@@ -121,6 +129,7 @@ class Salvaging:
 @dataclass
 class Salvaged:
     weights: Weights | str
+    needs_all: bool = False  # they are sharded, so each rank must be asked
 
 
 @dataclass
@@ -130,6 +139,8 @@ class Ended:
     loaded: bool  # the rank took the notebook's changes
     collectives: dict[str, int]  # how many it has begun, by process group
     keeps_frames: bool = False  # of its failure, for the debugger
+    has_shards: bool = False
+    has_group: bool = True  # or else the cell has destroyed it
 
 
 @dataclass
@@ -165,6 +176,9 @@ class Changes:
     notes: list[str] = field(default_factory=list)
     moved: set[int] = field(default_factory=set)  # keys of memory that went to the device
     gpu_peak: int = 0  # bytes
+    # The keys of all sharded tensors that the notebook has on the meta device, and whether each is on disk as it is.
+    on_meta: dict[int, bool] = field(default_factory=dict)
+    stored: Span | None = None  # where `Collect.stores` has put such tensors, by token
 
 
 @dataclass

@@ -24,7 +24,7 @@ from nbddp._transfer.table import kinds
 from nbddp._transfer.table.entries import Entry
 
 _BUILT = "_nbddp_built"
-_CAN_SKIP_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters
+CAN_SKIP_SYNC = "init_sync" in inspect.signature(DistributedDataParallel).parameters
 
 _live: weakref.WeakKeyDictionary[DistributedDataParallel, None] = weakref.WeakKeyDictionary()
 
@@ -137,7 +137,7 @@ def rebuild(
     release(wrapper)
     for name in ("logger", "reducer"):  # the old buckets must go before the new come
         vars(wrapper).pop(name, None)
-    quickly = {"init_sync": False} if are_equal and _CAN_SKIP_SYNC else {}
+    quickly = {"init_sync": False} if are_equal and CAN_SKIP_SYNC else {}
     ready = vars(wrapper).pop("_ready", None)  # prepare's wrapper must not pass DDP's own attributes on
     try:
         DistributedDataParallel.__init__(wrapper, module, **{**options, **quickly})

@@ -44,6 +44,11 @@ class World:
         self.backend = setup.backend
         self._timeout = None if setup.timeout is None else timedelta(seconds=setup.timeout)
 
+    @property
+    def store(self) -> dist.Store:
+        """It outlasts the groups. Any thread may use it."""
+        return self._store
+
     def start(self, backend: str | None = None, **options: Any) -> None:
         """Make the default group. Each one has keys of its own, or it would read its predecessor's."""
         assert context.current is not None

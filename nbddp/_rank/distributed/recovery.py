@@ -179,8 +179,10 @@ def _holds_old_group(entry: Entry) -> bool:
         hook_groups = [getattr(state, "process_group", state) for _, state in ddp.comm_hooks(obj)]
         return any(map(_is_old_group, [obj.process_group, *hook_groups]))
     culprit = entry.error.culprit if entry.error is not None else None
-    return _is_old_group(obj) or _is_old_group(culprit) or type(obj).__name__ in ("DeviceMesh", "DTensor")
+    return _is_old_group(obj) or _is_old_group(culprit)
 
 
 def _is_old_group(obj: Any) -> bool:
-    return isinstance(obj, dist.ProcessGroup) and obj is not dist.group.WORLD
+    return isinstance(obj, dist.ProcessGroup) and obj not in internals.find(
+        dist, "distributed_c10d._world.pg_names", [dist.group.WORLD]
+    )

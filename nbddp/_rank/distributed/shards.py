@@ -1,86 +1,44 @@
-"""Joins the shards of DTensors, over the default group.
+"""Joins the shards of a DTensor on one rank, over the default group.
 
-`DTensor.full_tensor` uses the mesh's groups, in which a job that was cut short may have left a collective pending,
-and which are dead once the default group was replaced.
+`DTensor.full_tensor` gives it to every rank, and uses the mesh's groups, which the job may have destroyed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from nbddp._devices import backends, copies, object_collectives
-
-Progress = Callable[[], None]
-Join = Callable[[Mapping[str, Any], Progress, bool], Iterator[tuple[str, torch.Tensor]]]
+from nbddp._compat import dtensors
+from nbddp._devices import backends, copies
 
 
 class MissingShards(RuntimeError):
-    """Raised on all ranks alike, before any shard is sent."""
+    """A rank of a tensor's mesh does not have its part."""
 
 
-def join(tensors: Mapping[str, Any], progress: Progress, keep: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield each DTensor whole, on the CPU. A collective, in which a rank that does not `keep` them only helps.
+def join(tensor: Any, shapes: Mapping[int, Sequence[int]], nbytes: int, target: int) -> torch.Tensor | None:
+    """A collective, which gives rank `target` the whole on the CPU.
 
-    The ranks of a tensor's mesh must give it under one key. Ranks of other meshes may give other tensors, or none.
+    `tensor` is None on a rank that has no part. `shapes` are those of the parts, by rank; the largest has `nbytes`.
     """
-    own = {(key, _holders(tensor)): tensor for key, tensor in tensors.items()}
-    everyones = object_collectives.gather({name: _outline(tensor) for name, tensor in own.items()})
-    names = list(dict.fromkeys(name for outlines in everyones for name in outlines))
-    for key, holders in names:
-        if absent := [rank for rank in holders if (key, holders) not in everyones[rank]]:
-            raise MissingShards(f"rank {absent[0]} has no shard of {key}")
-    for name in names:
-        key, holders = name
-        is_kept, pieces = keep and name in own, {}
-        for rank in holders:
-            shape, dtype = everyones[rank][name]
-            piece = _broadcast(own.get(name), shape, dtype, rank)
-            if is_kept:
-                pieces[rank] = copies.to_cpu(piece)
-            progress()
-        if is_kept:
-            yield key, _assemble(pieces, _grid(own[name]), own[name].placements)
-
-
-def join_over_meshes(tensors: Mapping[str, Any], progress: Progress, keep: bool) -> Iterator[tuple[str, torch.Tensor]]:
-    """As `join`, after a job that has finished on all ranks. A rank that has no shards takes no part."""
-    for key, tensor in tensors.items():
-        whole = tensor.full_tensor()
-        progress()
-        if keep:
-            yield key, copies.to_cpu(whole)
-
-
-def _grid(tensor: Any) -> torch.Tensor:
-    """The mesh's ranks, with only the first of those that hold replicas."""
-    grid: torch.Tensor = tensor.device_mesh.mesh
-    for axis, placement in enumerate(tensor.placements):
-        if placement.is_replicate():
-            grid = grid.narrow(axis, 0, 1)
-    return grid
-
-
-def _holders(tensor: Any) -> tuple[int, ...]:
-    return tuple(_grid(tensor).flatten().tolist())
-
-
-def _outline(tensor: Any) -> tuple[torch.Size, torch.dtype]:
-    return tensor.to_local().shape, tensor.dtype
-
-
-def _broadcast(tensor: Any, shape: torch.Size, dtype: torch.dtype, source: int) -> torch.Tensor:
-    device = backends.device_for(torch.device("cpu"))
-    if dist.get_rank() == source:
-        piece: torch.Tensor = tensor.to_local().detach().to(device).contiguous()
-    else:
-        piece = torch.empty(shape, dtype=dtype, device=device)
-    if piece.numel():
-        dist.broadcast(copies.flat_bytes(piece), src=source)
-    return piece
+    device, rank = backends.device_for(torch.device("cpu")), dist.get_rank()
+    own = torch.empty(nbytes + 1, dtype=torch.uint8, device=device)  # the last byte says that the rank has its part
+    own[-1:].fill_(tensor is not None)
+    if tensor is not None and rank in shapes and (part := dtensors.local(tensor).contiguous()).numel():
+        own[: part.nbytes].copy_(copies.flat_bytes(part))
+    parts = [torch.empty_like(own) for _ in range(dist.get_world_size())] if rank == target else None
+    dist.gather(own, parts, dst=target)
+    if parts is None:
+        return None
+    pieces = {}
+    for holder, shape in shapes.items():
+        if not (received := copies.to_cpu(parts[holder]))[-1]:
+            raise MissingShards(f"rank {holder} no longer has its shard")
+        pieces[holder] = received[: torch.Size(shape).numel() * tensor.dtype.itemsize].view(tensor.dtype).view(shape)
+    return _assemble(pieces, dtensors.grid(tensor), tensor.placements)
 
 
 def _assemble(pieces: Mapping[int, torch.Tensor], grid: torch.Tensor, placements: Sequence[Any]) -> torch.Tensor:

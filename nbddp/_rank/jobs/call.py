@@ -13,16 +13,17 @@ from torch import nn
 from nbddp._protocol import messages
 from nbddp._rank import context, imports, setup, usage
 from nbddp._rank.auto import program
-from nbddp._rank.distributed import recovery, shards, unshard
+from nbddp._rank.distributed import recovery, shards
 from nbddp._rank.distributed.group import World
-from nbddp._rank.jobs import return_bar, storing, unsendable
+from nbddp._rank.jobs import return_bar, sharded_results, storing, unsendable
 from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
 from nbddp._rank.loop.training_loop import Loop
+from nbddp._rank.sharded import fsdp_internals, optimizer_shards, proxies
 from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment, Span
-from nbddp._transfer.payload import Payload, Preamble
+from nbddp._transfer.payload import Payload
 from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, settings
 from nbddp._transfer.table import delta, kinds, paths
@@ -46,7 +47,7 @@ class CallJob:
         assert context.current is not None
         self._rank = context.current
         self._call, self._rank.seed = call, call.seed
-        self._table = table
+        self._table = proxies.table = table
         self._link = link
         self._loop = loop
         self._world = world
@@ -54,7 +55,6 @@ class CallJob:
         self._rank.is_trained, self._rank.note_restored = loop.models.is_trained, loop.models.note_restored
         self.sent_models: dict[nn.Module, str] = {}
         self._stepped: set[str] = set()
-        self._originals: dict[nn.Module, dict[str, Any]] = {}  # each sent module's parameters, as they arrived
         self._result: tuple[Any, _Loaded, list[str]] | None = None
 
     def run(self, segment: Segment) -> None:
@@ -62,7 +62,6 @@ class CallJob:
         loaded = self._load(segment)
         payload = loaded.payload
         self.sent_models = {model: name for name, model in payload.models.items()}
-        self._originals = {module: dict(module._parameters) for model in self.sent_models for module in model.modules()}
         metric_states.all_ranks_count_all = self._call.auto
         metric_states.reset(payload.stateful if self._rank.rank else ())
         setup.seed()
@@ -71,7 +70,8 @@ class CallJob:
         value, replicas = None, self._loop.diagnostics.replicas
         replicas.names_rank |= self._call.pass_rank
         roots = [*payload.roots.values(), *payload.stateful, *loaded.bindings.values(), *payload.carried.values()]
-        with self._loop.reclaimer.during(Pruner(self._table, lambda: roots, keeps_changed=False)), self._loop.job():
+        pruner = Pruner(self._table, lambda: roots, optimizer_shards.proxies_on_devices, keeps_changed=False)
+        with self._loop.reclaimer.during(pruner), self._loop.job():
             self._modules.prepare(payload.preamble, payload.carried)
             with self._as_asked(), payload.preamble.modes.entered():
                 value = payload.fn(*arguments, **payload.kwargs)
@@ -92,23 +92,22 @@ class CallJob:
         else:
             self._return(*self._result)
 
-    def _sharded(self) -> dict[str, nn.Module]:
-        return unshard.sharded_among({**self._found.trained, **self.sent_models})
+    def _sharded(self) -> list[nn.Module]:
+        return [model for model in (*self._found.trained, *self.sent_models) if fsdp_internals.units(model)]
 
     def join_shards(self, *, regroup: bool) -> None:
         assert self._result is not None
         if regroup:
             self._world.replace()
-        try:
-            unshard.unshard(self._sharded(), self._originals, self._link.still_working)
-        except shards.MissingShards as error:
-            return self._link.send(messages.HoldsShards(str(error)))
         with self._link.reporting():
-            self._return(*self._result)
-
-    def undo_module_changes(self) -> None:
-        """Take out of the modules what the job has brought for them, in a process that goes on without it."""
-        self._modules.prepare(Preamble(), {})
+            try:
+                census = sharded_results.settle(self._sharded(), self._call, self._link)
+            except (shards.MissingShards, OSError) as error:
+                return self._link.send(messages.HoldsShards(str(error)))
+            for rank in range(self._rank.world_size):  # each may have returned the model
+                with census.turn(rank):
+                    if rank == self._rank.rank:
+                        self._return(*self._result)
 
     def _as_asked(self) -> contextlib.AbstractContextManager[None]:
         if self._call.auto:
@@ -186,11 +185,12 @@ class CallJob:
             outbox.expect({**named, **made}, filter(unsendable.is_pending, owned))
             result = messages.Returned(self._pack_value(outbox, value), imported=imported, stepped=self._stepped)
             result.gpu_peak = usage.gpu_peak()
-            result.weights = models.pack_weights(outbox, states, delta.is_shared_code)
+            result.weights = models.pack_weights(outbox, sharded_results.as_stored(states), delta.is_shared_code)
             if self._call.in_place:
                 result.notes += notes or ()
                 result.update = self._pack_update(outbox, loaded, owned, made, result.notes)
                 result.own_value = self._pack_own_value(outbox, value, payload, result)
+                result.notes += sharded_results.notes(payload.models)
                 result.notes += _left_behind(table, survey, set(owned), loaded)
             result.states = storing.pack_others(outbox, payload)
             if unsent := [model for model in self._found.trained if model not in self.sent_models]:
@@ -208,7 +208,7 @@ class CallJob:
     def _has_new_weights(self, model: nn.Module) -> bool:
         tensors = self._table.entries_of([*model.parameters(), *model.buffers()])
         buffers = [child for entry in tensors for child in entry.children if child.kind is kinds.BYTES]
-        return any(entry.dirty for entry in buffers)
+        return any(entry.dirty for entry in buffers) or sharded_results.is_on_meta(model)
 
     def _pack_value(self, outbox: Outbox, value: Any) -> Span | str:
         try:

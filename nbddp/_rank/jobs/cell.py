@@ -8,10 +8,8 @@ import importlib
 import itertools
 import os
 import traceback
-from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
 from nbddp._compat import cell_files
 from nbddp._devices import accelerator
@@ -19,14 +17,16 @@ from nbddp._protocol import messages
 from nbddp._rank import context, failure, imports, setup, usage
 from nbddp._rank.auto import program
 from nbddp._rank.display import publishing, rich_output
-from nbddp._rank.distributed import ddp, recovery, shards, unshard
+from nbddp._rank.distributed import ddp, recovery
 from nbddp._rank.distributed.group import World
-from nbddp._rank.jobs import placement
+from nbddp._rank.jobs import placement, remote_values
 from nbddp._rank.jobs.changes import ChangeReporter
 from nbddp._rank.jobs.modules import Modules
 from nbddp._rank.link import Link
 from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.patches.patch_prompts import Debugger
+from nbddp._rank.sharded import meshes, optimizer_shards, parking, proxies, survival
+from nbddp._rank.sharded.census import Census
 from nbddp._sync.replica import Replica
 from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment
@@ -45,7 +45,7 @@ class Cells:
         self._rank = context.current
         self._surroundings = first.surroundings
         self._fixed_env = set(first.env)
-        self._table = table
+        self._table = proxies.table = table
         self._link = link
         self._models = loop.models
         self._world = world
@@ -56,6 +56,7 @@ class Cells:
         self._modules = Modules(link)
         self._in_reach: list[Entry] = []
         self._reached: list[str] = []
+        self._census: Census | None = None  # of the last cell, if any rank has shards
 
     def handle(self, message: messages.Order, fds: list[int]) -> None:
         match message:
@@ -66,7 +67,11 @@ class Cells:
             case messages.Collect():
                 self._collect(message)
             case messages.Pull(name, steps):
-                self._reporter.pull(name, steps)
+                with self._turn_of(self._rank.rank):
+                    self._reporter.pull(name, steps)
+            case messages.HelpGather(rank):
+                with self._turn_of(rank):
+                    pass
             case messages.Settle(name):
                 self._reporter.settle(name)
             case messages.Retract():
@@ -76,10 +81,15 @@ class Cells:
             case messages.Debug():
                 self._debug()
 
+    def _turn_of(self, rank: int) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._census is None else self._census.turn(rank)
+
     def _debug(self) -> None:
         if self._failure is not None:
+            parking.unpark(alone=True)
             with self._link.reporting(), contextlib.suppress(EOFError):  # the kernel has said why
                 Debugger(self._link).post_mortem(self._failure)
+            parking.park(keeps_new_hooks=True)
         self._link.send(messages.Ended(True, {}))
 
     def _forget(self, names: list[str], keys: list[int]) -> None:
@@ -114,9 +124,12 @@ class Cells:
             if failure.user_frames(error) and not failure.is_out_of_memory(error):
                 self._failure = error
             self._loop.check_last_step()
-        self._link.send(messages.Ended(loaded, self._world.collectives(), self._failure is not None))
+        ended = messages.Ended(loaded, self._world.collectives(), self._failure is not None)
+        ended.has_shards, ended.has_group = bool(parking.outermost() or proxies.live()), dist.is_initialized()
+        self._link.send(ended)
 
     def _load(self, message: messages.RunCell, segment: Segment) -> CellCode | None:
+        optimizer_shards.steps.clear()
         self._table.round, self._reached, self._in_reach = message.round, [], []
         self._rank.job, self._rank.meetings, imports.watches = self._rank.job + 1, 0, True
         self._rank.seed = self._rank.seed if message.seed is None else message.seed
@@ -154,7 +167,15 @@ class Cells:
         used = (entry.obj for entry in self._in_reach if entry.kind is not kinds.BYTES)
         objects = itertools.chain([cell.body, cell.last], used)
         self._loop.expect(self._world, objects, is_cell=True, is_independent=cell.independent)
-        pruner = Pruner(self._table, lambda: list(code.namespace().values()), keeps_changed=True)
+        pruner = Pruner(
+            self._table,
+            lambda: list(code.namespace().values()),
+            optimizer_shards.proxies_on_devices,
+            keeps_changed=True,
+        )
+        for note in parking.unpark():
+            if self._rank.rank == 0:
+                self._link.send(messages.Note(note))
         try:
             with self._loop.reclaimer.during(pruner, self._replica.let_go), self._loop.job():
                 for name in cell.imports:
@@ -178,9 +199,12 @@ class Cells:
         objects, self._in_reach = [entry.obj for entry in self._in_reach if entry.obj is not None], []
         self._reporter.kept = message.keep
         self._modules.note_changes()
-        notes = []
+        notes: list[str] = []
         if message.regroup:
             self._world.replace()
+            meshes.reconnect()
+        flaw = self._park(message, notes) if message.has_shards else None
+        self._census = self._census if message.has_shards else None
         if message.recover:
             survey = self._reporter.survey(objects, self._reached)
             for entry in survey.entries:
@@ -192,26 +216,45 @@ class Cells:
             del known
         if message.regroup:
             notes += recovery.name_stale_holders(self._table)
-        gathered = self._whole_weights(message, notes)
-        self._reporter.report(objects, self._reached, self._models, gathered, notes)
+        with self._turn_of(0):
+            self._reporter.report(
+                objects, self._reached, self._models, notes, why_no_weights=flaw, lists_stored=message.stores
+            )
         # A model that the cell trained or pruned, and that no variable holds, is in no entry that could be collected.
         dropped = self._loop.reclaimer.has_let_go or not all(map(self._table.entry_of, self._models.trained))
         self._models.reset()
         del objects
         self._free(after_a_model=dropped and self._rank.device != accelerator.CPU)
 
-    def _whole_weights(self, message: messages.Collect, notes: list[str]) -> dict[nn.Module, dict[str, Any]]:
-        """The state dicts of the sharded models that the cell trained. `notes` gets the reason if there are none."""
-        sharded, why_not = unshard.sharded_among(self._models.trained), message.why_shards_disagree
-        if why_not is None and dist.is_initialized():
-            join = shards.join if message.recover else shards.join_over_meshes
+    def _park(self, message: messages.Collect, notes: list[str]) -> str | None:
+        """Make the sharded models ready to be surveyed. Gives the reason if their shards are not of one step."""
+        flaw = message.why_shards_disagree
+        if message.recover:
+            self._loop.reset()  # or a step that is made up for would be stopped
+            flaw = None if survival.recover(catches_up=message.may_catch_up) else flaw
+        if message.brings or message.stores:
+            self._reached = list(self._replica)
+        if message.brings:
+            wanted = remote_values.shards_in(self._table.survey((), message.brings).entries).values()
+            notes += parking.unpark()
+            for shard in wanted:
+                shard.is_remote = False
+        parking.park(keeps_new_hooks=True)
+        self._census = Census(self._link.still_working, is_sound=flaw is None)
+        if message.stores:
             try:
-                return unshard.whole_weights(sharded, join, self._link.still_working, keep=self._rank.rank == 0)
-            except shards.MissingShards as error:
-                why_not = str(error)
-        if sharded and why_not is not None:
-            notes.append(f"The sharded weights of {', '.join(sharded)} were not brought back, since {why_not}.")
-        return {}
+                self._census.store(lambda shard: shard.is_remote and shard.stored is None, "scratch")
+            except OSError as error:
+                notes.append(f"The sharded weights could not be written to disk: {error}")
+        if flaw is None or not (
+            names := [name for model, name in self._models.trained.items() if model in parking.outermost()]
+        ):
+            return None
+        notes.append(
+            f"The sharded weights of {', '.join(names)} were not brought back, since {flaw}. The next cell trains on "
+            "them even so, and `%ddp pull` brings them as they are."
+        )
+        return flaw
 
     def _describe(self) -> messages.Description:
         variables = []

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
-
-from torch import nn
 
 from nbddp._protocol import messages
 from nbddp._rank import context, usage
 from nbddp._rank.distributed import ddp
-from nbddp._rank.jobs import digests, return_bar, unsendable
+from nbddp._rank.jobs import digests, remote_values, return_bar, unsendable
 from nbddp._rank.jobs.unsendable import is_pending
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
+from nbddp._rank.sharded import optimizer_shards
 from nbddp._sync.replica import ChangeSet, Replica
 from nbddp._transfer.pickling import metric_states, per_process, wrappers
 from nbddp._transfer.state import code, settings, slots
@@ -26,10 +25,6 @@ MOST_DATA = 256 << 20  # bytes of a variable's tensors and arrays, not counting 
 
 def _is_own(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
-
-
-def _is_a_shard(entry: Entry) -> bool:
-    return entry.error is not None and type(entry.obj).__name__ == "DTensor"
 
 
 class ChangeReporter:
@@ -70,8 +65,6 @@ class ChangeReporter:
         kept = [namespace[name] for name in self.kept if name in namespace]
         if kept:
             found = table.survey(kept, read=False).entries
-            if any(map(_is_a_shard, found)):  # no pull could gather it, so its weights come back after each cell
-                kept = [value for value in kept if not any(map(_is_a_shard, held_by(table.entries_of([value]))))]
             table.singly(entry for entry in found if entry.kind is kinds.BULK and entry.obj.nbytes)
         table.resting = self._kept_entries = set(held_by(table.entries_of(kept)))
         try:
@@ -89,8 +82,10 @@ class ChangeReporter:
         objects: list[Any],
         reached: list[str],
         found: models.Models,
-        gathered: Mapping[nn.Module, dict[str, Any]],
         notes: list[str],
+        *,
+        why_no_weights: str | None = None,
+        lists_stored: bool = False,
     ) -> None:
         table, replica = self._table, self._replica
         meter = return_bar.meter(self._link, table) if self._is_main else None
@@ -126,8 +121,9 @@ class ChangeReporter:
             if outbox is not None:
                 to_send = {name: closures[name] for name in changed}
                 outbox.show_on(meter)
-                if self._pack(outbox, changes, survey, to_send, MOST_DATA, gathered):
-                    self._pack_weights(outbox, changes, found, gathered)
+                if self._pack(outbox, changes, survey, to_send, MOST_DATA):
+                    changes.weights = why_no_weights or self._pack_weights(outbox, found)
+                changes.stored = outbox.pack(remote_values.stored()) if lists_stored else None
             else:
                 pending = [entry for entry in survey.entries if is_pending(entry) and entry not in self._kept_entries]
                 states = metric_states.read([entry.obj for entry in pending], in_cells=True)
@@ -157,7 +153,7 @@ class ChangeReporter:
                 table.survey([value])
                 entries = below(table.entries_of([value]))
                 self._staying.add(name)
-                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None, {})
+                self._pack(outbox, changes, Survey(entries, {name: value}), {name: entries}, None)
                 self._replica.agree(name)
             else:
                 try:
@@ -184,6 +180,7 @@ class ChangeReporter:
     def _send(self, changes: messages.Changes, outbox: delta.Outbox | None) -> None:
         table = self._table
         changes.added, changes.dropped, table.added, table.dropped = table.added, table.dropped, set(), set()
+        changes.on_meta = remote_values.on_meta(table)
         changes.moved, table.moved = table.moved, set()
         if outbox is not None:
             outbox.show_on(None)
@@ -196,7 +193,6 @@ class ChangeReporter:
         survey: Survey,
         changed: dict[str, list[Entry]],
         limit: int | None,
-        gathered: Mapping[nn.Module, dict[str, Any]],
     ) -> bool:
         """Says whether it could."""
         table = self._table
@@ -214,6 +210,9 @@ class ChangeReporter:
             elif limit is not None and (size := bytes_in(data)) > limit:
                 changes.stays[name] = _stays(value, entries, f"{size / 2**20:,.0f} MiB", can_pull=True)
                 withheld.update(data)
+            elif limit is not None and (own := _new_sharded_optimizers(root, entries)):
+                changes.stays[name] = _stays(value, entries, "sharded", can_pull=True)
+                withheld.update(each for each in held_by(own) if not each.shared)
             elif name in self._staying or self._replica.must_be_sent(name):
                 assigned.append(name)
             if wrappers.inner_of(value) is not None:
@@ -222,7 +221,7 @@ class ChangeReporter:
             value, stale = survey.names[name], self._stale_among(entries, withheld)
             if stale or name in changes.stays:
                 changes.withheld[name] = [entry.key for entry in stale]
-            if name not in changes.stays and not any(value is each for each in gathered):
+            if name not in changes.stays:
                 changes.notes += (self._half_sent(name, value, stuck[entry]) for entry in stale if entry in stuck)
 
         sent = self._replica.diff(survey, assigned, withheld=withheld)
@@ -248,13 +247,7 @@ class ChangeReporter:
         shared = (entry for entry in entries if entry.shared and entry in withheld)
         return [entry for entry in shared if entry.dirty or (entry.kind is kinds.BYTES and entry in self._kept_entries)]
 
-    def _pack_weights(
-        self,
-        outbox: delta.Outbox,
-        changes: messages.Changes,
-        found: models.Models,
-        gathered: Mapping[nn.Module, dict[str, Any]],
-    ) -> None:
+    def _pack_weights(self, outbox: delta.Outbox, found: models.Models) -> messages.Weights | str | None:
         def is_at_home(entry: Entry) -> bool:
             """A frozen backbone is not sent again."""
             if entry.kind is kinds.BYTES:
@@ -265,10 +258,13 @@ class ChangeReporter:
         if kept := [
             name for model, name in trained.items() if self._holds_kept(below(self._table.entries_of([model])))
         ]:
-            changes.weights = f"{kept[0]} is kept on the ranks. `%ddp pull {kept[0]}` brings it"
-        elif trained or found.retired:
-            states = models.states_of(trained, list(trained), gathered, found.retired)
-            changes.weights = models.pack_weights(outbox, states, is_at_home)
+            return f"{kept[0]} is kept on the ranks. `%ddp pull {kept[0]}` brings it"
+        if not trained and not found.retired:
+            return None
+        states = models.states_of(trained, list(trained), retired=found.retired)
+        if not isinstance(states, str):
+            states = states._replace(by_name=remote_values.in_place_of_proxies(states.by_name))
+        return models.pack_weights(outbox, states, is_at_home)
 
     def _why(self, name: str, value: Any, cause: Entry) -> str:
         return paths.explain(self._table, {slots.shown(name): value}, cause)
@@ -276,6 +272,13 @@ class ChangeReporter:
     def _half_sent(self, name: str, value: Any, cause: Entry) -> str:
         why = self._why(name, value, cause)
         return f"Part of {slots.shown(name)} stays on the ranks, so the notebook's is behind: {why}."
+
+
+def _new_sharded_optimizers(root: Entry | None, entries: list[Entry]) -> list[Entry]:
+    """Their state is twice the model's size, and the notebook seldom wants it."""
+    if root is None or root.shared:
+        return []
+    return [entry for entry in entries if not entry.shared and optimizer_shards.has_shards(entry.obj)]
 
 
 def _stays(value: Any, entries: list[Entry], why: str, *, can_pull: bool, is_unread: bool = False) -> messages.Stays:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nbddp._devices import accelerator
+from nbddp._rank.sharded import proxies
 from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.pickling.pickler import Unpickler
 from nbddp._transfer.table.delta import Delivery
@@ -38,7 +39,8 @@ def _models(objects: Iterable[Any]) -> list[nn.Module]:
 
 def _weights(model: nn.Module) -> dict[str, torch.Tensor]:
     named = (*model.named_parameters(), *model.named_buffers())
-    return {name: each for name, each in named if not nn.parameter.is_lazy(each) and not each.is_meta}
+    own = ((name, each) for name, each in named if not nn.parameter.is_lazy(each) and not each.is_meta)
+    return {name: each for name, each in own if proxies.of(each) is None}
 
 
 def _attributes(model: nn.Module) -> dict[str, torch.Tensor]:

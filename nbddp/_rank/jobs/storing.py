@@ -13,9 +13,12 @@ from typing import Any, BinaryIO
 import torch
 
 from nbddp._protocol import messages
+from nbddp._rank import context
 from nbddp._rank.link import Link
 from nbddp._rank.loop.models import States
-from nbddp._storage.checkpoint_files import FORMAT, OWN_KEY
+from nbddp._rank.sharded import proxies, shard_files
+from nbddp._storage import checkpoint_files
+from nbddp._storage.checkpoint_files import OWN_KEY
 from nbddp._transfer import state_dicts, values
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.payload import Payload
@@ -39,31 +42,42 @@ def pack_others(outbox: delta.Outbox, payload: Payload) -> Span | None:
     """For `Run.load_into`. Their memory is in the outbox already, if the notebook's objects are updated."""
     states = {}
     for name, obj in payload.companions.items():
-        with contextlib.suppress(Exception):  # as a sharded optimizer does, when only one rank asks
+        with contextlib.suppress(Exception):  # as ZeroRedundancyOptimizer does, when only one rank asks
             states[name] = obj.detach() if torch.is_tensor(obj) else obj.state_dict()
     with contextlib.suppress(Exception):  # `load_into` then says that the run has none
-        return outbox.pack(states, has=delta.is_shared_code) if states else None
+        return outbox.pack(proxies.as_stored(states, remote_only=True), has=delta.is_shared_code) if states else None
     return None
 
 
-def write_states(file: BinaryIO, states: States, others: Mapping[str, Any]) -> None:
-    content = {name: state_dicts.of(name, state) for name, state in states.by_name.items()}
+def write_states(file: BinaryIO, states: States, others: Mapping[str, Any], *, root: str | None = None) -> None:
+    """`root` is where the pieces of sharded models are, if not beside the file."""
+    content = {name: state_dicts.of(name, proxies.as_stored(state)) for name, state in states.by_name.items()}
     left_out = dict(states.left_out)
     for name, obj in others.items():
         try:
             if hasattr(obj, "consolidate_state_dict"):
                 raise TypeError("it is sharded over the ranks")
-            content.setdefault(name, state_dicts.of(name, obj))
+            if name not in content:
+                content[name] = state_dicts.of(name, proxies.as_stored(state_dicts.raw(obj)))
         except Exception as error:
             left_out[name] = str(error)
-    facts = {"format": FORMAT, "models": list(states.by_name), "trained": states.trained, "left_out": left_out}
-    torch.save({**content, OWN_KEY: facts}, file)
+    facts = {"models": list(states.by_name), "trained": states.trained, "left_out": left_out}
+    checkpoint_files.save({**content, OWN_KEY: {**facts, "root": root} if root else facts}, file)
 
 
 def send_states(link: Link, states: States | str, others: Mapping[str, Any], steps: int) -> None:
     if isinstance(states, str):
         return link.send(messages.StoredStates(states, steps))
-    _send(link, messages.StoredStates(steps=steps), lambda file: write_states(file, states, others))
+    _send(link, messages.StoredStates(steps=steps), lambda file: write_states(file, _pooled(states), others))
+
+
+def _pooled(states: States) -> States:
+    assert context.current is not None
+    checkpoint_store = context.current.checkpoint_store
+    by_name = proxies.as_stored(states.by_name)
+    with contextlib.suppress(OSError):  # then the supervisor meets the full disk too, and says so
+        by_name = shard_files.with_frozen_pooled(by_name, states.frozen, lambda: checkpoint_store.place("result"))
+    return states._replace(by_name=by_name)
 
 
 def send_value(link: Link, value: Any) -> None:

@@ -40,11 +40,6 @@ def stuck_among(entries: list[Entry]) -> dict[Entry, Entry]:
     return stuck
 
 
-def _is_sharded(obj: Any) -> bool:
-    """Its class has changed too, and its weights come back in another way."""
-    return any(base.__name__ == "FSDPModule" for base in type(obj).__mro__)
-
-
 def leave_out_attributes(table: ObjectTable, entries: list[Entry], roots: Mapping[str, Any]) -> list[str] | None:
     """Where one of the notebook's objects has gained such a value. Gives lines for the user, or None if none has.
 
@@ -52,7 +47,7 @@ def leave_out_attributes(table: ObjectTable, entries: list[Entry], roots: Mappin
     """
     stuck, found = stuck_among(entries), {}
     for entry in stuck:
-        if entry.shared and entry.kind is kinds.INSTANCE and entry.error is None and not _is_sharded(entry.obj):
+        if entry.shared and entry.kind is kinds.INSTANCE and entry.error is None:
             held = {name: table.entry_of(value) for name, value in vars(entry.obj).items()}
             if own := {name: child for name, child in held.items() if child in stuck and not child.shared}:
                 found[entry] = own

@@ -25,6 +25,7 @@ from nbddp._transfer.table.entries import Entry
 from nbddp._transfer.table.object_table import ObjectTable
 
 MOST_KEPT = 8  # a search that trains a hundred models in one job must not keep them all
+IS_SHARDED = "is sharded over the ranks"
 
 
 @dataclass(slots=True)
@@ -183,7 +184,7 @@ def _on_the_cpu(state: dict[str, Any]) -> dict[str, Any]:
 class States(NamedTuple):
     by_name: dict[str, dict[str, Any]]
     trained: list[str]
-    sharded: list[str]
+    frozen: Mapping[str, Sequence[str]] = types.MappingProxyType({})  # each model's keys of a frozen base
     left_out: Mapping[str, str] = types.MappingProxyType({})  # other models that the job made, each with the reason
 
 
@@ -204,6 +205,8 @@ def states_of(
     for name, model in named.items():
         if any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules()):
             return f"{name} is sharded by FullyShardedDataParallel; return its full state dict"
+        if is_sharded(model) and model not in gathered:
+            return f"{name} {IS_SHARDED}"
     try:
         states = {name: gathered.get(model) or wrappers.bare_state_dict(model) for name, model in named.items()}
     except Exception as error:
@@ -211,7 +214,7 @@ def states_of(
     return States(
         {**earlier, **states},
         [*earlier, *(name for name, model in named.items() if model in trained)],
-        [name for name, model in named.items() if model in gathered],
+        {name: wrappers.frozen_keys(model) for name, model in named.items()},
     )
 
 
@@ -221,13 +224,13 @@ def pack_weights(outbox: Outbox, states: States | str, has: Callable[[Entry], bo
         return states
     try:
         span = outbox.pack(states.by_name, has=has)
-        return messages.Weights(span, states.trained, states.sharded, dict(states.left_out))
+        return messages.Weights(span, states.trained, dict(states.left_out))
     except Exception as error:
         return f"{type(error).__name__}: {error}"
 
 
 def salvage(
-    table: ObjectTable, link: Link, found: Models, sent: Mapping[nn.Module, str], store: Callable[[States | str], None]
+    table: ObjectTable, link: Link, find: Callable[[], States | str], store: Callable[[States | str], None]
 ) -> None:
     """Send the weights of a job that will not finish. It runs in a thread, while the job may be stuck."""
     with Outbox(table) as outbox:
@@ -237,12 +240,11 @@ def salvage(
             with accelerator.on_a_new_stream(device):  # the job's may wait for a collective that will never end
                 torch.zeros((), device=device).item()  # a device that is stuck or broken does not get past this
                 link.send(messages.Salvaging())
-                names, trained, retired = found.to_send(sent)
-                store(states := states_of(names, trained, retired=retired))
+                store(states := find())
                 weights = pack_weights(outbox, states, is_shared_code)
         except Exception as error:
             weights = f"{type(error).__name__}: {error}"
-        link.send(messages.Salvaged(weights), outbox.segment)
+        link.send(messages.Salvaged(weights, isinstance(weights, str) and weights.endswith(IS_SHARDED)), outbox.segment)
 
 
 def outermost(models: list[nn.Module]) -> list[nn.Module]:

@@ -104,6 +104,14 @@ class Sample:
         self._spans.append((work, start, self._now()))
         self.is_typical &= len(self._spans) < _MOST_WAITS
 
+    def begin_wait_for_shards(self) -> bool:
+        """As `begin_wait`, where the job's stream waits for FSDP's. In a backward pass autograd's thread calls."""
+        if not self.is_typical or self._depth:
+            return False
+        self._has_averaged = True
+        self._enter()
+        return True
+
     def watch_backward(self, wrapper: Any) -> None:
         """DDP waits for the averaged gradients in a callback that it queues for the end of the backward pass.
 

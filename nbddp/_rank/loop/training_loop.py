@@ -28,6 +28,7 @@ from nbddp._rank.loop.step_gate import StepGate
 from nbddp._rank.loop.step_ledger import StepLedger
 from nbddp._rank.loop.stopper import Stopper
 from nbddp._rank.loop.timing import StepTimer
+from nbddp._rank.sharded import optimizer_shards, parking
 from nbddp._transfer.pickling import wrappers
 from nbddp._transfer.state import code
 
@@ -160,6 +161,8 @@ class Loop:
             context.current.steps += 1
         if self.models.is_new(optimizer):
             self.reclaimer.reclaim()
+            parking.follow_replacements()
+            optimizer_shards.meet(optimizer)
         gradients.before_step(optimizer)
         known = self.models.before_step(optimizer)
         self.diagnostics.before_step(optimizer, known.steps, self.models)
@@ -176,6 +179,7 @@ class Loop:
             recovery.forget_scaling(optimizer)
             self.interrupter.strike()
         self.steps += 1
+        optimizer_shards.count_step(optimizer)
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._link.is_open or graphs.capture is not None:

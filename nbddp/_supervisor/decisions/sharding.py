@@ -15,6 +15,11 @@ def may_have_a_collective_pending(views: Sequence[RankStatus]) -> bool:
     return any(view.is_ahead_of(other) for view in views for other in views)
 
 
+def may_catch_up(views: Sequence[RankStatus]) -> bool:
+    """Whether all that is wrong with the shards is that some ranks have made fewer steps."""
+    return why_shards_disagree(views) is not None and not any(view.is_unaveraged for view in views)
+
+
 def why_shards_disagree(views: Sequence[RankStatus]) -> str | None:
     """Give the reason if the ranks' shards are not those of one sound step."""
     if unsound := [rank for rank, view in enumerate(views) if view.is_unaveraged]:

@@ -20,10 +20,12 @@ from nbddp._run.status import State
 from nbddp._storage import checkpoint_files, files, records
 from nbddp._storage.folder import RunFolder
 from nbddp._storage.provenance import Provenance
+from nbddp._storage.shard_folders import Place
 from nbddp._supervisor.decisions.failures import Failure
 from nbddp._supervisor.observers import Observer
 from nbddp._supervisor.plan import FolderOptions, Options
 from nbddp._supervisor.recording import endings, folder_rules
+from nbddp._supervisor.recording.file_service import FileService
 from nbddp._supervisor.recording.provenance_writer import ProvenanceWriter
 from nbddp._supervisor.recording.result_writer import ResultWriter, Resumed, SentResult, reason
 from nbddp._transfer.memory.segment import Segment
@@ -62,6 +64,7 @@ class Recorder(Observer):
         self._placeholder: dict[str, Any] | None = None  # in run.json, until the run has ranks
         self._complained = self._has_lost_metrics = False
         self._goes_on = False
+        self.files = FileService(self._cwd)
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -143,6 +146,7 @@ class Recorder(Observer):
         given = {name: getattr(options, name) for name in ("nprocs", "gpus", "backend", "timeout", "deterministic")}
         self._options = {**given, "env": sorted(options.env)}  # not their values, which may be secrets
         self._info["gpu_names"] = list(options.gpu_names) if options.cluster._is_this_machine else []
+        self.files.cwd, self.files.ranks_are_here = self._cwd, options.cluster._is_this_machine
         metrics = self._status.metrics
         metrics._start({*range(self._description.size), *metrics._attempts}, self._description.size)
         if self._status.folder is not None:
@@ -222,6 +226,8 @@ class Recorder(Observer):
         if isinstance(request, messages.Rewind):
             return self._rewind(request.times) if rank == 0 else None
         try:
+            if isinstance(request, messages.FileRequest):
+                return self.files.answer(request, segment, send, self.folder)
             if isinstance(request, messages.Fetch):
                 return self._fetch(request.which, send)
             checkpoint_store = self.folder().checkpoints
@@ -234,6 +240,9 @@ class Recorder(Observer):
             send(messages.Answer())
         except (OSError, ValueError, RuntimeError) as error:
             send(messages.Answer(refusal=error))
+
+    def place(self, kind: str) -> Place:
+        return self.files.place(kind, self.folder)
 
     def _fetch(self, which: str, send: Callable[..., None]) -> None:
         self._awaits_restore, folder = False, self._folder_if_there()
@@ -313,6 +322,7 @@ class Recorder(Observer):
                 with contextlib.suppress(OSError):  # tables then read the metrics themselves
                     endings.write_summary(folder.result, self._status, self._info.get("metric"))
                     entry["summary"] = True
+            checkpoint_files.remove_unused_pieces(folder.path)
             if self._has_lost_metrics:
                 self._rewrite_metrics(folder)
             if writer.error is not None:

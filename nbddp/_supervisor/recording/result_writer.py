@@ -7,8 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import torch
-
 from nbddp._protocol import messages
 from nbddp._run.status import State
 from nbddp._storage import checkpoint_files, files
@@ -120,13 +118,7 @@ class ResultWriter:
         return written
 
     def _save(self, content: Content) -> bool | str:
-        def write(file: BinaryIO) -> None:
-            try:
-                torch.save(content, file)
-            except RuntimeError as error:  # torch hides a full disk behind an error of its own
-                raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-
-        return self._write(self._files.states, write)
+        return self._write(self._files.states, lambda file: checkpoint_files.save(content, file))
 
     def _write(self, path: Path, write: Callable[[BinaryIO], None]) -> bool | str:
         try:
@@ -147,4 +139,4 @@ def _content_of(reply: Reply[messages.StoredStates] | str) -> Content | None:
     if isinstance(reply, str) or reply.message.why_not is not None:
         return None
     os.lseek(reply.memory.fd, 0, os.SEEK_SET)  # on macOS, opening the path below shares this position
-    return checkpoint_files.load(f"/dev/fd/{reply.memory.fd}", Path("The run's result"))
+    return checkpoint_files.load(f"/dev/fd/{reply.memory.fd}", Path("The run's result"), checks_pieces=False)

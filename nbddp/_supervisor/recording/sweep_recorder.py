@@ -6,6 +6,7 @@ import contextlib
 import threading
 from typing import Any
 
+from nbddp._storage import checkpoint_files
 from nbddp._storage.folder import RunFolder, SweepFolder
 
 
@@ -62,6 +63,8 @@ class SweepRecorder:
     def close(self, ending: dict[str, Any]) -> None:
         """Write how the sweep has ended, and let go of its folder."""
         with self._lock:
+            with contextlib.suppress(OSError):  # only now, when no trial is about to refer to one
+                checkpoint_files.remove_unused_pieces(path := self.folder().path, path.glob("*/"))
             with contextlib.suppress(OSError):  # its watchers are still told
                 self.folder().write_ending({**self._facts, **self._news, **ending})
             self._news = {**self._news, **ending}

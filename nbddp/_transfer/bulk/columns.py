@@ -18,7 +18,7 @@ import xxhash
 
 from nbddp._transfer.bulk.identity import same_objects
 from nbddp._transfer.memory import tensors
-from nbddp._transfer.memory.buffers import CPU, Memory
+from nbddp._transfer.memory.buffers import CPU, HOLLOW, Memory
 from nbddp._transfer.memory.segment import MAPPED_FROM, view_of
 
 _Tensor, _Storage = torch.Tensor, torch.UntypedStorage
@@ -109,7 +109,8 @@ class Tensors(Columns):
             packed = list(map(all, fits))
         # The other side's copy of a conjugate's or a device's memory would not be these bytes.
         require(not any(each.is_complex for each in set(self._dtypes)))
-        require(not any(map(getattr, storages, itertools.repeat("_nbddp_from_gpu"), itertools.repeat(False))))
+        for mark in ("_nbddp_from_gpu", HOLLOW):
+            require(not any(map(getattr, storages, itertools.repeat(mark), itertools.repeat(False))))
         self._pack(packed, storages, self._starts, sizes)
         others = {id(each): each for each in itertools.compress(storages, map(operator.not_, packed))}
         require(all(map(_Storage.nbytes, others.values())))

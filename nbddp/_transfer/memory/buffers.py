@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 import xxhash
@@ -16,6 +16,24 @@ from nbddp._transfer.memory import pages
 from nbddp._transfer.memory.segment import MAPPED_FROM, Segment, Span, view_of
 
 UNTOUCHED = "untouched"  # the digest of mapped memory that was never written
+HOLLOW = "_nbddp_hollow"  # on a storage that has no pages: a weak reference to its `Hollow`
+
+
+class Hollow(Protocol):
+    """Has the bytes of a buffer that only stands for them, as for a parameter that is sharded over the ranks."""
+
+    mark: Any  # their digest
+
+    def whole(self) -> torch.Tensor: ...
+
+    def chunks(self) -> Iterator[memoryview]: ...
+
+    def take_written(self) -> None: ...
+
+
+def hollow_of(owner: Any) -> Hollow | None:
+    reference = getattr(owner, HOLLOW, None)
+    return None if reference is None else reference()
 
 
 _Address = tuple[torch.device, int, int]
@@ -30,7 +48,7 @@ def _address_of(owner: Any) -> _Address:
 class Memory:
     """One buffer, owned by a torch storage or by a contiguous NumPy array."""
 
-    __slots__ = ("__weakref__", "device", "moved_on_ranks", "nbytes", "often_rewritten", "owner", "pointer")
+    __slots__ = ("__weakref__", "device", "hollow", "moved_on_ranks", "nbytes", "often_rewritten", "owner", "pointer")
 
     _by_address: ClassVar[weakref.WeakValueDictionary[_Address, Memory]] = weakref.WeakValueDictionary()
 
@@ -38,6 +56,7 @@ class Memory:
     device: torch.device
     pointer: int
     nbytes: int
+    hollow: Hollow | None
 
     def __init__(self) -> None:
         # DDP writes rank 0's weights over each rank's, mostly with the same bytes. Only a hash can tell.
@@ -72,7 +91,7 @@ class Memory:
             old = (self.device, self.pointer, self.nbytes)
             if self._by_address.get(old) is self:
                 del self._by_address[old]
-        self.owner = owner
+        self.owner, self.hollow = owner, hollow_of(owner)
         self.device, self.pointer, self.nbytes = address = _address_of(owner)
         self._by_address[address] = self
 
@@ -93,13 +112,20 @@ class Memory:
 
     def chunks(self) -> Iterator[memoryview]:
         """The bytes, on the CPU. Each chunk is valid until the next is drawn."""
-        if self.device == CPU:
+        if self.hollow is not None:
+            yield from self.hollow.chunks()
+        elif self.device == CPU:
             yield view_of(self.pointer, self.nbytes)
-            return
-        yield from map(_view_of, copies.read(self.owner))
+        else:
+            yield from map(_view_of, copies.read(self.owner))
 
-    def digest(self) -> int | str:
-        return UNTOUCHED if self.is_untouched() else self.hash()
+    def digest(self, *, has_just_arrived: bool = False) -> int | str:
+        if self.is_untouched():
+            return UNTOUCHED
+        digest = self.hash()
+        if has_just_arrived and self.device == CPU:  # a rank that shards a model never needs most of it
+            pages.let_go(self.pointer, self.nbytes)
+        return digest
 
     def is_untouched(self) -> bool:
         may_be_mapped = self.device == CPU and self.nbytes >= MAPPED_FROM and not self.often_rewritten
@@ -107,6 +133,8 @@ class Memory:
 
     def hash(self) -> int:
         """Comparable with another only if both are on the CPU, or both on a device."""
+        if self.hollow is not None:
+            return self.hollow.mark  # type: ignore[no-any-return]
         if self.device == CPU:
             return xxhash.xxh3_128_intdigest(view_of(self.pointer, self.nbytes))
         return checksum.of(copies.as_bytes(self.owner))
@@ -126,7 +154,7 @@ class Memory:
     def overwrite(self, segment: Segment, offset: int) -> None:
         if self.device == CPU:
             segment.copy_into(offset, view_of(self.pointer, self.nbytes))
-            return
+            return None if self.hollow is None else self.hollow.take_written()
         copies.write(self.owner, lambda chunk, at: segment.read_into(offset + at, _view_of(chunk)))
 
 

@@ -6,10 +6,13 @@ import contextlib
 import ctypes
 import math
 import mmap
+import os
 import re
 import resource
+import sys
 from pathlib import Path
 
+_M_MMAP_THRESHOLD, _GLIBCS_FIRST_THRESHOLD = -3, 128 << 10
 _CGROUPS = Path("/sys/fs/cgroup")
 _FILES = (  # of cgroup versions 2 and 1: the folder, the limit, the use, and the lines of memory.stat that can be freed
     ("", "memory.max", "memory.current", "(?:in)?active_file"),
@@ -64,6 +67,16 @@ def check(size: int) -> None:
             f"Sending this takes {size / 2**30:.1f} GiB of memory for a copy, and {free() / 2**30:.1f} GiB are free. "
             "Keep large data in files that the function opens, or in a numpy.memmap, which is not copied."
         )
+
+
+def give_back_large_blocks() -> None:
+    """From now on, each is mapped by itself and unmapped when it is freed, at the price of its page faults.
+
+    In its heap, glibc cannot fit an aligned block into the hole that one of the same size has left. So a loop that
+    gathers and frees layer after layer grows to several times what it holds.
+    """
+    if "MALLOC_MMAP_THRESHOLD_" not in os.environ and sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)(_M_MMAP_THRESHOLD, _GLIBCS_FIRST_THRESHOLD)
 
 
 def give_back() -> None:

@@ -56,6 +56,12 @@ def will_write(address: int, length: int) -> None:
         _advise(address, length, _POPULATE_WRITE)
 
 
+def let_go(address: int, length: int) -> None:
+    """Unmap pages that were only read. They come back if they are read again. No thread may be writing to them."""
+    if length >= LARGE // 2 and untouched(address, length):
+        _advise(address, length, mmap.MADV_DONTNEED)
+
+
 def is_mapped(address: int) -> bool:
     return any(start <= address < start + size for start, size in list(mappings.items()))
 

@@ -48,6 +48,13 @@ class Local:
     records: dict[Any, Any] = field(default_factory=dict)  # of its training in this job
     gradient_order: list[int] | None = None  # from a checkpoint, for the next wrapper's buckets
 
+    # For a sharded model: see `_rank/sharded/`.
+    shards: dict[str, Any] = field(default_factory=dict)  # of its own parameters, by name
+    sharding: Any = None  # what `prepare` applied
+    fsdp_options: dict[str, Any] | None = None  # of the user's own call of `fully_shard`
+    hooks_when_whole: set[int] = field(default_factory=set)
+    parked: Any = None
+
     keeper: object = None  # sees the model's end, to save its weights
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -135,13 +142,30 @@ def may_wrap(cls: type) -> bool:
     return issubclass(cls, (nn.Module, types.FunctionType)) or cls.__module__ in _ACCELERATES
 
 
-def bare_state_dict(model: nn.Module) -> dict[str, Any]:
+def bare_state_dict(model: nn.Module, *, keep_vars: bool = False) -> dict[str, Any]:
     """`state_dict()`, without the parts of its keys that wrappers add, at any depth."""
     model = unwrap(model)
-    state: dict[str, Any] = model.state_dict()
+    state: dict[str, Any] = model.state_dict(keep_vars=True) if keep_vars else model.state_dict()
     if not any(inner_name(type(module)) for module in model.modules()):
         return state
     return {_bare_key(model, key): value for key, value in state.items()}
+
+
+def saved_key(model: nn.Module, name: str) -> str:
+    """The key in `bare_state_dict` for a name from `unwrap(model).named_parameters()`."""
+    module, kept = unwrap(model), []
+    for part in name.split("."):
+        if part not in (inner_name(type(module)), "_checkpoint_wrapped_module"):
+            kept.append(part)
+        module = getattr(module, "_modules", {}).get(part)
+    return ".".join(kept)
+
+
+def frozen_keys(model: nn.Module) -> list[str]:
+    """Those of a base under parts that train. A model with no such part is more likely an average that changes."""
+    named = list(unwrap(model).named_parameters(remove_duplicate=False))
+    frozen = [name for name, each in named if not each.requires_grad]
+    return [saved_key(model, name) for name in frozen] if len(frozen) < len(named) else []
 
 
 def _bare_key(module: Any, key: str) -> str:

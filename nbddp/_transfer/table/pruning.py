@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,8 +29,19 @@ _GONE = object()
 
 
 class Pruner:
-    def __init__(self, table: ObjectTable, roots: Callable[[], Iterable[Any]], *, keeps_changed: bool) -> None:
-        """With `keeps_changed`, what the job changed and then dropped stays, since the notebook may still have it."""
+    def __init__(
+        self,
+        table: ObjectTable,
+        roots: Callable[[], Iterable[Any]],
+        proxies: Callable[[], Mapping[int, Sequence[Any]]] = dict,
+        *,
+        keeps_changed: bool,
+    ) -> None:
+        """With `keeps_changed`, what the job changed and then dropped stays, since the notebook may still have it.
+
+        `proxies` gives, by the id of their owner, tensors that keep device memory alive although they have none.
+        """
+        self._find_proxies, self._proxies = proxies, dict[int, Sequence[Any]]()
         self._table = table
         self._roots = roots
         self._keeps_changed = keeps_changed
@@ -41,8 +52,10 @@ class Pruner:
 
     def prune(self) -> bool:
         """Says whether a model was among what it let go of."""
+        self._proxies = dict(self._find_proxies())
         heavy = self._leading_to_the_device()
         unused = heavy - self._in_use(heavy) - self._kept if heavy else set()
+        self._proxies = {}
         if unused and self._keeps_changed:
             self._kept.update(below(self._changed(unused)))
             unused -= self._kept
@@ -82,6 +95,8 @@ class Pruner:
             found = [
                 each for each in self._candidates if each.obj is not None and accelerator.is_device(each.obj.device)
             ]
+        proxies = self._table.entries_of(each for owned in self._proxies.values() for each in owned)
+        found += below(proxies, lambda each: each.kind in (kinds.DENSE, kinds.BYTES))
         if found and not self._holders:
             for entry in self._table.entries():
                 for child in entry.children:
@@ -103,6 +118,7 @@ class Pruner:
             if (entry := self._table.entry_of(obj)) is not None:
                 if entry in heavy and entry not in used:
                     used.add(entry)
+                    pending += self._proxies.get(id(obj), ())
                     is_hidden = isinstance(entry.kind, kinds.Opaque) or entry.kind in (kinds.CLASS, kinds.FUNCTION)
                     pending += [child.obj for child in entry.children] if is_hidden else _parts(obj, entry.kind)
             elif id(obj) not in new and len(new) < _MOST_NEW and (kind := classifier.kind_of(obj)) is not None:

@@ -157,6 +157,8 @@ class Walk:
                     return entry.look or Look(())  # its tensors were resized, and have other memory now
                 if not self._reads_bytes:
                     return entry.look or Look((), _STALE)
+                if obj.hollow is not None:
+                    return Look((), obj.hollow.mark)
                 if not table.watch_new and entry.look is not None and entry.look.mark == UNTOUCHED:
                     return entry.look if obj.is_untouched() else Look((), _STALE)  # no hash would match
                 # What is too large to send is refused without being read.
@@ -164,7 +166,8 @@ class Walk:
                     not table.in_kernel and entry.look is not None and entry.look.mark is not None
                 )
                 watched = watched or (table.watch_new and (not table.in_kernel or free_memory.fits(obj.nbytes)))
-                return Look((), obj.digest() if table.watch and watched else None)
+                is_new = self._only_new and entry.look is None
+                return Look((), obj.digest(has_just_arrived=is_new) if table.watch and watched else None)
             if isinstance(kind, kinds.Opaque):
                 return opaque.look(obj, self._is_tracked, to_ranks=table.in_kernel, hash_memory=table.watch)
             if kind is kinds.WRAPPER and table.in_kernel and type(obj).__module__.startswith("accelerate"):
@@ -194,7 +197,7 @@ class Walk:
         entry = table.entry_of(before)
         if entry is None or after is None or table.entry_of(after) or before.nbytes != after.nbytes:
             return False
-        if not _is_unused(before):
+        if before.hollow is not None or after.hollow is not None or not _is_unused(before):
             return False
         is_copy = after.is_copy_of(before)
         if before.device == after.device and not is_copy:

@@ -3,6 +3,8 @@
 import threading
 import time
 
+import torch
+
 queued = None  # while the stream is stalled, what it has yet to do
 is_broken = False
 capturing = None  # the graph that is being captured
@@ -50,6 +52,20 @@ class Event:
 
     def synchronize(self):
         resume()
+
+
+class Stream(torch.Stream):
+    """All are one queue, so none has another to wait for. torch's own would take an `Event` for one of its kind."""
+
+    def wait_event(self, event):
+        pass
+
+    def wait_stream(self, stream):
+        pass
+
+    def record_event(self, event=None):
+        (event := event or Event()).record(self)
+        return event
 
 
 def is_capturing():

@@ -1,0 +1,97 @@
+"""Patches to `fully_shard`, in ranks only, each with its reason."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from nbddp._compat import internals
+from nbddp._rank import context, imports
+from nbddp._rank.loop.timing import StepTimer
+from nbddp._rank.patches.patching import after
+from nbddp._rank.sharded import fsdp_internals, proxies, sharder
+from nbddp._transfer.pickling import wrappers
+
+_PACKAGE = "torch.distributed.fsdp._fully_shard"
+
+
+def install(timer: StepTimer) -> None:
+    def patch(_: object) -> None:
+        group = internals.find(sys.modules.get(f"{_PACKAGE}._fsdp_param_group"), "FSDPParamGroup")
+        state = internals.find(sys.modules.get(f"{_PACKAGE}._fsdp_state"), "FSDPState")
+        after(state, "init", _note_modules)
+        after(group, "__init__", _note_parameters)
+        _allow_a_second_call()
+        if context.current is not None and context.current.device.type != "cpu" and context.current.world_size > 1:
+            _time(group, "wait_for_unshard", timer)
+            _time(state, "_root_post_backward_final_callback", timer)
+
+    imports.after_import("torch.distributed.fsdp", patch)
+
+
+def _is_the_jobs_own() -> bool:
+    """A call that is neither `prepare`'s, nor that of a script between two launches."""
+    return context.current is not None and not sharder.is_sharding
+
+
+def _note_modules(_: Any, __: None, modules: Any, *___: Any, **____: Any) -> None:
+    """Nothing lists the sharded models, and each must be parked after the job."""
+    if _is_the_jobs_own():
+        sharder.models.update(modules)
+        for module in modules:
+            wrappers.local_of(module).hooks_when_whole = fsdp_internals.hook_keys(module)
+
+
+def _note_parameters(group: Any, _: None, originals: Any, modules: Any, *__: Any, **___: Any) -> None:
+    """FSDP forgets which parameter each shard has replaced, and the notebook's own is to get the trained values."""
+    if not _is_the_jobs_own():
+        return
+    places = {id(each): at for module in modules for each, at in sharder.places_of_parameters(module)}
+    with torch.no_grad():
+        for original, made in zip(originals, group.fsdp_params, strict=True):
+            proxies.adopt(made.sharded_param, original, places[id(made.sharded_param)], is_a_copy=True)
+            proxies.free_the_device(original)
+
+
+def _allow_a_second_call() -> None:
+    """The notebook has the model unsharded, so a cell that shards it is run again. torch would raise."""
+    fully_shard = sys.modules["torch.distributed.fsdp"].fully_shard
+
+    @functools.wraps(fully_shard)
+    def unless_done(module: Any, *args: Any, **options: Any) -> Any:
+        modules = module if isinstance(module, list) else [module]
+        if not _is_the_jobs_own() or not all(isinstance(each, torch.nn.Module) for each in modules):
+            return fully_shard(module, *args, **options)
+        records = list(map(wrappers.local_of, modules))
+        if all(map(fsdp_internals.is_unit, modules)) and all(each.fsdp_options == options for each in records):
+            return module
+        result = fully_shard(module, *args, **options)
+        for record in records:
+            record.fsdp_options = options
+        return result
+
+    for name in ("torch.distributed.fsdp", _PACKAGE, f"{_PACKAGE}._fully_shard", "torch.distributed._composable.fsdp"):
+        if getattr(sys.modules.get(name), "fully_shard", None) is fully_shard:
+            vars(sys.modules[name])["fully_shard"] = unless_done
+
+
+def _time(cls: Any, name: str, timer: StepTimer) -> None:
+    """On a device FSDP's collectives are in streams of their own. In these methods the job's stream waits for them."""
+    method: Callable[..., Any] | None = internals.find(cls, name)
+    if method is None:
+        return
+
+    @functools.wraps(method)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if (sample := timer.sample) is None or not sample.begin_wait_for_shards():
+            return method(*args, **kwargs)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            sample.end_wait("ranks")
+
+    setattr(cls, name, torch.compiler.disable(timed))
