@@ -14,9 +14,9 @@ nav:
       - large-models.md
       - watching.md
       - long-runs.md
-      - export.md
       - experiments.md
       - clusters.md
+      - export.md
       - troubleshooting.md
   - Reference:
       - glossary.md
