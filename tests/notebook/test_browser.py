@@ -176,18 +176,22 @@ def test_a_widget_on_request_and_a_narrow_window(lab):
     from playwright.sync_api import expect
 
     lab.open(
-        "def job():\n    train(1)\n"
+        "def job():\n    train(1)\n    list(tqdm(range(3), desc='a long label ' * 9, postfix='and its postfix ' * 3))\n"
         "    nbddp.log({f'validation/per_class/accuracy/{at}': at for at in range(13)}, late=float('nan'))\n"
         "    while nbddp.rank() and not os.path.exists('gate') and 'a line that is long enough': time.sleep(0.1)\n"
         "    nbddp.barrier()\n\n"
         "run = nbddp.notebook_launch(job, nprocs=2, devices='cpu', display='widget')"
     )
-    lab.page.set_viewport_size({"width": 700, "height": 2400})
+    lab.page.set_viewport_size({"width": 480, "height": 2400})
     lab.command("application:toggle-left-area")
     lab.command("notebook:run-all-cells")
     live = lab.output(1).locator(".jupyter-widgets .nbddp")
     expect(live).to_contain_text("waits in barrier at")
     lab.screenshot(1, "narrow")
+    figures = live.get_by_text(re.compile("3/3 .*<00:00"))
+    assert figures.bounding_box()["width"] > 200 and live.get_by_text("a long label").evaluate(
+        "e => e.scrollWidth > e.clientWidth && getComputedStyle(e).textOverflow === 'ellipsis'"
+    )
     assert lab.output(1).evaluate(
         "area => [...area.querySelectorAll('.nbddp, .jp-OutputArea-output')].every(e => e.scrollWidth <= e.clientWidth)"
     )

@@ -13,11 +13,6 @@ pytestmark = pytest.mark.browser
 IDLE = "jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.status === 'idle'"
 
 
-def run_cell(lab, number):  # noqa: F811
-    lab.page.evaluate("at => { jupyterapp.shell.currentWidget.content.activeCellIndex = at }", number)
-    lab.command("notebook:run-cell")
-
-
 @pytest.fixture
 def night(tmp_path):
     yield tmp_path / "nbddp-runs" / "night"
@@ -33,14 +28,14 @@ def test_a_run_is_picked_up_after_a_restart_a_shutdown_and_a_reload(lab, night):
         "import nbddp\nnbddp.list_runs('nbddp-runs')",
         "nbddp.load_run('nbddp-runs/night')",
     )
-    run_cell(lab, 0), run_cell(lab, 1)
+    lab.run_cell(0), lab.run_cell(1)
     expect(lab.output(1)).to_contain_text("detached, in nbddp-runs/night")
     lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
     lab.page.wait_for_function(IDLE)
     lab.page.evaluate("jupyterapp.commands.execute('docmanager:save')")
     lab.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
     lab.load()
-    run_cell(lab, 2), run_cell(lab, 3)
+    lab.run_cell(2), lab.run_cell(3)
     expect(lab.output(2)).to_contain_text(re.compile("nbddp-runs/night.*train.*running"))
     live = lab.output(3).locator(".nbddp").first
     expect(live).to_contain_text(re.compile(r"train running.*epochs\d+/900.*accuracy"))

@@ -33,6 +33,10 @@ from nbddp._run.speed import Speed
 
 _STROKE = f'stroke="{BLUE}" stroke-linejoin="round"'
 _BELOW = "margin-top: 6px; text-overflow: ellipsis"
+_IN_A_ROW = "display: flex; column-gap: 14px; align-items: center"
+_ONE_LINE = "white-space: nowrap; overflow: hidden; text-overflow: ellipsis"
+_SHORT_LABEL, _LONGEST_LABEL = 20, 60  # characters
+_CHARACTER = 8  # pixels, roughly
 _WIDTH, _HEIGHT, _MARGIN = 240, 56, 3
 
 
@@ -40,14 +44,26 @@ def remark(text: str) -> str:
     return f'<div style="{FONT}">{muted(text)}</div>'
 
 
-def _bar(bar: Bar, status: str) -> list[str]:
+def _bar(bar: Bar, status: str, label_width: int) -> str:
+    """In a narrow window its figures move to a line of their own."""
     colour = GREEN if render.fraction(bar) == 1 else COLOURS.get(status, BLUE)
     shape = "height: 8px; border-radius: 4px"
     filled = f'<div style="{shape}; width: {render.fraction(bar):.1%}; background: {colour}"></div>'
-    track = f'<div style="{shape}; background: #8883">{filled}</div>'
-    tip = f' title="{escape(cut(bar.label, 500))}"' if len(bar.label) > 20 else ""  # a narrow window cuts it too
-    label = f'<span style="white-space: nowrap"{tip}>{escape(cut(bar.label, 60))}</span>'
-    return [label, track, muted(cut(bar.stats, 200), WRAPPED)]
+    track = f'<div style="{shape}; flex: 1 0 80px; background: #8883">{filled}</div>'
+    tip = f' title="{escape(cut(bar.label, 500))}"' if len(bar.label) > _SHORT_LABEL else ""
+    room = f"min-width: {min(label_width, _SHORT_LABEL * _CHARACTER)}px; {_ONE_LINE}"
+    label = f'<div style="{room}"{tip}>{escape(cut(bar.label, _LONGEST_LABEL))}</div>' if label_width else ""
+    widths = f"flex: 1 1 {label_width + 100}px; min-width: 0; max-width: {label_width + 314}px"
+    return (
+        f'<div style="{_IN_A_ROW}; flex-wrap: wrap"><div style="{_IN_A_ROW}; {widths}">{label}{track}</div>'
+        f"{muted(cut(bar.stats, 200), WRAPPED)}</div>"
+    )
+
+
+def _bars(bars: Sequence[Bar], status: str) -> str:
+    label_width = _CHARACTER * min(_LONGEST_LABEL, max((len(bar.label) for bar in bars), default=0))
+    rows = "".join(_bar(bar, status, label_width) for bar in bars)
+    return f'<div style="margin-top: 4px">{rows}</div>' if rows else ""
 
 
 def _drawing(curve: Curve) -> str:
@@ -118,10 +134,7 @@ def html(job: Job, latest: Sequence[str] = ()) -> str:
     parts = [
         f"<div>{light}<b>{escape(job.description.title)}</b> {status} ",
         muted(" ".join(f"\N{MIDDLE DOT} {fact}" for fact in facts if fact)) + "</div>",
-        grid(
-            "minmax(0, max-content) minmax(80px, 300px) minmax(0, max-content)",
-            [cell for bar in render.bars(job) for cell in _bar(bar, status)],
-        ),
+        _bars(render.bars(job), status),
         (f'<div style="display: flex; flex-wrap: wrap; gap: 8px; margin-top: 6px">{cards}</div>' if cards else ""),
         muted(render.more_curves(job)),
         grid(

@@ -171,6 +171,7 @@
       const session = this.context.sessionContext;
       session.iopubMessage.connect((_, message) => this.hear(message));
       session.kernelChanged.connect(() => {
+        this.heardUntil = 0;
         this.onKernelLost();
         this.onConnection();
       });
@@ -204,6 +205,7 @@
       const since = this.heardUntil || saved;
       const cells = codeCells(context.model).filter(showsLiveView).map((cell) => cell.id);
       this.request = `nbddp-${Math.random().toString(36).slice(2)}`;
+      this.hasGap = true; // until nbddp has been heard, which a kernel may never import
       const header = { msg_id: this.request, session: kernel.clientId, username: "", date: new Date().toISOString() };
       Object.assign(header, { msg_type: "kernel_info_request", version: "5.3", nbddp: { since, cells } });
       kernel.sendControlMessage({ channel: "control", header, parent_header: {}, metadata: {}, content: {}, buffers: [] });
@@ -214,15 +216,14 @@
       if (kind === "nbddp_cells") {
         const isAnswer = parent.msg_id === this.request;
         if (parent.msg_id && !isAnswer) return; // to another page
-        this.request = isAnswer ? null : this.request;
+        this.hasGap = false;
         this.setLive(header.session);
         this.write(() => content.cells.forEach((kept) => this.adopt(kept, isAnswer)));
       } else if (kind === "update_display_data" || this.adopted.has(parent.msg_id)) {
         this.write(() => this.pass(kind, parent.msg_id, content));
       }
       if (kind === "update_display_data") this.setLive(header.session);
-      // Until the answer has come, this page has a gap.
-      if (!this.request) this.heardUntil = Date.parse(header.date) / 1000 || this.heardUntil;
+      if (!this.hasGap) this.heardUntil = Date.parse(header.date) / 1000 || this.heardUntil;
     }
 
     write(change) {
@@ -268,7 +269,7 @@
       const sessions = [...this.app.serviceManager.sessions.running()];
       const isShared = sessions.filter((session) => session.kernel?.id === this.kernel.id).length > 1;
       if (isShared) return byId && (hasSource(byId) || this.known.has(id)) ? byId : null;
-      if (byId || this.known.has(id)) return byId;
+      if (this.known.has(id) || [...model.cells].some((cell) => cell.id === id)) return byId;
       // Before nbformat 4.5 a file has no ids, so its cells get new ones whenever it is opened.
       const bySource = model.nbformatMinor < 5 && cells.find(hasSource);
       if (bySource) return bySource;
