@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import Any
 
 import xxhash
 
@@ -16,7 +17,7 @@ from nbddp._kernel.folders import running
 def current() -> str:
     """The origin of a job that is started now. Empty outside a kernel."""
     ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython is not None and hasattr(ipython, "get_ipython") else None
+    shell: Any = ipython.get_ipython() if ipython is not None and hasattr(ipython, "get_ipython") else None
     if not hasattr(getattr(shell, "kernel", None), "get_parent") or not (request := shell.kernel.get_parent("shell")):
         return ""
     metadata = request.get("metadata") or {}

@@ -40,7 +40,7 @@ def name_of(job: Job) -> str:
 
 def _of_job(job: Job) -> Running:
     about, status = job.description, job.status
-    folder, started = status.folder and status.folder.path, time.time() - status.elapsed
+    folder, started = None if status.folder is None else status.folder.path, time.time() - status.elapsed
     return Running(status.run_id, folder, about.title, about.where, started, about.origin, job=job)
 
 
