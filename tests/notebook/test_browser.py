@@ -188,10 +188,12 @@ def test_a_widget_on_request_and_a_narrow_window(lab):
     live = lab.output(1).locator(".jupyter-widgets .nbddp")
     expect(live).to_contain_text("waits in barrier at")
     lab.screenshot(1, "narrow")
-    figures = live.get_by_text(re.compile("3/3 .*<00:00"))
-    assert figures.bounding_box()["width"] > 200 and live.get_by_text("a long label").evaluate(
-        "e => e.scrollWidth > e.clientWidth && getComputedStyle(e).textOverflow === 'ellipsis'"
-    )
+    # In one call, since the view is replaced several times a second.
+    assert lab.output(1).evaluate("""area => {
+        const label = area.querySelector("[title^='a long label']"), figures = label.parentNode.nextSibling;
+        const isCut = label.scrollWidth > label.clientWidth && getComputedStyle(label).textOverflow === "ellipsis";
+        return isCut && figures.offsetWidth > 200 && figures.textContent.includes("<00:00");
+    }""")
     assert lab.output(1).evaluate(
         "area => [...area.querySelectorAll('.nbddp, .jp-OutputArea-output')].every(e => e.scrollWidth <= e.clientWidth)"
     )
