@@ -74,7 +74,7 @@ class Control:
         """The weights of a job that is running, as they are between two steps. None if it is over."""
 
     def press_stop(self) -> None:
-        """Returns at once. As with an interrupt, the second kills."""
+        """Ask the job to stop or, if it is stopping already, kill it. Returns at once."""
 
     def offer_the_debugger(self) -> None:
         """If the job has failed."""
