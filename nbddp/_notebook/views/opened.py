@@ -39,5 +39,5 @@ def show_runs(runs: Runs) -> dict[str, str]:
     if isinstance(sweep, FolderSweep) and shell.has_front_end() and sweep.ending()[0] == "running":
         if sweep.view is None or sweep.view.shown_in != shell.current().execution_count:
             sweep_view.SweepView("auto", sweep).start()
-        return {"text/html": "", "text/plain": "<Runs: running>"}
+        return {"text/html": "", "text/plain": "<Runs of the sweep above>"}
     return {}

@@ -62,8 +62,7 @@ def _bar(bar: Bar, status: str, label_width: int) -> str:
 
 def _bars(bars: Sequence[Bar], status: str) -> str:
     label_width = _CHARACTER * min(_LONGEST_LABEL, max((len(bar.label) for bar in bars), default=0))
-    rows = "".join(_bar(bar, status, label_width) for bar in bars)
-    return f'<div style="margin-top: 4px">{rows}</div>' if rows else ""
+    return grid("minmax(0, 1fr)", [_bar(bar, status, label_width) for bar in bars])  # so no label widens a widget
 
 
 def _drawing(curve: Curve) -> str:
