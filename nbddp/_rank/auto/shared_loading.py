@@ -26,6 +26,8 @@ from nbddp._security import signing
 _DRAW_AT_ONCE = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _SCALARS = (bool, int, float, str, type(None))
 _TURNS = "_nbddp_turns"
+_Fetcher = internals.find(dataloader, "_utils.fetch._MapDatasetFetcher")
+_fetch = internals.find(_Fetcher, "fetch")
 
 
 class _FromWorker(NamedTuple):
@@ -44,32 +46,25 @@ class _Apart(NamedTuple):
 def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     _receive_from_workers()
     loaders: weakref.WeakSet[Any] = weakref.WeakSet()
-    is_starting_workers = False
 
     def start(original: Any, loader: Any) -> Any:
-        nonlocal is_starting_workers
         if mirroring.of_the_program() is None:
             return original(loader)
         loaders.add(loader)
         is_shared = not isinstance(loader.dataset, data.IterableDataset) and not _is_in_memory(loader.dataset)
-        is_starting_workers = is_shared
+        own_start = loader.worker_init_fn
+        if is_shared and _fetch is not None:
+            loader.worker_init_fn = functools.partial(_start_worker, mirror.rank, mirror.size, own_start)
         try:
             with mirror.privately():
                 batches = original(loader)
         finally:
-            is_starting_workers = False
+            loader.worker_init_fn = own_start
         if loader.num_workers:
             vars(batches)["_in_order"] = True
         elif is_shared:
             vars(batches)[_TURNS] = _Turns(loader, mirror.size)
         return batches
-
-    def fetch(original: Any, fetcher: Any, indices: Any) -> Any:
-        """In a worker, which was forked while `start` ran."""
-        if not is_starting_workers or (worker := data.get_worker_info()) is None:
-            return original(fetcher, indices)
-        owner = worker.id % mirror.size
-        return _FromWorker(owner, original(fetcher, indices) if owner == mirror.rank else None)
 
     def next_batch(original: Any, batches: Any) -> Any:
         turns = vars(batches).get(_TURNS)
@@ -83,9 +78,22 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
             vars(loader)["_iterator"] = None
 
     stand_ins.method(data.DataLoader, "_get_iterator", start)
-    stand_ins.method(internals.find(dataloader, "_utils.fetch._MapDatasetFetcher"), "fetch", fetch)
     stand_ins.method(internals.find(dataloader, "_SingleProcessDataLoaderIter"), "_next_data", next_batch)
     stand_ins.callback(end_workers)
+
+
+def _start_worker(rank: int, ranks: int, own_start: Any, worker: int) -> None:
+    """In a worker, which may be a new interpreter."""
+    owner, info = worker % ranks, data.get_worker_info()
+
+    def fetch(fetcher: Any, indices: Any) -> Any:
+        if info is None or fetcher.dataset is not info.dataset:  # of a loader within the dataset
+            return _fetch(fetcher, indices)
+        return _FromWorker(owner, _fetch(fetcher, indices) if owner == rank else None)
+
+    _Fetcher.fetch = fetch
+    if own_start is not None:
+        own_start(worker)
 
 
 @functools.cache

@@ -30,6 +30,8 @@ def pad(rows):
 
 
 def two_epochs(noise_from, shuffle=True, **options):
+    if "num_workers" in options:  # the kernel cannot spawn workers for a class of its own
+        options["multiprocessing_context"] = "spawn" if nbddp.world_size() > 1 else "fork"
     torch.manual_seed(0), random.seed(0), np.random.seed(0)
     batches = DataLoader(Rows(noise_from), 3, shuffle=shuffle, collate_fn=pad, **options)
     return [(batch, torch.rand(())) for _ in range(2) for batch in batches]
@@ -54,7 +56,13 @@ def the_rest():
     for batch in DataLoader(rows, 2, collate_fn=pad):
         rows.shift += 1
         found.append(batch)
-    return found, [list(DataLoader(Stream(), 2, num_workers=workers)) for workers in (0, 2)]
+    forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+    loaders = (
+        DataLoader(Stream(), 2),
+        DataLoader(Stream(), 2, **forked),
+        DataLoader(Rows(0), 2, collate_fn=pad, **forked),
+    )
+    return found, list(map(list, loaders))
 
 
 assert_close(launch(the_rest, nprocs=3, auto=True).rank_values, [the_rest()] * 3, rtol=0, atol=0)

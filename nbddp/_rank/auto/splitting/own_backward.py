@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,35 +12,28 @@ from nbddp._compat import internals, library_files
 from nbddp._rank.auto.splitting.probing import Refusal
 
 
-def keeping_what_they_save() -> Any:
-    """A context in which autograd keeps no other activation."""
-
-    def pack(tensor: torch.Tensor) -> torch.Tensor | None:
-        return tensor.detach() if sys._getframe(1).f_globals is vars(torch.autograd.function) else None
-
-    def unpack(tensor: torch.Tensor | None) -> torch.Tensor:
-        if tensor is None:
-            raise Refusal("it computes gradients itself")
-        return tensor
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
-
-
-def check(outputs: Iterable[Any]) -> None:
-    """Within a split call gradients are scaled, so a backward must be linear in them: one that clips is not."""
+def nodes_behind(outputs: Iterable[Any]) -> list[Any]:
+    """One for each kind of Function."""
     pending = [each.grad_fn for each in outputs if isinstance(each, torch.Tensor)]
     seen: set[Any] = set()
-    kinds: set[type] = set()
+    found: dict[type, Any] = {}
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
         seen.add(node)
         pending.extend(each for each, _ in node.next_functions)
-        if isinstance(node, BackwardCFunction) and type(node) not in kinds:
-            kinds.add(type(node))
+        if isinstance(node, BackwardCFunction) and type(node) not in found:
             code = internals.find(node, "_forward_cls.backward.__code__")
-            if (code is None or not library_files.is_library(code.co_filename)) and not _is_linear(node):
-                raise Refusal(f"{node.name()} does not scale with the gradient that it is given")
+            if code is None or not library_files.is_library(code.co_filename):
+                found[type(node)] = node
+    return list(found.values())
+
+
+def check(nodes: list[Any]) -> None:
+    """Within a split call gradients are scaled, so a backward must be linear in them: one that clips is not."""
+    for node in nodes:
+        if not _is_linear(node):
+            raise Refusal(f"{node.name()} does not scale with the gradient that it is given")
 
 
 @torch.no_grad()

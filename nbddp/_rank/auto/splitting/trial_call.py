@@ -92,11 +92,15 @@ def _isolated(call: ModelCall) -> Iterator[None]:
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(own_backward.keeping_what_they_save())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_gradients))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(model_state.without_zero_weights(call.tensors))
         yield
+
+
+def _refuse_gradients(_: Any) -> torch.Tensor:
+    raise Refusal("it computes gradients itself")
 
 
 class _Rehearsed(AcrossRows):
@@ -147,7 +151,11 @@ class _Trial:
         self._call, self._few, self._count, self._tolerance = call, few, count, _tolerance_for(call)
 
     def verdict(self, first_part: int) -> Verdict:
-        whole, probe = self._run(slice(None), None)
+        own_functions: list[type] = []
+        whole, probe = self._run(slice(None), None, lambda nodes: own_functions.extend(map(type, nodes)))
+        if own_functions:  # their backward needs the activations
+            with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+                self._run(slice(None), None, own_backward.check)
         sizes = first_part, self._count - first_part
         parts = [self._run(rows, whole.sums)[0] for rows in (slice(first_part), slice(first_part, None))]
         if any(each.outputs.keys() != whole.outputs.keys() or len(each.sums) != len(whole.sums) for each in parts):
@@ -164,7 +172,10 @@ class _Trial:
         plan = Plan(tuple(self._few), outputs, bool(whole.sums), any(whole.effects), *draws)
         return Verdict(plan, outer_leaves=tuple(probe.outer_leaves.values()))
 
-    def _run(self, rows: slice, sums: list[torch.Tensor] | None) -> tuple[_Outcome, Probe]:
+    def _run(
+        self, rows: slice, sums: list[torch.Tensor] | None, look_at: Callable[[list[Any]], object] = len
+    ) -> tuple[_Outcome, Probe]:
+        """`look_at` gets the nodes of the user's own autograd Functions, while the graph lives."""
         call = self._call
         new = {path: each[rows].clone() for path, each in self._few.items()}
         for path, leaf in call.leaves.items():
@@ -177,8 +188,7 @@ class _Trial:
         try:
             with mode, probe:
                 output = call.run(*args, **kwargs)
-            if sums is None:
-                own_backward.check(nests.leaves(output, into_objects=True).values())
+            look_at(own_backward.nodes_behind(nests.leaves(output, into_objects=True).values()))
             outputs, own_sums = _copied((nests.leaves(output, into_objects=True), mode.own_sums))
             del output, mode
             has_by_products = probe.has_by_products()
