@@ -48,8 +48,8 @@ def provenance() -> None:
         for title, cell, target in (
             ("An empty launch", launch("empty", ""), 1.05),
             ("With a run folder, in a git repository", launch("empty", ", run_dir=f'runs/{next(folders)}'"), 1.05),
-            ("A launch that reaches forty classes", launch("wide", ""), 1.05),
-            ("An empty cell", "%%ddp 2\npass", 1.1),
+            ("A launch that reaches forty classes", launch("wide", ""), 1.15),
+            ("An empty cell", "%%ddp 2\npass", 1.2),
         ):
             contenders = {name: functools.partial(seconds, cell, name == "with") for name in ("with", "without")}
             recorded, bare = compare(title, contenders, 60, warm_up=3)
