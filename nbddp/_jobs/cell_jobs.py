@@ -58,7 +58,8 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
             resumed = supervisor.open_folder(cells.folder_for(spec.folder))
             if is_new or spec.options.seed is not None or resumed is not None:
                 seed = session.seed = preparation.settle_seed(spec, supervisor, resumed)
-            supervisor.job.provenance = sources.of_cell(spec, session.replica.table, inputs, cell, needs, session.seed)
+            around, table = surroundings.read(session.options), session.replica.table
+            supervisor.job.provenance = sources.of_cell(spec, table, inputs, cell, needs, session.seed, around)
             next_steps = supervisor.recorder.next_steps() if is_new else {}
             supervisor.recorder.begin_attempt(session.options)
         run = runs.begin(supervisor.job)
@@ -73,7 +74,13 @@ def run_cell(spec: JobSpec, session: Session, cell: CellCode, needs: Needs, keep
             cells.news.clear()
             try:
                 action = functools.partial(
-                    Exchange.run, inputs=inputs, outbox=outbox, spans=spans, seed=seed, next_steps=next_steps
+                    Exchange.run,
+                    inputs=inputs,
+                    outbox=outbox,
+                    spans=spans,
+                    seed=seed,
+                    next_steps=next_steps,
+                    around=None if is_new else around,
                 )
                 error = _exchange(session, supervisor, action, outbox.imports)
             except BaseException as lost:

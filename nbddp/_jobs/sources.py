@@ -87,13 +87,13 @@ def _defaults(fn: Any, given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def of_cell(
-    spec: JobSpec, table: ObjectTable, inputs: CellInputs, cell: CellCode, needs: Needs, seed: int
+    spec: JobSpec, table: ObjectTable, inputs: CellInputs, cell: CellCode, needs: Needs, seed: int, around: Surroundings
 ) -> Provenance:
     found = inputs.changes.survey
     replaced = found.guesses.intersection(needs.stores).difference(needs.guesses)  # sent only in case a rank fails
     found = dataclasses.replace(found, guesses=found.guesses - replaced, of_modules=replaced)
     carried = {name: value for name, value in found.names.items() if name.startswith(slots.PREFIX)}
-    subject = Subject(table, found, carried, inputs.preamble, settings.read(), library_settings.read())
+    subject = Subject(table, found, carried, inputs.preamble, around.torch_settings, around.library_settings)
     subject.cell, subject.options = "".join(cell.source), _options_of(spec, seed)
     return describing.of_job(subject, {})
 

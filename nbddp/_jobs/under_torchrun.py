@@ -40,9 +40,10 @@ from nbddp._run.interrupted import Interrupted
 from nbddp._run.job import Job
 from nbddp._run.result import Lost, Result
 from nbddp._run.run import Run
+from nbddp._storage.stored_tensors import ON_DISK, StoredTensor
 from nbddp._supervisor.plan import Options
 from nbddp._supervisor.runner import Runner, RunRequest
-from nbddp._transfer import values
+from nbddp._transfer import state_dicts, values
 from nbddp._transfer.memory.segment import Segment
 from nbddp._transfer.state import code
 from nbddp._transfer.table.object_table import ObjectTable
@@ -232,7 +233,9 @@ def _update(spec: JobSpec, result: Result, brought: dict[str, Any], member: Memb
     objects = {**payload.companions, **payload.models}
     for name, obj in objects.items():
         try:
-            if name in result.weights or name in result.others:
+            if name in result.weights and any(each.is_meta for each in obj.parameters()):
+                _point_to_the_disk(obj, result.weights[name])
+            elif name in result.weights or name in result.others:
                 loading_into.load({name: obj}, result.weights, result.trained, result.others)
         except Exception as error:
             print(f"nbddp: In rank {member.rank}'s process {name} is as it was before. {error}", file=sys.stderr)
@@ -244,3 +247,12 @@ def _update(spec: JobSpec, result: Result, brought: dict[str, Any], member: Memb
             loading_into.load({name: own}, {}, (), {name: value})
         else:
             namespace[name] = value
+
+
+@torch.no_grad()
+def _point_to_the_disk(model: torch.nn.Module, state: dict[str, Any]) -> None:
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not tensor.is_meta:
+            state_dicts.fill(tensor, state[key])
+        elif isinstance(state[key], StoredTensor):
+            vars(tensor)[ON_DISK] = state[key]

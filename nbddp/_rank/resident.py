@@ -34,6 +34,7 @@ from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.main import Rank
 from nbddp._rank.patches import frameworks
+from nbddp._storage import disk
 from nbddp._transfer.state import settings
 from nbddp._transfer.table.object_table import ObjectTable
 
@@ -138,7 +139,10 @@ class _Resident(Rank):
             torch.set_num_threads(message.threads)
         if message.deterministic:
             flags.make_deterministic()
+        undo.callback(setattr, disk, "current", own_disk := disk.current)
         setup.enter_context(message, device, self._link, self._loop).job = self._jobs
+        if message.rank == 0:  # the supervisor is a thread here, and would wait for its own answer
+            disk.current = own_disk
         if self._world is None:
             self._world = World(message, _TorchrunsStores(self._store))
             imports.install()

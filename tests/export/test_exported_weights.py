@@ -17,7 +17,7 @@ import nbddp
 pytestmark = pytest.mark.timeout(1200)
 
 RUN_EACH = pathlib.Path(__file__).parent / "scripts" / "run_each.py"
-WITH_FRAMEWORKS = ("distilgpt2.ipynb", "finetune.ipynb")
+WITH_FRAMEWORKS = ("distilgpt2.ipynb", "finetune.ipynb", "large_model.ipynb")
 LEFT_OUT = ("ray.md", "slurm.md", "ssh.md", "export.md")
 SHORTER = {
     "args=(12,)": "args=(1,)",
@@ -143,6 +143,8 @@ def A_DEMANDING_JOB():
 
 @cell_text
 def A_SHARDED_JOB():
+    global large
+
     def sharded():
         from torch.distributed.fsdp import fully_shard
 
@@ -154,6 +156,24 @@ def A_SHARDED_JOB():
             opt.step()
 
     compared(sharded, name="sharded")
+
+    def layers():
+        return torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
+
+    def prepared(weights=None):
+        net = nbddp.prepare(large, shard=True, weights=weights)
+        opt = torch.optim.Adam(net.parameters(), 0.1)
+        net(torch.randn(8, 8)).square().mean().backward()
+        opt.step()
+
+    large = layers()
+    compared(prepared, name="prepared")
+    nbddp.save_weights(large, "base")
+    with torch.device("meta"):
+        large = layers()
+    nbddp._api.notebook_launch(prepared, ("base",), 2, display="none")
+    compared(prepared, name="trained_on_meta")
+    large = None  # and with it the folder that has its weights
 
 
 @pytest.mark.slow

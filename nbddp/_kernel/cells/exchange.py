@@ -60,6 +60,7 @@ class Exchange:
         next_steps: dict[str, int] | None = None,
         *,
         is_push: bool = False,
+        around: messages.Surroundings | None = None,
     ) -> BaseException | None:
         """Run a cell and take its changes. Gives the error that the cell must raise."""
         supervisor, shown = self._supervisor, self._supervisor.job.description.shown
@@ -67,7 +68,7 @@ class Exchange:
             spans[0],
             self._replica.table.round,
             list(inputs.changes.survey.names),
-            self._session.new_surroundings(),
+            self._session.new_surroundings(around),
             seed,
             False,
             next_steps or {},

@@ -65,6 +65,6 @@ class Session:
             self._surroundings, self.ranks = plan.surroundings, supervisor.start_ranks(plan)
         return self.ranks
 
-    def new_surroundings(self) -> messages.Surroundings | None:
-        old, self._surroundings = self._surroundings, surroundings.read(self.options)
+    def new_surroundings(self, now: messages.Surroundings | None = None) -> messages.Surroundings | None:
+        old, self._surroundings = self._surroundings, now or surroundings.read(self.options)
         return None if old == self._surroundings else self._surroundings

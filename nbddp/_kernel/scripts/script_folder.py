@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import importlib.util
 import json
@@ -15,7 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbddp._kernel.capture import sending, user_modules
-from nbddp._kernel.scripts import composing, describing, job_modules, sequencing
+from nbddp._kernel.scripts import composing, describing, job_modules, named_files, sequencing
 from nbddp._kernel.scripts.composing import Script, Subject
 from nbddp._kernel.scripts.script_items import Form
 from nbddp._security import credentials
@@ -47,7 +48,11 @@ def write(subject: Subject, folder: Path, cleanup: contextlib.ExitStack) -> list
         raise ValueError(
             f"This cannot be exported: in a script, `{(error.text or '').strip()}` fails: {error.msg}."
         ) from None
-    with _draft_of(folder) as draft:
+    weights = named_files.weights(tree := ast.parse(text), contents)
+    taken_along = [file for each in weights for file in named_files.files_in(each)]
+    with _draft_of(folder, [*taken_along, *map(Path, user_modules.files().values())]) as draft:
+        for each in taken_along:
+            _copy(each, each, draft, folder)
         imports, environment = _store_objects(subject, script, draft / sequencing.OBJECTS)
         modules = job_modules.imported_by(
             [*script.modules.files, *script.modules.installed, *imports], job_modules.files_on_disk
@@ -57,9 +62,7 @@ def write(subject: Subject, folder: Path, cleanup: contextlib.ExitStack) -> list
             target = target / "__init__.py" if Path(file).name == "__init__.py" else target.with_suffix(".py")
             if Path(file).resolve() == (folder / SCRIPT).resolve() or target == Path(SCRIPT):
                 raise ValueError(f"The script would replace your own {file}. Choose another folder, or rename that.")
-            if os.path.exists(file) and Path(file).resolve() != (folder / target).resolve():
-                (draft / target).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, draft / target)
+            _copy(Path(file), target, draft, folder)
         pins = [f"# Python {platform.python_version()}", *job_modules.requirements(modules.installed)]
         (draft / _REQUIREMENTS).write_text("\n".join(pins) + "\n")
         (draft / SCRIPT).write_text(_with_style_allowed(text, script), encoding="utf-8")
@@ -72,9 +75,15 @@ def write(subject: Subject, folder: Path, cleanup: contextlib.ExitStack) -> list
         notes.append(
             f"{SCRIPT} has something that looks like a credential, typed into the code. Remove it before you share it."
         )
-    if paths := _relative_paths(script):
+    if paths := named_files.others(tree, [*weights, Path(sequencing.OBJECTS)])[:5]:
         notes.append(f"The job names {', '.join(paths)} in the notebook's folder. Data is not copied: take it along.")
     return notes
+
+
+def _copy(file: Path, target: Path, draft: Path, folder: Path) -> None:
+    if file.exists() and file.resolve() != (folder / target).resolve():
+        (draft / target).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, draft / target)
 
 
 def _store_objects(subject: Subject, script: Script, path: Path) -> tuple[list[str], list[str]]:
@@ -101,13 +110,6 @@ def _store_objects(subject: Subject, script: Script, path: Path) -> tuple[list[s
                 sending.refuse_unsendable(table, {each.name: each.value for each in items}, [error.entry])
         writer.finish()
         return list(writer.imports), list(writer.environment)
-
-
-def _relative_paths(script: Script) -> list[str]:
-    constants = (each.value for each in script.contents.items if each.form is Form.CONSTANT)
-    named = {*script.contents.words, *(str(each) for each in constants if isinstance(each, (str, Path)))}
-    paths = (each for each in named if ("." in each.strip(".") or "/" in each.strip("/")) and not os.path.isabs(each))
-    return sorted(each for each in paths if "\0" not in each and os.path.exists(each))[:5]
 
 
 def _with_style_allowed(text: str, script: Script) -> str:
@@ -144,8 +146,12 @@ def _with_style_allowed(text: str, script: Script) -> str:
 
 
 @contextlib.contextmanager
-def _draft_of(folder: Path) -> Iterator[Path]:
-    """A folder whose files go into `folder` at the end, in place of an earlier export's. Any others there stay."""
+def _draft_of(folder: Path, in_use: list[Path]) -> Iterator[Path]:
+    """A folder whose files go into `folder` at the end, in place of an earlier export's.
+
+    Any others there stay. So do those `in_use`, as when the notebook has moved into an exported folder.
+    """
+    kept = {each.resolve() for each in in_use}
     nearest = next(each for each in (folder, *folder.parents) if each.is_dir())
     (draft := nearest / f"{files.UNFINISHED}{uuid.uuid4().hex}").mkdir()
     try:
@@ -153,7 +159,7 @@ def _draft_of(folder: Path) -> Iterator[Path]:
         written = sorted(each.relative_to(draft).as_posix() for each in draft.rglob("*") if each.is_file())
         (draft / _LISTING).write_text(json.dumps({"files": written}))
         for name in set(map(str, files.read_json(folder / _LISTING).get("files", ()))).difference(written):
-            if (folder / name).resolve().is_relative_to(folder.resolve()) and not _is_imported(folder / name):
+            if (old := (folder / name).resolve()).is_relative_to(folder.resolve()) and old not in kept:
                 (folder / name).unlink(missing_ok=True)
         for name in (_LISTING, *written):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -164,8 +170,3 @@ def _draft_of(folder: Path) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-
-
-def _is_imported(path: Path) -> bool:
-    """As when the notebook has moved into an exported folder, and uses the modules there."""
-    return any(Path(file).resolve() == path.resolve() for file in user_modules.files().values())

@@ -228,8 +228,8 @@ def _note(source: Source, block: Iterable[ast.AST]) -> None:
             _bindings.setdefault(name, []).append((_count := _count + 1, source.statement(node)))
         match node:
             case ast.Expr(ast.Call(ast.Attribute(_, "run_cell_magic"), [ast.Constant(magic), _, ast.Constant(text)])):
-                inner = source_of(source_scan.as_python(str(text))) if magic in _RUNS_ITS_TEXT else None
-                if inner is not None:
+                text = str(text) if magic in _RUNS_ITS_TEXT else ""
+                if (inner := source_of(text) or source_of(source_scan.as_python(text))) is not None:
                     _note(inner, inner.tree.body)
             case _ if not isinstance(node, DEFINITIONS):
                 for field in ("body", "handlers", "cases", "orelse", "finalbody"):

@@ -23,7 +23,7 @@ from nbddp._rank.loop.training_loop import Loop
 from nbddp._rank.sharded import fsdp_internals, optimizer_shards, proxies
 from nbddp._transfer.bulk import offers
 from nbddp._transfer.memory.segment import Segment, Span
-from nbddp._transfer.payload import Payload
+from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import metric_states, wrappers
 from nbddp._transfer.state import code, settings
 from nbddp._transfer.table import delta, kinds, paths
@@ -108,6 +108,10 @@ class CallJob:
                 with census.turn(rank):
                     if rank == self._rank.rank:
                         self._return(*self._result)
+
+    def undo_module_changes(self) -> None:
+        """Take out of the modules what the job has brought for them, in a process that goes on without it."""
+        self._modules.prepare(Preamble(), {})
 
     def _as_asked(self) -> contextlib.AbstractContextManager[None]:
         if self._call.auto:

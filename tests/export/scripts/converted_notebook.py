@@ -88,6 +88,19 @@ assert again[0].weights["layer.weight"].tolist() == again[1].weights["layer.weig
 
 assert nbddp.parallel_map(lambda item: item * 2, range(9), display="none") == list(range(0, 18, 2))
 
+
+def sharded(weights):
+    net = nbddp.prepare(large, shard=True, weights=weights)
+    net(torch.ones(2, 6)).sum().backward()
+    torch.optim.SGD(net.parameters(), 0.1).step()
+
+
+if torch.__version__ >= "2.9":
+    with torch.device("meta"):
+        large = Net()
+    trained = [nbddp.notebook_launch(sharded, (each,), display="none").weights for each in ("first", None)]
+    assert torch.allclose(trained[0]["layer.bias"] - 0.2, trained[1]["layer.bias"])
+
 # The script has a process group of its own from here on, and the launches leave it up.
 assert agree(weight())
 stopped = raises(nbddp.Interrupted, kwargs={"stops": True})
