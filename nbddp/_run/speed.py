@@ -36,12 +36,18 @@ class Speed:
         self._sentence = "There are too few optimizer steps to tell where their time goes."
         self._on_cpu = job.description.gpus is None
         self._seconds = 0.0
-        steps = _typical(_timed_by_all([view.step_times for view in job.status.ranks]))
+        measured = [view.step_times for view in job.status.ranks]
+        times = [_with_iterators_as_data(each, on_cpu=self._on_cpu) for each in measured]
+        self._has_loader = any(time.data for each in measured for time in each)
+        self._lead: float | None = None  # the share of a step, as far as it counts as computing
+        steps = _typical(_timed_by_all(times))
         if len(steps) >= _FEWEST_STEPS:
             self.shares = [_shares(steps, rank) for rank in range(len(steps[0]))]
             self._seconds = sum(each.total for step in steps for each in step) / len(steps) / len(self.shares)
             if any(step[0].split is not None for step in steps):
                 self.split = sum(step[0].split or 0.0 for step in steps) / sum(step[0].total for step in steps)
+            if leads := [each.lead for step in steps for each in step if each.lead is not None]:
+                self._lead = sum(leads) / len(leads) / self._seconds
             self._judge(steps)
             if self.split is not None:
                 self._sentence += f" {self.split:.0%} of a step is split over the ranks; each does the rest whole."
@@ -67,15 +73,18 @@ class Speed:
         self._sentence = self._advice(f"{costs[worst]:.0%} of a step", has_slow_loader=for_data > 0.5)
 
     def _advice(self, share: str, *, has_slow_loader: bool) -> str:
+        if self.bottleneck == "data" and not self._has_loader:
+            return (
+                f"Waiting for data takes {share}, in a generator or an iterator: make that an IterableDataset, and "
+                "load it with workers (num_workers), or preprocess ahead."
+            )
         if self.bottleneck == "data":
             return f"Waiting for data takes {share}: give the loader more workers (num_workers), or preprocess ahead."
         if self.bottleneck == "communication":
             advice = "accumulate gradients under no_sync()" if self.split is None else "fewer ranks"  # auto has no DDP
             return f"Communication between the ranks takes {share}: use a larger batch, or {advice}."
         if self.bottleneck == "compute":
-            computing = sum(each["compute"] for each in self.shares) / len(self.shares)
-            advice = "try torch.compile, or GPUs" if self._on_cpu else "try mixed precision, torch.compile or more GPUs"
-            return f"Computing takes {computing:.0%} of a step, and no wait stands out: for more speed, {advice}."
+            return self._advice_on_computing()
         if self.slowest_rank is None:
             return (
                 f"Waiting for the slowest rank, which varies, takes {share}: even out the batches' work, as by "
@@ -87,6 +96,22 @@ class Speed:
             else "check whether it has extra work, longer samples, or another program on its device"
         )
         return f"The other ranks wait for rank {self.slowest_rank} for {share}: {advice}."
+
+    def _advice_on_computing(self) -> str:
+        """What is not known to be a wait counts as computing, but need not be the model's."""
+        if self._lead is not None and self._lead >= _LARGE:
+            return (
+                f"The loop's own code takes {self._lead:.0%} of a step before the model's forward pass begins: if it "
+                "makes the batches there, move that into a DataLoader with workers (num_workers), or preprocess ahead."
+            )
+        computing = sum(each["compute"] for each in self.shares) / len(self.shares)
+        advice = "try torch.compile, or GPUs" if self._on_cpu else "try mixed precision, torch.compile or more GPUs"
+        if self._lead is None and not self._has_loader:
+            return (
+                f"Computing takes {computing:.0%} of a step, which includes making the batches, since they come from "
+                f"no DataLoader: if that is slow, move it into one with workers. Otherwise {advice}."
+            )
+        return f"Computing takes {computing:.0%} of a step, and no wait stands out: for more speed, {advice}."
 
     def _warning(self) -> str:
         """For the run's display."""
@@ -118,6 +143,23 @@ def _bar(shares: dict[str, float]) -> str:
     )
     style = "display: flex; width: 360px; height: 16px; border-radius: 4px; overflow: hidden; text-align: center"
     return f'<div style="{style}; color: white; font-size: 11px; line-height: 16px">{parts}</div>'
+
+
+def _with_iterators_as_data(times: Sequence[StepTime], *, on_cpu: bool) -> Sequence[StepTime]:
+    """A rank's leads count as waits for data if it was seen in a generator or an iterator for most of that time.
+
+    With no DDP model there is no lead, and the sightings are all there is. They tell nothing of a device, which may be
+    busy meanwhile.
+    """
+    if not times or not (seen := times[-1].iterating):
+        return times
+    if all(each.lead is None for each in times):
+        return (
+            [each._replace(data=each.data + min(_own(each), seen * each.total)) for each in times] if on_cpu else times
+        )
+    if 2 * seen * sum(each.total for each in times) < sum(each.lead or 0.0 for each in times):
+        return times
+    return [each._replace(data=each.data + (each.lead or 0.0), lead=0.0) for each in times]
 
 
 def _timed_by_all(by_rank: list[Sequence[StepTime]]) -> list[_Step]:

@@ -120,6 +120,45 @@ def test_planted_causes(nb):
     nb.run("assert verdict(nbddp.last_run()) == (None, None)")
 
 
+@cell_text
+def FED_BY_HAND():
+    global fed_by_hand
+    import contextlib
+
+    def fed_by_hand(micro=1):
+        def make_batch():
+            time.sleep(0.1 / micro)
+            return torch.randn(4, 6, device=nbddp.device())
+
+        net = DDP(nn.Linear(6, 1).to(nbddp.device()))
+        opt, batches = torch.optim.SGD(net.parameters(), 0.01), (make_batch() for _ in range(10**6))
+        for at in range(1, 16 * micro + 1):
+            with net.no_sync() if at % micro else contextlib.nullcontext():
+                net(next(batches)).sum().backward()
+            if not at % micro:
+                opt.step(), opt.zero_grad()
+
+
+def test_a_slow_generator_is_a_wait_for_data(nb):
+    nb.run(PLANTED + FED_BY_HAND)
+    cell = nb.run("run = launch(fed_by_hand, 8)\nassert verdict(run) == ('data', None)")
+    assert "in a generator" in cell.pages[-1]  # which the first of eight batches alone would not give
+
+
+def test_the_compiler_is_no_advice_for_batches_that_are_made_by_hand():
+    def verdict(gpus=None, **measured):
+        job = Job(Description("train", "here", 1, gpus), Status(1))
+        job.status.ranks[0].step_times = [messages.StepTime(step, 10, 0, 0, **measured) for step in range(20)]
+        return Speed(job).bottleneck, repr(Speed(job))
+
+    assert verdict(lead=9, iterating=0.8)[0] == verdict(iterating=0.8)[0] == "data"
+    for bottleneck, text in (verdict(lead=9), verdict(lead=9, iterating=0.1)):
+        assert bottleneck == "compute" and "own code takes 90%" in text and "torch.compile" not in text
+    assert verdict([0], lead=1, iterating=0.8)[0] == "compute"  # the device is busy while the generator runs
+    assert "includes making the batches" in verdict([0], iterating=0.8)[1]
+    assert "no wait stands out" in verdict(lead=1)[1]
+
+
 @pytest.mark.slow
 def test_a_healthy_loop_stays_quiet_through_warm_up_evaluation_and_saving(nb):
     nb.run(PLANTED)
@@ -194,11 +233,12 @@ def test_with_workers_accumulation_ddps_options_and_the_compiler(nb):
 
 @pytest.mark.gpu(count=2)
 def test_on_a_device(nb):
-    nb.run(PLANTED)
+    nb.run(PLANTED + FED_BY_HAND)
 
     @nb.run
     def _():
         assert verdict(launch(planted, (0.1, 0.1), devices=None)) == ("data", None)
+        assert verdict(launch(fed_by_hand, devices=None)) == ("data", None)
         assert verdict(launch(planted, (0, 0), (0, 0.1), devices=None)) == ("straggler", 1)
 
 

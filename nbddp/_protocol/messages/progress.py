@@ -113,6 +113,8 @@ class StepTime(NamedTuple):
     data: float
     waiting: float  # for the other ranks
     split: float | None = None  # with auto=True, those in which it worked on its own rows
+    lead: float | None = None  # those before a DDP model's forward passes, apart from waits; batches are made there
+    iterating: float = 0  # the share of the loop's time so far in which it was seen in a generator or an iterator
 
 
 @dataclass

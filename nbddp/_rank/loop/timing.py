@@ -27,6 +27,7 @@ from nbddp._devices import accelerator
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.distributed import ddp
+from nbddp._rank.loop.iterators import IteratorWatch
 
 Cause = Literal["data", "ranks"]
 Work = Literal["models", "split", "backward"]  # with auto=True: calls of models, those of them that are split
@@ -46,8 +47,10 @@ def is_sampled(step: int) -> bool:
 class Sample:
     """One step's moments."""
 
-    def __init__(self, step: int, rank: context.Context, *, by_events: bool) -> None:
+    def __init__(self, step: int, rank: context.Context, *, by_events: bool, accumulates: bool) -> None:
+        """`accumulates` says that the last sample had several forward passes."""
         self.step = step
+        self.forwards = 0
         self.is_typical = True
         self.has_failed = False
         self._rank, self._pauses = rank, rank.pauses
@@ -62,6 +65,9 @@ class Sample:
         self._hooks: list[tuple[Any, Any]] = []
         self._has_averaged = self._has_hidden_waits = False
         self._start = self._since = self._end = self._now()
+        self._accumulates, self._led = accumulates, set[int]()
+        self._lead: tuple[Any, int] | None = self._start, 0  # when it began, and the number of waits by then
+        self._leads: list[tuple[Any, Any, list[tuple[Cause, Any, Any]]]] = []  # each with the waits within it
 
     def _now(self) -> Any:
         if not self._on_device:
@@ -124,6 +130,30 @@ class Sample:
                 node = get_gradient_edge(parameter).node
                 self._hooks.append((node, node.register_prehook(self._on_gradient)))
 
+    def end_lead(self, wrapper: Any) -> None:
+        """A DDP model is called. Its lead is the time since the last optimizer step or backward pass."""
+        self.forwards += 1
+        if self._lead is not None and self.is_typical:
+            (start, waits), self._lead = self._lead, None
+            self._leads.append((start, self._now(), self._waits[waits:]))
+            self.is_typical &= len(self._leads) < _MOST_WAITS
+        if self._accumulates and id(wrapper) not in self._led:
+            self._led.add(id(wrapper))
+            for parameter in ddp.first_and_last_trained(wrapper):
+                node = get_gradient_edge(parameter).node
+                self._hooks.append((node, node.register_prehook(self._await_lead)))
+
+    def _await_lead(self, _: Any) -> None:
+        _at_the_end_of_backward(lambda: _at_the_end_of_backward(self._begin_lead))  # after DDP's own callback
+
+    def _begin_lead(self) -> None:
+        self._lead = self._now(), len(self._waits) + bool(self._depth)
+
+    def _lead_seconds(self) -> float | None:
+        whole = sum(self._between(start, end) for start, end, _ in self._leads)
+        waited = sum(self._between(start, end) for _, _, waits in self._leads for _, start, end in waits)
+        return max(0.0, whole - waited) if self._leads else None
+
     def _on_gradient(self, _: Any) -> None:
         _at_the_end_of_backward(self._before_averaging)
 
@@ -150,7 +180,8 @@ class Sample:
         for cause, start, end in self._waits:
             seconds[cause] += self._between(start, end)
         total = self._between(self._start, self._end)
-        return messages.StepTime(self.step, total, seconds["data"], seconds["ranks"], self._split_seconds())
+        split, lead = self._split_seconds(), self._lead_seconds()
+        return messages.StepTime(self.step, total, seconds["data"], seconds["ranks"], split, lead)
 
     def _split_seconds(self) -> float | None:
         """The backward pass counts as split in the same proportion as the forward passes."""
@@ -175,6 +206,8 @@ class StepTimer:
         self._unsent: deque[messages.StepTime] = deque(maxlen=_MOST_QUEUED)
         self._taking = threading.Lock()
         self._by_events = True  # until the device refuses
+        self._accumulates = False
+        self._iterators = IteratorWatch()
 
     def is_due(self, step: int) -> bool:
         """Whether `after_step` has anything to do."""
@@ -185,11 +218,13 @@ class StepTimer:
             self.sample = None
             sample.finish()
             self._by_events &= not sample.has_failed
+            self._accumulates = sample.forwards > 1
             if sample.is_typical:
                 self._unread.append(sample)
         self.read()
         if is_sampled(step + 1) and context.current is not None:
-            self.sample = Sample(step + 1, context.current, by_events=self._by_events)
+            self.sample = Sample(step + 1, context.current, by_events=self._by_events, accumulates=self._accumulates)
+            self._iterators.begin()
 
     def read(self) -> None:
         """For the job's thread alone, since another's call to the driver would break a graph that is being captured."""
@@ -209,12 +244,14 @@ class StepTimer:
             self.sample.is_typical = False
 
     def take(self) -> list[messages.StepTime]:
-        """Any thread may call."""
+        """For a heartbeat, in any thread."""
         with self._taking:
-            return [self._unsent.popleft() for _ in range(len(self._unsent))]
+            iterating = self._iterators.look()
+            return [self._unsent.popleft()._replace(iterating=iterating) for _ in range(len(self._unsent))]
 
     def end_job(self) -> None:
         if self.sample is not None:
             self.sample.unhook()
-        self.sample = None
+        self.sample, self._accumulates = None, False
         self._unread.clear()
+        self._iterators.end()

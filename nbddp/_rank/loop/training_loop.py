@@ -135,8 +135,10 @@ class Loop:
         if not isinstance(wrapper, wrappers.Transparent):  # which tells by itself, under torchrun too
             gradients.of(wrapper).forwarded(wrapper)
         self.diagnostics.fed(wrapper, (inputs, named))
-        if (sample := self.timer.sample) is not None and wrapper.require_backward_grad_sync:
-            sample.watch_backward(wrapper)
+        if (sample := self.timer.sample) is not None:
+            sample.end_lead(wrapper)
+            if wrapper.require_backward_grad_sync:
+                sample.watch_backward(wrapper)
 
     def on_optimizer_made(self) -> None:
         self.stopper.has_optimizer = True
