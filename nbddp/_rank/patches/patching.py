@@ -53,4 +53,6 @@ def compiles_one_graph() -> bool:
 
 
 def _method(cls: type | None, name: str) -> Any:
+    if cls is None:  # which has an `__init__` of its own
+        return None
     return internals.find(cls, name) if name.startswith("_") and not name.endswith("__") else getattr(cls, name, None)
