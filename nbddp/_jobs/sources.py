@@ -15,7 +15,7 @@ import torch
 from nbddp._cluster import fork_server
 from nbddp._compat import cell_files
 from nbddp._jobs.spec import Invocation, JobSpec, OnRanks
-from nbddp._kernel.capture import sending
+from nbddp._kernel.capture import rewrapping, sending
 from nbddp._kernel.cells.cell_diff import Needs
 from nbddp._kernel.cells.manager import cells
 from nbddp._kernel.cells.notebook_replica import CellInputs
@@ -93,7 +93,9 @@ def of_cell(
     replaced = found.guesses.intersection(needs.stores).difference(needs.guesses)  # sent only in case a rank fails
     found = dataclasses.replace(found, guesses=found.guesses - replaced, of_modules=replaced)
     carried = {name: value for name, value in found.names.items() if name.startswith(slots.PREFIX)}
-    subject = Subject(table, found, carried, inputs.preamble, around.torch_settings, around.library_settings)
+    to_wrap = [*rewrapping.attributes(entry.obj for entry in found.entries), *rewrapping.variables(found.names)]
+    preamble = dataclasses.replace(inputs.preamble, to_wrap=to_wrap) if to_wrap else inputs.preamble
+    subject = Subject(table, found, carried, preamble, around.torch_settings, around.library_settings)
     subject.cell, subject.options = "".join(cell.source), _options_of(spec, seed)
     return describing.of_job(subject, {})
 
@@ -107,7 +109,13 @@ def export(call: Invocation, folder: Path, options: dict[str, Any], *, overwrite
     table, notes = ObjectTable(in_kernel=True, watch=False), list[str]()
     with contextlib.ExitStack() as afterwards, sending.notebook_lock:
         afterwards.callback(table.clear)
-        payload, survey = sending.survey_call(table, call.fn, call.args, call.kwargs, call.roots, False, notes)
+        try:
+            payload, survey = sending.survey_call(table, call.fn, call.args, call.kwargs, call.roots, False, notes)
+        except TypeError as error:
+            raise TypeError(
+                f"This cannot be exported, and nothing was written. The script gets what a launch would get, so make "
+                f"the following inside the exported {'cell' if '%%ddp' in call.roots else 'function'}.\n{error}"
+            ) from None
         writeback.refuse_spread(payload.models)
         cells.refuse_older_values(entry.obj for entry in table.entries())
         subject = _subject(call, table, payload, survey, settings.read(), library_settings.read())

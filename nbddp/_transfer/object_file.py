@@ -14,14 +14,13 @@ import struct
 import sys
 import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from nbddp._storage.stored_tensors import Piece, Root, StoredTensor
 from nbddp._transfer.memory.buffers import Memory
 from nbddp._transfer.memory.segment import Segment, Span
 from nbddp._transfer.state import code
@@ -33,10 +32,9 @@ from nbddp._transfer.table.object_table import ObjectTable
 FORMAT = 1
 _END = struct.Struct("!Q8s")  # the index's length, and the mark
 _MARK = b"nbddpobj"
-_AT_ONCE = 16 << 20  # bytes that are copied
 
 _namespace: contextvars.ContextVar[dict[str, Any]] = contextvars.ContextVar("namespace")
-_file: contextvars.ContextVar[tuple[Root, str]] = contextvars.ContextVar("file")
+_file: contextvars.ContextVar[str] = contextvars.ContextVar("file")
 _tables: dict[Path, ObjectTable] = {}  # of the files whose later parts are yet to be loaded
 
 
@@ -69,7 +67,7 @@ class _Pickler(delta.DeltaPickler):
             return _Call(_defined, name)
         elif obj is os.environ:
             return _Call(getattr, os, "environ")
-        elif type(obj) is StoredTensor:
+        elif type(obj) in self._outbox.embedders:
             return self._outbox.copy_of(obj)
         return super().persistent_id(obj)
 
@@ -86,14 +84,17 @@ class _Pickler(delta.DeltaPickler):
 
 
 class Writer(delta.Outbox):
-    def __init__(self, table: ObjectTable, path: Path) -> None:
+    def __init__(
+        self, table: ObjectTable, path: Path, embedders: Mapping[type, Callable[..., tuple[Any, ...]]]
+    ) -> None:
+        """`embedders` copy into the file what an object has on disk. Each gives a function that takes its path."""
         super().__init__(table, file=Segment(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)))
-        self.script = InTheScript({}, {}, {})
+        self.script, self.embedders = InTheScript({}, {}, {}), embedders
         self.environment: dict[str, None] = {}  # the variables that loading reads
         self.has_bytecode = False
         self._parts: list[Span] = []
         self._stored: set[Entry] = set()
-        self._copies: dict[StoredTensor, _Call] = {}
+        self._copies: dict[Any, _Call] = {}
 
     def _pickler_class(self) -> type[delta.DeltaPickler]:
         return _Pickler
@@ -103,24 +104,18 @@ class Writer(delta.Outbox):
         self.script = script
 
         def is_elsewhere(entry: Entry) -> bool:
-            is_apart = entry.obj is os.environ or type(entry.obj) is StoredTensor
+            is_apart = entry.obj is os.environ or type(entry.obj) in self.embedders
             return entry in self._stored or id(entry.obj) in script.names or is_apart
 
         new = self.new_entries(objects, [], is_elsewhere)
         self._parts.append(self.pack(tuple(objects), new=new, has=self._stored.__contains__))
         self._stored.update(new)
 
-    def copy_of(self, tensor: StoredTensor) -> _Call:
-        """The trained values of a model on the meta device. Their own folder goes when the kernel ends."""
-        if tensor not in self._copies:
-            pieces = []
-            for piece in tensor.pieces:
-                end = piece.start + piece.length
-                starts = range(piece.start, end, _AT_ONCE)
-                chunks = (memoryview(tensor.root.read(piece.file, at, min(_AT_ONCE, end - at))) for at in starts)
-                pieces.append((self.segment.write(piece.length, chunks)[0], *piece[2:]))
-            self._copies[tensor] = _Call(_in_this_file, tuple(tensor.shape), tensor.dtype, pieces)
-        return self._copies[tensor]
+    def copy_of(self, obj: Any) -> _Call:
+        if obj not in self._copies:
+            opener, *arguments = self.embedders[type(obj)](obj, self.segment.write)
+            self._copies[obj] = _Call(opener, _Call(_this_file), *arguments)
+        return self._copies[obj]
 
     def finish(self) -> None:
         python = sys.implementation.cache_tag if self.has_bytecode else None
@@ -156,7 +151,7 @@ def load(path: Path, namespace: dict[str, Any], part: int) -> tuple[Any, ...]:
             _Loader(segment.open(facts["parts"][part]), segment, known=table.object_for),
             _namespace.set(namespace),
         )
-        _file.set((Root(str(path.parent)), path.name))
+        _file.set(str(path))
         try:
             with without_gc(), torch.inference_mode(False):
                 _, _, _, objects, *new = loader.load()
@@ -197,9 +192,8 @@ def _defined(path: str) -> Any:
         return functools.reduce(getattr, rest, _namespace.get()[first])
 
 
-def _in_this_file(shape: tuple[int, ...], dtype: torch.dtype, pieces: list[tuple[Any, ...]]) -> StoredTensor:
-    root, name = _file.get()
-    return StoredTensor(root, shape, dtype, [Piece(name, *each) for each in pieces])
+def _this_file() -> str:
+    return _file.get()
 
 
 def _from_the_environment(name: bytes) -> str:

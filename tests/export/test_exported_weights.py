@@ -1,10 +1,12 @@
 """An exported script trains to the launch's weights, bit for bit: those of the notebooks and of the manual too."""
 
+import os
 import pathlib
 import re
 import subprocess
 import sys
 
+import accelerator
 import kernels
 import pytest
 import torch
@@ -211,3 +213,25 @@ def test_the_notebooks_with_frameworks(kernel, tmp_path, loopback_only):
         cells = [each for each in cells_of(name) if "losses = [validation_loss()]" not in each]
         export_the_first_training(kernel, tmp_path / "exports", name, cells)
     assert run_and_compare(tmp_path / "exports", loopback_only) == set(WITH_FRAMEWORKS)
+
+
+@pytest.mark.gpu
+def test_a_model_on_a_gpu(trainer, tmp_path, loopback_only):
+    @trainer.run
+    def _():
+        model.to(KIND)
+        opt = torch.optim.Adam(model.parameters(), 0.01)
+        fit(model, opt, 2)
+
+        def job():
+            assert all(
+                each.device == opt.state[each]["exp_avg"].device == nbddp.device() for each in model.parameters()
+            )
+            train(2)
+
+    trainer.run(f"nbddp.export(job, {str(tmp_path / 'on_gpu')!r}, seed=5)")
+    trainer.run(f"torch.save(launch(job, nprocs=None, devices=[0], seed=5).all_weights, {str(tmp_path / 'w.pt')!r})")
+    command = [*loopback_only, sys.executable, "on_gpu/train.py", "--run-dir", "run"]
+    env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), **accelerator.ENV}
+    torchruns.finish(torchruns.start(command, tmp_path, PYTHONHASHSEED="0", **env), tmp_path)
+    assert_trained_alike(nbddp.load_run(tmp_path / "run"), torch.load(tmp_path / "w.pt"))

@@ -14,17 +14,21 @@ import sys
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from nbddp._kernel.capture import sending, user_modules
 from nbddp._kernel.scripts import composing, describing, job_modules, named_files, sequencing
 from nbddp._kernel.scripts.composing import Script, Subject
 from nbddp._kernel.scripts.script_items import Form
 from nbddp._security import credentials
-from nbddp._storage import files
+from nbddp._storage import embedded_tensors, files
+from nbddp._storage.stored_tensors import StoredTensor
 from nbddp._transfer import object_file
 from nbddp._transfer.table.paths import Unsendable
 
 SCRIPT, _REQUIREMENTS, _LISTING = "train.py", "requirements.txt", ".nbddp-export.json"
+# The trained values of a model on the meta device lie in a folder that goes when the kernel ends.
+_EMBEDDERS: dict[type, Any] = {StoredTensor: embedded_tensors.embed}
 
 
 def check_folder(folder: Path, *, overwrite: bool) -> None:
@@ -92,7 +96,7 @@ def _store_objects(subject: Subject, script: Script, path: Path) -> tuple[list[s
     if not script.loads:
         return [], []
     secrets = {**describing.secrets_in(contents), **contents.secrets, **credentials.in_environment()}
-    writer = object_file.Writer(table, path)
+    writer = object_file.Writer(table, path, _EMBEDDERS)
     with writer:
         for items, names in script.loads:
             by_id = {

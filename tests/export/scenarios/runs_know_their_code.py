@@ -71,12 +71,26 @@ launch(job, 4, nprocs=1, run_dir="runs/second", resume=True)
 assert "LR = 9" in nbddp.load_run("runs/second").source
 assert pathlib.Path("runs/second/source-1.py").read_text() == second.source
 
-# %% %%ddp 1 --devices cpu
+# %% %%ddp 2 --devices cpu
 total = score(3)  # in a cell
 
 # %%
 assert "def main():\n    total = score(3)  # in a cell\n" in nbddp.last_run().source, nbddp.last_run().source
 assert nbddp.last_run().provenance["variables"] == {"LR": 9}
+
+# %% %%ddp
+net = nbddp.prepare(torch.nn.Linear(1, 1))
+
+# %% %%ddp --seed 1 --export later --devices cpu
+net(torch.ones(1)).backward()
+
+# %% %%ddp --seed 1
+net(torch.ones(1)).backward()
+
+# %%
+# A later cell's script wraps what an earlier cell had wrapped.
+text = pathlib.Path("later/train.py").read_text().replace(', devices="cpu"', "")
+assert "net = nbddp.prepare(net)" in text == nbddp.last_run().source, (text, nbddp.last_run().source)
 
 # %%
 # Reading runs nothing, and a folder without source says so.
