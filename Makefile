@@ -106,7 +106,7 @@ stress-long: $(VENV)/has-test-$(TORCH)
 	TEST_FAULTS=$(FAULTS) TEST_FAULT_SEED=$(SEED) $(BIN)/pytest -m stress -s tests/soak/test_random_faults.py $(ARGS)
 
 # The peers get an environment of their own. It runs every benchmark, and fails if any missed a target.
-BENCHMARKS ?= launch cell throughput payload sizes step_cost auto detached experiments export ray_train clusters
+BENCHMARKS ?= launch cell throughput payload sizes step_cost auto detached experiments export ray_train clusters large_models
 bench:
 	$(MAKE) run-benchmarks VENV=.venv-bench
 

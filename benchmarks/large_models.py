@@ -157,9 +157,9 @@ def there_and_back() -> None:
             "GPT-2 with AdamW: a step on 2 ranks, and both back", contenders, 2 if SMALL else 5, pause=1
         )
         ours.run("def train(): step(nbddp.prepare(model), opt)")
-        replicated = min(ours.run("launch()") for _ in range(3))
+        replicated = min(ours.run("launch()") for _ in range(1 if SMALL else 3))
     verdict("nbddp / accelerate with a save and a load", own / theirs, 0.75)
-    report("the same, with DDP in place of sharding", f"{replicated / theirs:9.3f}")
+    verdict("the same, with DDP in place of sharding", replicated / theirs, 0.75)
     report("the same, at the kernel's first launch", f"{first:9.3f}")
 
 

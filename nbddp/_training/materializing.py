@@ -122,15 +122,11 @@ def _new_adapters(model: nn.Module) -> Values:
     return values
 
 
-def shares_a_frozen_base(model: nn.Module) -> bool:
-    """Whether ranks on the CPU would be the better for leaving it alone, in the memory in which it came to them all.
-
-    The answer is the same on all ranks, so it goes by the model's form.
-    """
-    frozen = [each for each in model.parameters() if not each.requires_grad]
-    is_plain = all(type(each) is nn.Parameter and each.is_cpu for each in model.parameters())
+def is_large_and_on_the_cpu(model: nn.Module) -> bool:
+    """Then `take_rank_zeros` is worth its while in DDP's place. All ranks must agree, so it goes by the model's form."""
+    is_plain = all(type(each) is nn.Parameter and each.is_cpu and each.layout is torch.strided for each in model.parameters())
     has_own_rules = internals.find(model, "_ddp_params_and_buffers_to_ignore") is not None
-    return is_plain and not has_own_rules and sum(each.nbytes for each in frozen) >= LEAST_FROZEN
+    return is_plain and not has_own_rules and sum(each.nbytes for each in model.parameters()) >= LEAST_FROZEN
 
 
 def take_rank_zeros(model: nn.Module, values: Values) -> None:
@@ -139,20 +135,14 @@ def take_rank_zeros(model: nn.Module, values: Values) -> None:
     given = (*new_adapters, *(each for each in (*model.parameters(), *model.buffers()) if id(each) not in values))
     own = [each for each in given if type(each) in (torch.Tensor, nn.Parameter) and not each.is_meta and each.numel()]
     own = [each for each in own if each.layout is torch.strided]
-    shapes, everyones = zip(
-        *object_collectives.gather(([each.shape for each in own], list(map(_fingerprint, own)))), strict=True
-    )
+    origins = pages.origins((each.data_ptr() if each.is_cpu and each.is_contiguous() else 0, each.nbytes) for each in own)
+    shapes, everyones = zip(*object_collectives.gather(([each.shape for each in own], origins)), strict=True)
     if odd := [rank for rank, each in enumerate(shapes) if each != shapes[0]]:
         raise RuntimeError(f"Rank {odd[0]}'s model has other tensors or shapes than rank 0's. Build it alike on all.")
-    differing = [tensor for tensor, *found in zip(own, *everyones, strict=True) if len(set(found)) > 1]
-    tensor_collectives.broadcast_values(differing)
-
-
-def _fingerprint(tensor: torch.Tensor) -> int | None:
-    """None for what is as it came, which need not be read."""
-    if tensor.is_cpu and pages.untouched(tensor.data_ptr(), tensor.nbytes):
-        return None
-    return checksum.of(copies.flat_bytes(tensor.detach().contiguous()))
+    # What all ranks have as it came, from one place in one segment, need not be read.
+    own = [tensor for tensor, *found in zip(own, *everyones, strict=True) if None in found or len(set(found)) > 1]
+    checksums = object_collectives.gather([checksum.of(copies.flat_bytes(each.detach().contiguous())) for each in own])
+    tensor_collectives.broadcast_values(each for each, *found in zip(own, *checksums, strict=True) if len(set(found)) > 1)
 
 
 def load_buffers(model: nn.Module, values: Values, device: torch.device) -> None:

@@ -100,8 +100,8 @@ class Distributed(_Prepared, DistributedDataParallel):
     _nbddp_averager: gradients.Averager  # set at each build
 
     def __init__(self, module: nn.Module, **options: Any) -> None:
-        if ddp.CAN_SKIP_SYNC and options.keys() <= _PLAIN_OPTIONS and materializing.shares_a_frozen_base(module):
-            materializing.take_rank_zeros(module, {})  # DDP would write to all of it, and each rank would get a copy
+        if ddp.CAN_SKIP_SYNC and options.keys() <= _PLAIN_OPTIONS and materializing.is_large_and_on_the_cpu(module):
+            materializing.take_rank_zeros(module, {})  # DDP would send all, and a frozen base would be shared no more
             options = {**options, "init_sync": False}
         DistributedDataParallel.__init__(self, module, **options)
         if not hasattr(Distributed._after_forward, "__wrapped__"):  # as a decorator, it would import the compiler

@@ -45,8 +45,9 @@ def of(name: str, obj: Any, *, is_main: bool = True) -> Any:
 
     def portable(item: Any, path: str) -> Any:
         if isinstance(item, torch.Tensor):
+            to_cpu = copies.to_cpu if dtensors.is_sharded(item) else copied.to_cpu  # which holds on to its source
             item = filled(dtensors.whole(item).detach())
-            return copied.to_cpu(item) if is_main else None
+            return to_cpu(item) if is_main else None
         if _is_on_disk(item):
             return item
         if "numpy" in sys.modules and isinstance(item, sys.modules["numpy"].generic):

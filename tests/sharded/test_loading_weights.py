@@ -6,15 +6,14 @@ import pickle
 
 import pytest
 import torch
+from safetensors import torch as safetensors
+from small_lm import LM, TOKENS, Block, adam, new_lm, steps, write_weights
 from torch import nn
 from torch.testing import assert_close
 
 import nbddp
 from nbddp._rank.sharded import blocks
 from nbddp._storage import safetensors_files, scratch, stored_tensors
-
-safetensors = pytest.importorskip("safetensors.torch")
-from small_lm import LM, TOKENS, Block, adam, new_lm, steps, write_weights  # noqa: E402
 
 
 @pytest.fixture(autouse=True)

@@ -28,6 +28,7 @@ class _Record:
     key: Key
     outline: Key  # which optimizers of one class over the same shards share
     states: dict[tuple[Key, Any], Shard] = field(default_factory=dict)  # by the parameter's key and the state's name
+    has_stepped: bool = False  # since it was last parked
 
 
 _records: weakref.WeakKeyDictionary[Optimizer, _Record] = weakref.WeakKeyDictionary()
@@ -69,13 +70,17 @@ def has_shards(obj: Any) -> bool:
 
 
 def proxies_on_devices() -> dict[int, list[torch.Tensor]]:
-    """By an optimizer's id, the proxies through which the object table holds its state's device memory."""
-    return {
-        id(optimizer): [
-            each.proxy for each in record.states.values() if each.proxy is not None and not each.tensor.is_cpu
-        ]
-        for optimizer, record in list(_records.items())
-    }
+    """By an optimizer's id, the proxies through which the object table holds its state's device memory.
+
+    One of the notebook's that has stepped in this job is left out, since the notebook is owed that step.
+    """
+    found = {}
+    for optimizer, record in list(_records.items()):
+        entry = proxies.table.entry_of(optimizer)
+        if entry is not None and not (entry.shared and record.has_stepped):
+            on_a_device = (each for each in record.states.values() if not each.tensor.is_cpu)
+            found[id(optimizer)] = [each.proxy for each in on_a_device if each.proxy is not None]
+    return found
 
 
 def meet(optimizer: Optimizer) -> None:
@@ -88,6 +93,7 @@ def meet(optimizer: Optimizer) -> None:
 def count_step(optimizer: Optimizer) -> None:
     if _records and (record := _records.get(optimizer)) is not None:
         steps[record.outline] += 1
+        record.has_stepped = True
 
 
 def shard_for(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -152,7 +158,7 @@ def park(optimizer: Optimizer) -> None:
     """Put proxies in place of its shards. Those of its parameters are there already."""
     if not (owners := _shards_of(optimizer)) or (record := _record(optimizer)) is None:
         return
-    earlier, record.states = record.states, {}
+    earlier, record.states, record.has_stepped = record.states, {}, False
     for parameter in parameters_of(optimizer):
         state = optimizer.state.get(parameter, {}) if id(parameter) in owners else {}
         for name, value in list(state.items()):

@@ -5,11 +5,13 @@ Linux's /proc/self/pagemap has eight bytes per page. A page that was written is 
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
 import sys
+from collections.abc import Iterable
 
 mappings: dict[int, int] = {}  # the address and size of each private mapping of a segment
 
@@ -64,6 +66,21 @@ def let_go(address: int, length: int) -> None:
 
 def is_mapped(address: int) -> bool:
     return any(start <= address < start + size for start, size in list(mappings.items()))
+
+
+def origins(buffers: Iterable[tuple[int, int]]) -> list[tuple[int, int] | None]:
+    """For each address and length, the file's inode and the offset there if the bytes are `untouched`, or else None."""
+    files = []
+    with contextlib.suppress(OSError), open("/proc/self/maps") as lines:
+        for span, _, offset, _, inode, *_ in (line.split() for line in lines if "memfd:" in line):
+            start, end = (int(each, 16) for each in span.split("-"))
+            files.append((start, end, int(inode), int(offset, 16)))
+    return [
+        next(((inode, offset + address - start) for start, end, inode, offset in files if start <= address < end), None)
+        if untouched(address, length)
+        else None
+        for address, length in buffers
+    ]
 
 
 def untouched(address: int, length: int) -> bool:

@@ -55,9 +55,10 @@ class Pruner:
         self._proxies = dict(self._find_proxies())
         heavy = self._leading_to_the_device()
         unused = heavy - self._in_use(heavy) - self._kept if heavy else set()
-        self._proxies = {}
+        owners, self._proxies = [entry for entry in unused if id(entry.obj) in self._proxies], {}
         if unused and self._keeps_changed:
-            self._kept.update(below(self._changed(unused)))
+            # An owner has the real tensors in its proxies' places, which is no change.
+            self._kept.update(below(self._changed(unused.difference(below(owners)))))
             unused -= self._kept
         gone = {id(entry.obj) for entry in unused}
         for holder in {holder for entry in unused for holder in self._holders.get(entry, ())} - unused:

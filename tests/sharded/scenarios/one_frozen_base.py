@@ -42,6 +42,12 @@ assert on_disk("moved") < 1.1, on_disk("moved")
 check(nbddp.load_run("own").weights, twin)
 
 # %%
+pair = [model, copy.deepcopy(model)]
+pair[1].blocks[2].up.weight.add_(1)
+picked = launch(lambda: nbddp.prepare(pair[nbddp.rank()]).blocks[2].up.weight.sum(), in_place=False).rank_values
+assert picked[0] == picked[1] == model.blocks[2].up.weight.sum()
+
+# %%
 model = new_lm(meta=True)
 write_weights(untrained, "base.safetensors")
 
