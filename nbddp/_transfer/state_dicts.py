@@ -159,22 +159,18 @@ def _load_model(model: nn.Module, saved: Any) -> None:
 def _load_optimizer(optimizer: torch.optim.Optimizer, saved: Any) -> None:
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     numbers = [each for group in saved["param_groups"] for each in group["params"]]
-    owners, states = dict(zip(numbers, parameters, strict=False)), {}
+    owners, states, shards = dict(zip(numbers, parameters, strict=False)), {}, []
     for number, state in saved["state"].items():
-        parameter = owners.get(number)
-        if not dtensors.is_sharded(parameter):
-            states[number] = own_copy(state)
-            continue
-        present = optimizer.state.get(parameter, {})  # type: ignore[arg-type]
-        states[number] = {name: _sharded_like(parameter, each, present.get(name)) for name, each in state.items()}
-    optimizer.load_state_dict({**own_copy({**saved, "state": {}}), "state": states})
-
-
-def _sharded_like(parameter: Any, saved: Any, present: Any) -> Any:
-    """The state that the optimizer has is overwritten, since the device may have no room for a second."""
-    if getattr(saved, "shape", None) != parameter.shape:
-        return own_copy(saved)
-    if not dtensors.have_one_layout(parameter, present) or present.dtype != saved.dtype:
-        present = torch.empty_like(parameter.detach(), dtype=saved.dtype)
-    fill(present, saved)
-    return present
+        parameter: Any = owners.get(number)
+        parts = state.items() if dtensors.is_sharded(parameter) else ()
+        sharded = [name for name, each in parts if getattr(each, "shape", None) == parameter.shape]
+        shards += [(parameter, name, state[name], optimizer.state.get(parameter, {}).get(name)) for name in sharded]
+        states[number] = own_copy({**state, **dict.fromkeys(sharded)} if sharded else state)
+    optimizer.load_state_dict({**own_copy({**saved, "state": {}}), "state": states})  # which copies what it is given
+    for parameter, name, values, present in shards:
+        # The state that it had is overwritten, since the device may have no room for a second.
+        dtype = parameter.dtype if parameter.is_floating_point() else values.dtype  # as torch casts it
+        if not dtensors.have_one_layout(parameter, present) or present.dtype != dtype:
+            present = torch.empty_like(parameter.detach(), dtype=dtype)
+        fill(present, values)
+        optimizer.state[parameter][name] = present
