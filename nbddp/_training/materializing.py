@@ -123,8 +123,10 @@ def _new_adapters(model: nn.Module) -> Values:
 
 
 def is_large_and_on_the_cpu(model: nn.Module) -> bool:
-    """Then `take_rank_zeros` is worth its while in DDP's place. All ranks must agree, so it goes by the model's form."""
-    is_plain = all(type(each) is nn.Parameter and each.is_cpu and each.layout is torch.strided for each in model.parameters())
+    """Then `take_rank_zeros` does better than DDP. All ranks must agree, so it goes by the model's form."""
+    is_plain = all(
+        type(each) is nn.Parameter and each.is_cpu and each.layout is torch.strided for each in model.parameters()
+    )
     has_own_rules = internals.find(model, "_ddp_params_and_buffers_to_ignore") is not None
     return is_plain and not has_own_rules and sum(each.nbytes for each in model.parameters()) >= LEAST_FROZEN
 
@@ -132,17 +134,26 @@ def is_large_and_on_the_cpu(model: nn.Module) -> bool:
 def take_rank_zeros(model: nn.Module, values: Values) -> None:
     """A collective. As with DDP, a model that each rank has built or changed for itself gets rank 0's values."""
     new_adapters = (values.get(id(each)) for _, _, each in weight_files.adapter_parameters(model))
-    given = (*new_adapters, *(each for each in (*model.parameters(), *model.buffers()) if id(each) not in values))
-    own = [each for each in given if type(each) in (torch.Tensor, nn.Parameter) and not each.is_meta and each.numel()]
+    given: tuple[Any, ...] = (
+        *new_adapters,
+        *(each for each in (*model.parameters(), *model.buffers()) if id(each) not in values),
+    )
+    own: list[Any] = [
+        each for each in given if type(each) in (torch.Tensor, nn.Parameter) and not each.is_meta and each.numel()
+    ]
     own = [each for each in own if each.layout is torch.strided]
-    origins = pages.origins((each.data_ptr() if each.is_cpu and each.is_contiguous() else 0, each.nbytes) for each in own)
+    origins = pages.origins(
+        (each.data_ptr() if each.is_cpu and each.is_contiguous() else 0, each.nbytes) for each in own
+    )
     shapes, everyones = zip(*object_collectives.gather(([each.shape for each in own], origins)), strict=True)
     if odd := [rank for rank, each in enumerate(shapes) if each != shapes[0]]:
         raise RuntimeError(f"Rank {odd[0]}'s model has other tensors or shapes than rank 0's. Build it alike on all.")
     # What all ranks have as it came, from one place in one segment, need not be read.
     own = [tensor for tensor, *found in zip(own, *everyones, strict=True) if None in found or len(set(found)) > 1]
     checksums = object_collectives.gather([checksum.of(copies.flat_bytes(each.detach().contiguous())) for each in own])
-    tensor_collectives.broadcast_values(each for each, *found in zip(own, *checksums, strict=True) if len(set(found)) > 1)
+    tensor_collectives.broadcast_values(
+        each for each, *found in zip(own, *checksums, strict=True) if len(set(found)) > 1
+    )
 
 
 def load_buffers(model: nn.Module, values: Values, device: torch.device) -> None:

@@ -84,7 +84,9 @@ def test_large_model(new_kernel, monkeypatch):
     sources = (source.replace('distilgpt2", 3', 'distilgpt2", 1') for source, _ in code_cells("large_model.ipynb"))
     _, prepared, trained, *_ = list(map(kernel.run, sources))
     assert "has 40,956,672 of 81,912,576" in prepared.stdout and prepared.notes == trained.notes == []
-    losses = "[each(windows[:4], labels=windows[:4]).loss.item() for each in (loaded, type(loaded).from_pretrained(NAME))]"
+    losses = (
+        "[each(windows[:4], labels=windows[:4]).loss.item() for each in (loaded, type(loaded).from_pretrained(NAME))]"
+    )
     tuned, pretrained = kernel.value(losses)
     assert tuned < pretrained - 0.5 and kernel.value("model.device.type") == "meta"
     kernel.check_clean()

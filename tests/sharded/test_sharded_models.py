@@ -123,7 +123,7 @@ def test_within_the_budgets_of_a_device(nb):
         "%%ddp\nnbddp.save(state := dict(model=net, opt=opt)), nbddp.restore(state), nbddp.save_weights(net, 'out');"
     )
     assert nb.value("counted()")[0] < 2
-    nb.run("%ddp stop --discard\ntwin.blocks[1:].requires_grad_(False), counted();")
+    nb.run("%ddp stop --discard\ndel opt\ntwin.blocks[1:].requires_grad_(False), counted();")
     nb.run("%%ddp 2\ntune(twin);")  # what did not change is not copied back
     peak, to_host = nb.value("counted()")
     assert peak < 1.4 and to_host < 0.15, (peak, to_host)
