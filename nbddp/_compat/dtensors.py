@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ def local(tensor: Any) -> torch.Tensor:
     with torch.no_grad():
         part: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
         return part.detach()
+
+
+def nbytes(tensors: Iterable[torch.Tensor]) -> int:
+    """Of the wholes."""
+    return sum(each.numel() * each.element_size() for each in tensors)
 
 
 def offsets(tensor: Any) -> tuple[int, ...]:

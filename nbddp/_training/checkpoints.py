@@ -17,7 +17,7 @@ from nbddp._rank import context
 from nbddp._rank.sharded import shard_files
 from nbddp._storage import checkpoint_files, disk, stored_tensors
 from nbddp._storage.checkpoint_files import OWN_KEY
-from nbddp._storage.shard_folders import Place
+from nbddp._storage.shard_folders import LEAST_FROZEN, Place
 from nbddp._training import buckets, positions, randomness, ranks, standalone, store_barrier
 from nbddp._transfer import state_dicts
 from nbddp._transfer.pickling import wrappers
@@ -124,13 +124,15 @@ def _without_shards(states: dict[str, Any], frozen: Mapping[str, list[str]]) -> 
     tensors = stored_tensors.leaves(states, torch.Tensor)
     sharded = {path: each for path, each in tensors.items() if dtensors.is_sharded(each)}
     states = {name: state for name, state in states.items() if any(path[0] == name for path in sharded)}
-    if sum(each.numel() * each.element_size() for each in sharded.values()) < stored_tensors.LARGE:
+    keys = {(name, key) for name, own in frozen.items() for key in own}
+    is_large = dtensors.nbytes(sharded.values()) >= stored_tensors.LARGE
+    base = dtensors.nbytes(each for path, each in sharded.items() if path in keys)
+    place = new_place("checkpoints") if is_large or base >= LEAST_FROZEN else None
+    if place is None or not (is_large or base >= place.least_frozen):
         return {name: state_dicts.of(name, state, is_main=ranks.is_main()) for name, state in states.items()}
     tensors = {path: each for path, each in tensors.items() if path[0] in states and each.layout is torch.strided}
-    place = new_place("checkpoints")
     outcome: Any
     try:
-        keys = {(name, key) for name, own in frozen.items() for key in own}
         outcome = shard_files.write(tensors, keys, place, ranks.rank())
     except OSError as error:
         outcome = error

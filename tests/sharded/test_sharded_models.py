@@ -28,6 +28,7 @@ def run(nb, path):
     errors_and_interrupts=[SLOW],
     checkpoints_in_pieces=[SLOW, ANYWHERE],
     one_frozen_base=[SLOW],
+    in_other_hands=[SLOW],
     plain_fully_shard=[SLOW],
     with_transformers=[pytest.mark.frameworks],
 )
@@ -104,7 +105,8 @@ def test_within_the_budgets_of_a_device(nb):
         model, P = new_lm(256, 10, meta=True), sum(each.nbytes for each in twin.parameters())
 
         def counted():
-            found = [simdevice.stats(int(pid), reset=True) for pid in os.listdir(os.environ["SIM_STATS_DIR"])]
+            alive = (pid for pid in os.listdir(os.environ["SIM_STATS_DIR"]) if os.path.exists(f"/proc/{pid}"))
+            found = [simdevice.stats(int(pid), reset=True) for pid in alive]
             return max(each.peak for each in found) / P, sum(each.to_host for each in found) / P
 
         def tune(model, **options):
@@ -123,7 +125,7 @@ def test_within_the_budgets_of_a_device(nb):
         "%%ddp\nnbddp.save(state := dict(model=net, opt=opt)), nbddp.restore(state), nbddp.save_weights(net, 'out');"
     )
     assert nb.value("counted()")[0] < 2
-    nb.run("%ddp stop --discard\ndel opt\ntwin.blocks[1:].requires_grad_(False), counted();")
+    nb.run("%ddp stop --discard\ndel opt\ntwin.blocks[1:].requires_grad_(False);")
     nb.run("%%ddp 2\ntune(twin);")  # what did not change is not copied back
     peak, to_host = nb.value("counted()")
     assert peak < 1.4 and to_host < 0.15, (peak, to_host)

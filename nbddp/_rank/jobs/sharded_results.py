@@ -15,6 +15,7 @@ from nbddp._rank.loop.models import States
 from nbddp._rank.sharded import parking, proxies
 from nbddp._rank.sharded.census import Census
 from nbddp._storage import stored_tensors
+from nbddp._storage.shard_folders import LEAST_FROZEN
 from nbddp._storage.stored_tensors import ON_DISK
 
 
@@ -25,8 +26,10 @@ def settle(models: Sequence[nn.Module], call: messages.Call, link: Link) -> Cens
     required = {shard for model in models for module in model.modules() for shard in proxies.on(module).values()}
     census = Census(link.still_working, required=required)
     if call.stores:
-        size = sum(shard.tensor.numel() * dtensors.local(shard.tensor).element_size() for shard in required)
-        census.store(lambda shard: shard.is_remote or size >= stored_tensors.LARGE, "result")
+        tensors = [shard.tensor for shard in required]
+        has_a_base = dtensors.nbytes(each for each in tensors if not each.requires_grad) >= LEAST_FROZEN
+        in_pieces = has_a_base or dtensors.nbytes(tensors) >= stored_tensors.LARGE
+        census.store(lambda shard: shard.is_remote or in_pieces, "result")
     elif call.sends_back:
         census.store(lambda shard: shard.is_remote and shard.stored is None, "scratch")
     return census

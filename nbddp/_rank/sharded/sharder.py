@@ -85,7 +85,7 @@ def shard(model: nn.Module, sharding: Sharding, device: torch.device, loaded: Ma
     `loaded` has the values of some parameters, by id. The others keep theirs, wherever those are.
     """
     ignored = set(map(id, sharding.options.get("ignored_params") or ()))
-    if device.type == "cpu" and sum(each.numel() * each.element_size() for each in model.parameters()) >= LARGE:
+    if device.type == "cpu" and dtensors.nbytes(model.parameters()) >= LARGE:
         free_memory.give_back_large_blocks()
     with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
         for removed in fsdp_internals.strip(model):
