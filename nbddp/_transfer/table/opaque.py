@@ -36,6 +36,7 @@ class CannotPickle(Exception):
     def __init__(self, culprit: Any, error: BaseException) -> None:
         self.culprit = culprit
         self.reason = str(error) or type(error).__name__
+        super().__init__(self.reason)  # or `args` would have the error
 
 
 def failure(obj: Any, error: Exception) -> CannotPickle:

@@ -21,6 +21,26 @@ with torch.no_grad():  # rank 1 has a batch less
     logits = nbddp.gather(torch.cat([model(x) for x in nbddp.loader(TOKENS[:5], 2)]), cat=True)
 assert all(hasattr(each, "to_local") for each in model.parameters())
 
+# %%
+import gc
+import weakref
+
+gc.disable()
+
+# %% %%ddp
+opt.zero_grad()
+
+# %%
+dropped = weakref.ref(nbddp.last_run()._job)
+
+# %% %%ddp
+opt.zero_grad()
+
+# %%
+is_gone = dropped() is None  # a placeholder in a cell must not keep that cell's weights until the next collection
+gc.enable()
+assert is_gone
+
 # %% %ddp stop
 # %%
 assert_close(logits, twin(TOKENS[:5]))
