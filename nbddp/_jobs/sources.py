@@ -50,6 +50,8 @@ def _subject(
     subject = Subject(table, survey, payload.carried, payload.preamble, torchs, others)
     if "%%ddp" in call.roots:  # see `as_a_launch.py`
         subject.cell = "".join(cell_files.source(call.fn.__code__.co_filename) or ())
+        to_wrap = [*payload.preamble.to_wrap, *rewrapping.sharded(survey.names, subject.cell)]
+        subject.preamble = dataclasses.replace(payload.preamble, to_wrap=to_wrap)
     elif not isinstance(call.fn, OnRanks):
         subject.fn, subject.args, subject.kwargs = call.fn, call.args, call.kwargs
         subject.launcher = "spawn" if call.pass_rank else subject.launcher
@@ -94,6 +96,7 @@ def of_cell(
     found = dataclasses.replace(found, guesses=found.guesses - replaced, of_modules=replaced)
     carried = {name: value for name, value in found.names.items() if name.startswith(slots.PREFIX)}
     to_wrap = [*rewrapping.attributes(entry.obj for entry in found.entries), *rewrapping.variables(found.names)]
+    to_wrap += rewrapping.sharded(found.names, "".join(cell.source))
     preamble = dataclasses.replace(inputs.preamble, to_wrap=to_wrap) if to_wrap else inputs.preamble
     subject = Subject(table, found, carried, preamble, around.torch_settings, around.library_settings)
     subject.cell, subject.options = "".join(cell.source), _options_of(spec, seed)

@@ -25,6 +25,8 @@ SHORTER = {
     "args=(12,)": "args=(1,)",
     "args=(60,)": "args=(2,)",
     "STEPS, BATCH_SIZE = 100, 16": "STEPS, BATCH_SIZE = 2, 1",
+    'distilgpt2", 3': 'distilgpt2", 1',
+    ".unfold(0, 24, 6)": ".unfold(0, 24, 6)[:8]",
     "num_train_epochs=4": "max_steps=2",
 }
 
@@ -75,8 +77,11 @@ def export_the_first_training(kernel, exports, page, cells):
         if source.startswith("%%ddp"):
             line, _, body = source.partition("\n")
             magic = " ".join(["%%ddp 2 --seed 5", *re.findall("--auto|--independent", line)])
+            kernel.run("%ddp stop")
+            # The ranks that follow are new, so they shard as the script does.
+            again = "net = nbddp.prepare(net, shard=True)\n" if page == "large_model.ipynb" and "net(" in body else ""
             kernel.run(f"{magic} --export {exports / page} --overwrite\n{body}")
-            kernel.run(f"{magic} --fresh\n{body}")
+            kernel.run(f"{magic}\n{again}{body}")
             if kernel.value("bool(nbddp.last_run().all_weights)"):
                 return kernel.run(f"torch.save(nbddp.last_run().all_weights, {str(exports / page / 'expected.pt')!r})")
         elif (cell := kernel.finish(kernel.start(source))).error is not None:

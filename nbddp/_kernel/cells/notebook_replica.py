@@ -282,6 +282,7 @@ class NotebookReplica:
                 self._states.edit(name).is_wrapped = name in changes.wrapped
         rewrapping.forget_variables(assigned)
         rewrapping.note_variables(changes.wrapped)
+        rewrapping.note_sharded(changes.sharded)
         for key, attribute, options in changes.wrapped_in:
             if (holder := self.table.entry_for(key)) is not None:
                 rewrapping.note_attribute(holder.obj, attribute, options)

@@ -183,10 +183,15 @@ class Script:
         (self._early.setdefault(slot.module, []) if is_early else self._late).append(line)
 
     def _wrapping(self) -> Line | None:
-        """Wraps again what earlier cells' ranks had in DDP."""
+        """Wraps again what earlier cells' ranks had in DDP, and shards what they had sharded."""
         contents, parts = self.contents, list[str | Item]()
         names = [name for holder, name, _ in self._subject.preamble.to_wrap if holder is None]
         for holder, name, options in self._subject.preamble.to_wrap:
+            if options is None:
+                contents.problems.append(
+                    f"An earlier cell sharded {name} in a way that a script cannot repeat. Shard it in this cell."
+                )
+                continue
             place: list[str | Item] = [name] if holder is None else contents.expression(holder, "holder")
             if holder is not None:
                 place.append(

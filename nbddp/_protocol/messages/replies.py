@@ -170,6 +170,7 @@ class Changes:
     # Variables of which the notebook gets what is inside, each with DDP's options if it is DDP that is left behind.
     wrapped: dict[str, dict[str, Any] | None] = field(default_factory=dict)
     wrapped_in: list[tuple[int, Any, dict[str, Any]]] = field(default_factory=list)  # the same, by key and attribute
+    sharded: dict[str, dict[str, Any] | None] = field(default_factory=dict)  # by variable: the keywords of `prepare`
     weight_digests: dict[str, int] = field(default_factory=dict)  # of the variables that are models or optimizers
     metric_states: dict[int, dict[str, Any]] = field(default_factory=dict)  # of torchmetrics' metrics, by key
     weights: Weights | str | None = None

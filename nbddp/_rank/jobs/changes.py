@@ -13,7 +13,7 @@ from nbddp._rank.jobs import digests, remote_values, return_bar, unsendable
 from nbddp._rank.jobs.unsendable import is_pending
 from nbddp._rank.link import Link
 from nbddp._rank.loop import models
-from nbddp._rank.sharded import optimizer_shards
+from nbddp._rank.sharded import optimizer_shards, sharder
 from nbddp._sync.replica import ChangeSet, Replica
 from nbddp._transfer.pickling import metric_states, per_process, wrappers
 from nbddp._transfer.state import code, settings, slots
@@ -116,6 +116,7 @@ class ChangeReporter:
         changes.weight_digests = digests.of_weights(
             table, {name: survey.names[name] for name in closures if name not in keeping}
         )
+        changes.sharded = sharder.as_asked(survey.names)
         changes.wrapped_in = ddp.held_by_objects(entry for entry in survey.entries if is_pending(entry))
         with delta.Outbox(table) if self._is_main else contextlib.nullcontext() as outbox:
             if outbox is not None:

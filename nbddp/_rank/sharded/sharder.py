@@ -69,6 +69,24 @@ def is_done(model: nn.Module, sharding: Sharding) -> bool:
     return bool(is_covered and applied == Applied(sharding, list(model.modules())))
 
 
+def as_asked(variables: Mapping[str, Any]) -> dict[str, dict[str, Any] | None]:
+    """For each parked model, the keywords of its `prepare`. None if it had none, or they mean nothing elsewhere."""
+    found: dict[str, dict[str, Any] | None] = {}
+    for name, value in variables.items():
+        local = vars(value).get(wrappers.LOCAL) if issubclass(type(value), nn.Module) else None
+        if local is not None and local.parked is not None:
+            found[name] = None
+            if local.sharding is not None:
+                choice, options = local.sharding.sharding
+                if all(type(each) in (bool, int) or _is_a_policy(each) for each in options.values()):
+                    found[name] = {"shard": [getattr(each, "__name__", each) for each in choice] or True, **options}
+    return found
+
+
+def _is_a_policy(option: Any) -> bool:
+    return type(option).__module__.startswith("torch.distributed.fsdp") and type(option).__name__.endswith("Policy")
+
+
 def check(model: nn.Module, sharding: Sharding) -> None:
     """Raise what can be foreseen, before anything has changed."""
     blocks.of(model, sharding.choice)
