@@ -111,8 +111,9 @@ def test_cells_keep_the_rules_for_what_is_inside_a_data_set(nb):
     nb.run("assert one['ids'] == [600, 601, 5] and part[600] is one and part[3] is records[3]")
     nb.run("del large; mine[5].append(7); equal[3].append(1); part[3]['text'] = 'new'")
     nb.run("%%ddp --keep pairs\nseen = nbddp.gather((mine[5], equal[3], records[3]['text'])); pairs[0][0].add_(1);")
-    nb.run("assert seen == [([0, 7], [3, 1], 'new')] * 2 and 'stayed on the ranks' in repr(pairs)")
-    nb.run("%ddp pull pairs\nassert pairs[0][0][0] == 1")
+    nb.run("assert seen == [([0, 7], [3, 1], 'new')] * 2")
+    assert "pairs" in nb.run("%ddp status").stdout
+    nb.run("assert pairs[0][0][0] == 1")
     nb.run("%%ddp\nif nbddp.rank(): records[9999]['text'] = 'its own'")
     nb.run("%ddp push records")
     nb.run("%%ddp\nassert records[9999]['text'] == 'line 9999' and part[3] is records[3]")
