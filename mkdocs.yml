@@ -26,12 +26,14 @@ nav:
       - training.md
       - transfer.md
       - libraries.md
+      - sharding.md
       - displays.md
       - debugging.md
       - monitoring.md
       - checkpoints.md
       - detached.md
       - sweeps.md
+      - scripts.md
       - run-folder.md
       - gpus.md
       - nodes.md
