@@ -20,7 +20,7 @@ pytestmark = pytest.mark.timeout(1200)
 
 RUN_EACH = pathlib.Path(__file__).parent / "scripts" / "run_each.py"
 WITH_FRAMEWORKS = ("distilgpt2.ipynb", "finetune.ipynb", "large_model.ipynb")
-LEFT_OUT = ("ray.md", "slurm.md", "ssh.md", "export.md")
+LEFT_OUT = ("clusters.md", "export.md")
 SHORTER = {
     "args=(12,)": "args=(1,)",
     "args=(60,)": "args=(2,)",
