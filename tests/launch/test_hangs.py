@@ -30,7 +30,7 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
                 dist.all_reduce(torch.ones(1), async_op=True).wait()
             else:
                 dist.all_reduce(torch.ones(1))
-            for _ in range(10):
+            while True:
                 nbddp.log(x=1), time.sleep(0.1)
 
     cell = nb.start("launch(job, nprocs=6);")
@@ -43,8 +43,10 @@ def test_the_notice_names_each_ranks_line_and_goes_away(nb):
         "rank 3 is at line 11, in C code that holds the GIL",
         f"rank 4 {'waits in all_reduce' if HAS_RECORDER else 'is'} at line 13",
     ]
-    live = nb.finish(cell).pages[:-1]
-    assert cell.error is None and "running" in live[-1] and "No progress" not in live[-1]
+    nb.read_until(lambda: "No progress" not in cell.pages[-1])
+    assert "running" in cell.pages[-1]
+    nb.interrupt()
+    assert nb.finish(cell).error["ename"] == "Interrupted"
 
 
 @pytest.mark.slow

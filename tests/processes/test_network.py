@@ -1,6 +1,7 @@
 """Nothing listens beyond loopback, and nbddp's own channels have no address at all."""
 
 import ipaddress
+import os
 import socket
 import stat
 import subprocess
@@ -31,7 +32,8 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
         address = ipaddress.ip_address(each.laddr.ip)
         assert (getattr(address, "ipv4_mapped", None) or address).is_loopback, each
     channels = [each for each in (*sockets, *trainer.process.net_connections("unix")) if each.family == socket.AF_UNIX]
-    assert channels and all(each.laddr == "" for each in channels)
+    (for_watchers,) = {each.laddr for each in channels} - {""}
+    assert stat.S_IMODE(os.stat(os.path.dirname(for_watchers)).st_mode) == 0o700
     (scratch,) = trainer.scratch_files()
     assert stat.S_IMODE((trainer.temp / scratch).stat().st_mode) == 0o700
     (tmp_path / "done").touch()

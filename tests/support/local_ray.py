@@ -37,6 +37,7 @@ class LocalRay:
         self._home = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")  # short, for Ray's sockets
         pathlib.Path(self._home.name, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         self.env = {**QUIET, "HOME": self._home.name, "RAY_TMPDIR": self._home.name}
+        self.env["RAY_worker_niceness"] = "0"  # or other suites on this machine starve Ray's workers
         hide = (
             ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', str(hidden)] if hidden else []
         )

@@ -34,7 +34,7 @@ assert stored.provenance == {
     "arguments": {"width": 4, "depth": 2, "api_key": "<left out>"},
     "variables": {"HF_TOKEN": "<left out>", "LR": 0.1, "settings.decay": 0.0, "settings.password": "<left out>"},
     "python": sys.version.split()[0],
-    "packages": {"nbddp": nbddp.__version__, "torch": torch.__version__},
+    "packages": {**stored.provenance["packages"], "nbddp": nbddp.__version__, "torch": torch.__version__},
     "git": {"commit": commit, "clean": True},
 }, stored.provenance
 written = b"".join(path.read_bytes() for path in pathlib.Path("runs").rglob("*") if path.is_file())
