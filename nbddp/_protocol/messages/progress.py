@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from nbddp._devices.random_streams import Streams
+if TYPE_CHECKING:  # a node's agent reads messages, and imports no torch
+    from nbddp._devices.random_streams import Streams
 
 # In the "stack" stream, after a dump: the rank runs Python again. A heartbeat cannot say so, since it takes another way
 # and may be older than a dump that is read before it.

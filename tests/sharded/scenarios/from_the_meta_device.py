@@ -5,7 +5,7 @@ write_weights(twin, "base.safetensors")
 model = new_lm(meta=True)
 steps(twin, twin_opt, 2)
 
-# %% %%ddp 2
+# %% %%ddp 2 --devices cpu
 net = nbddp.prepare(model, shard=True, weights="base.safetensors")
 opt = adam(net)
 steps(net, opt, 2)
@@ -37,7 +37,7 @@ assert len(os.listdir("tuned")) > 3
 check(nbddp.prepare(new_lm(meta=True), weights="tuned"), twin)
 steps(twin, twin_opt)
 
-# %% %%ddp 3
+# %% %%ddp 3 --devices cpu
 steps(nbddp.prepare(model, shard=True), opt)
 
 # %% %ddp stop
@@ -53,7 +53,7 @@ assert sorted(os.listdir("tuned")) == ["model-00001-of-00001.safetensors", "mode
 check(nbddp.prepare(new_lm(meta=True), weights="tuned"), twin)
 steps(twin, twin_opt, 2)
 
-# %% %%ddp 2
+# %% %%ddp 2 --devices cpu
 net = nbddp.prepare(model, shard=True)
 steps(net, opt)
 
