@@ -146,27 +146,27 @@ def test_a_killed_kernel_leaves_nothing_on_the_hosts(new_kernel, hosts):
 def test_a_detached_run_lives_on_the_first_host(trainer, hosts, new_kernel, tmp_path):
     doomed = new_kernel({"SECRET": "hush"}, prelude=f"{START}{TRAINING}\n{GATED}")
     doomed.run(f"os.chdir({str(tmp_path)!r})")
-    assert "on host1" in doomed.run("run = launch(gated, detach=True, run_dir='weekend')").notes[0]
+    assert "on host1" in doomed.run("run = launch(gated, detach=True, run_dir='later')").notes[0]
     doomed.process.send_signal(signal.SIGKILL)
-    (there,) = (hosts.home("host1") / "nbddp-runs").glob("weekend-*")
+    (there,) = (hosts.home("host1") / "nbddp-runs").glob("later-*")
     assert b"hush" not in (there / ".nbddp-job/work").read_bytes()
 
-    assert "cluster=nbddp.SSHCluster('host1'" in trainer.fail("nbddp.load_run('weekend')", "RuntimeError").error["evalue"]
-    trainer.run("(run,) = (each for each in nbddp.list_runs(cluster=nodes_2) if each.run_dir.name == 'weekend')")
+    assert "cluster=nbddp.SSHCluster('host1'" in trainer.fail("nbddp.load_run('later')", "RuntimeError").error["evalue"]
+    trainer.run("(run,) = (each for each in nbddp.list_runs(cluster=nodes_2) if each.run_dir.name == 'later')")
     wait_until(lambda: trainer.value("len(run.metrics['loss']) if run.metrics else 0") > 5, 60)
     wait_until(lambda: "steps: 0%" in trainer.value("nbddp._notebook.views.render.text(run._job)"))
-    assert not (tmp_path / "weekend/checkpoints").exists()
-    assert trainer.value("run.stop().status") == "stopped" and (tmp_path / "weekend/checkpoints/last.pt").exists()
+    assert not (tmp_path / "later/checkpoints").exists()
+    assert trainer.value("run.stop().status") == "stopped" and (tmp_path / "later/checkpoints/last.pt").exists()
     trainer.run("run.load_into(model=model)")
     assert not (there / ".nbddp-job").exists()
 
     (hosts.home("host1") / "enough").touch()
-    trainer.run(f"{GATED}\nrun = launch(gated, detach=True, run_dir='weekend', resume=True).wait()")
-    assert trainer.value("run.value") == (3, None) and len(list(there.parent.glob("weekend-*"))) == 1
+    trainer.run(f"{GATED}\nrun = launch(gated, detach=True, run_dir='later', resume=True).wait()")
+    assert trainer.value("run.value") == (3, None) and len(list(there.parent.glob("later-*"))) == 1
 
     elsewhere = new_kernel(prelude=START)  # as on another laptop
-    (tmp_path / "weekend").rename(tmp_path / "gone")
-    elsewhere.run("(run,) = (each for each in nbddp.list_runs(cluster=nodes_1) if 'weekend' in each.run_dir.name)")
+    (tmp_path / "later").rename(tmp_path / "gone")
+    elsewhere.run("(run,) = (each for each in nbddp.list_runs(cluster=nodes_1) if 'later' in each.run_dir.name)")
     assert elsewhere.value("run.status, run.value, len(run.weights)") == ("finished", (3, None), 4)
 
 
