@@ -97,7 +97,7 @@ def test_large_model(new_kernel, monkeypatch):
 @pytest.mark.timeout(1200)
 def test_distilgpt2_within_the_budgets(new_kernel, monkeypatch):
     monkeypatch.setattr(kernels, "TIMEOUT", 600)
-    kernel, uses = new_kernel(prelude=""), []
+    kernel, uses = new_kernel({"USE_HUB_KERNELS": "0"}, prelude=""), []  # they refuse the simulated device
     counted = """
         import os, simdevice
         ranks = os.listdir(os.environ["SIM_STATS_DIR"])
