@@ -4,18 +4,11 @@ from __future__ import annotations
 
 import random
 import sys
-from typing import Any, NamedTuple
 
 import torch
 
 from nbddp._devices import accelerator
-
-
-class Streams(NamedTuple):
-    python: tuple[Any, ...]
-    numpy: tuple[Any, ...] | None  # None while it is not imported
-    torch: list[int]
-    device: dict[str, list[int]]  # by the kind's name; empty if it was not asked for, or is not in use
+from nbddp._devices.random_states import Streams
 
 
 def read(*, with_device: bool = True) -> Streams:

@@ -13,6 +13,7 @@ import torch
 from nbddp._cluster import fork_server
 from nbddp._cluster.local import ThisMachine
 from nbddp._devices import random_streams
+from nbddp._devices.random_states import Streams
 from nbddp._jobs import sources
 from nbddp._jobs.spec import JobSpec
 from nbddp._kernel import origins
@@ -131,7 +132,7 @@ def packing(supervisor: Supervisor, outbox: delta.Outbox) -> Iterator[None]:
     supervisor.packed()
 
 
-def notebooks_streams(spec: JobSpec) -> random_streams.Streams | None:
+def notebooks_streams(spec: JobSpec) -> Streams | None:
     """The state of the kernel's random generators, if the job is to go on with them as a plain cell would."""
     goes_on = spec.auto and spec.executor == "foreground" and spec.options.seed is None and not spec.folder.resume
     return random_streams.read() if goes_on else None

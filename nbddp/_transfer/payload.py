@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from nbddp._devices.random_streams import Streams
+from nbddp._devices.random_states import Streams
 from nbddp._transfer.state.modes import Modes
 
 

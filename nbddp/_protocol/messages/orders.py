@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbddp._devices.random_states import Streams
 from nbddp._protocol.messages.peeks import Peek
 from nbddp._protocol.messages.replies import Span
-
-if TYPE_CHECKING:  # a node's agent reads messages, and imports no torch
-    from nbddp._devices.random_streams import Streams
 
 
 @dataclass

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-if TYPE_CHECKING:  # a node's agent reads messages, and imports no torch
-    from nbddp._devices.random_streams import Streams
+from nbddp._devices.random_states import Streams
 
 # In the "stack" stream, after a dump: the rank runs Python again. A heartbeat cannot say so, since it takes another way
 # and may be older than a dump that is read before it.

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 from nbddp._devices import accelerator, random_streams
+from nbddp._devices.random_states import Streams
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.auto import mirroring, shared_loading
@@ -22,7 +23,7 @@ from nbddp._rank.loop.timing import StepTimer
 
 
 @contextlib.contextmanager
-def as_one(link: Link, timer: StepTimer, streams: random_streams.Streams | None) -> Iterator[None]:
+def as_one(link: Link, timer: StepTimer, streams: Streams | None) -> Iterator[None]:
     """`streams` are the notebook's, if the program is to go on with those. The notebook then gets them back."""
     rank = context.current
     assert rank is not None

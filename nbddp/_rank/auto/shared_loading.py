@@ -19,6 +19,7 @@ from torch.utils.data import dataloader
 
 from nbddp._compat import internals
 from nbddp._devices import accelerator, copies, object_collectives, random_streams
+from nbddp._devices.random_states import Streams
 from nbddp._rank.auto import generators, mirroring, nests
 from nbddp._rank.auto.stand_ins import StandIns
 from nbddp._security import signing
@@ -136,10 +137,10 @@ class _Turns:
     def _read_settings(self) -> list[Any]:
         return [each for each in getattr(self._dataset, "__dict__", {}).values() if type(each) in _SCALARS]
 
-    def _random_state(self) -> tuple[random_streams.Streams, list[Any]]:
+    def _random_state(self) -> tuple[Streams, list[Any]]:
         return random_streams.read(with_device=False), self._generators.read()
 
-    def _set_random_state(self, state: tuple[random_streams.Streams, list[Any]]) -> None:
+    def _set_random_state(self, state: tuple[Streams, list[Any]]) -> None:
         random_streams.write(state[0])
         self._generators.write(state[1])
 
