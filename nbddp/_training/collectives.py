@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._devices import accelerator, backends, object_collectives
+from nbddp._rank.distributed import summing
 from nbddp._training import differentiable, ranks
 from nbddp._training.batches import map_leaves, map_tensors
 from nbddp._training.data import row_order
@@ -100,7 +101,7 @@ def mean(x: Any, weight: Any = 1) -> Any:
     weighted = (values if count else values.nan_to_num()).flatten() * count  # with no samples, its x may be NaN
     totals = torch.cat([weighted, weighted.new_tensor([count])])
     if not alone:
-        totals = differentiable.all_reduce(totals)
+        totals = summing.all_reduce(totals)
     result = (totals[:-1] / totals[-1].detach()).reshape(values.shape)
     if isinstance(x, torch.Tensor):
         return result.to(x.dtype if x.is_floating_point() else torch.get_default_dtype()).to(x.device)

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._devices import accelerator, backends
+from nbddp._rank.distributed import summing
 
 
 class Outline(NamedTuple):
@@ -28,18 +29,6 @@ class Outline(NamedTuple):
         return cls(tuple(tensor.shape), tensor.dtype, accelerator.is_device(tensor.device))
 
 
-class _AllReduce(torch.autograd.Function):
-    @staticmethod
-    def forward(_: Any, tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.to(backends.device_for(tensor.device), copy=True, memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
-        return total.to(tensor.device)
-
-    @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return all_reduce(gradients[0])
-
-
 class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(_: Any, flat: torch.Tensor) -> torch.Tensor:
@@ -50,13 +39,7 @@ class _AllGather(torch.autograd.Function):
 
     @staticmethod
     def backward(_: Any, *gradients: torch.Tensor) -> torch.Tensor:
-        return all_reduce(gradients[0])[dist.get_rank()]
-
-
-def all_reduce(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum over the ranks."""
-    total: torch.Tensor = _AllReduce.apply(tensor)
-    return total
+        return summing.all_reduce(gradients[0])[dist.get_rank()]
 
 
 def all_gather(own: Sequence[torch.Tensor], outlines: Sequence[Sequence[Outline]]) -> list[list[torch.Tensor]]:

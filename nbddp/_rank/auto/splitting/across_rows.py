@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from nbddp._rank.auto.compiling import only_inlined
-from nbddp._rank.auto.splitting.row_collectives import Sum, summed_data
+from nbddp._rank.distributed import summing
 
 _BY_TARGET = (functional.cross_entropy, functional.nll_loss)
 _OTHER_LOSSES = (
@@ -62,8 +62,7 @@ class AcrossRows(TorchFunctionMode):
         return _loss(self.total, function, given)
 
     def total(self, own: torch.Tensor) -> torch.Tensor:
-        found: torch.Tensor = Sum.apply(own)
-        return found
+        return summing.all_reduce(own)
 
     @torch.compiler.disable
     def _draw(self, function: Any, args: Any, kwargs: Any) -> torch.Tensor:
@@ -136,17 +135,17 @@ class _Normalize(torch.autograd.Function):
         shape, dims = (1, -1, *[1] * (x.dim() - 2)), (0, *range(2, x.dim()))
         mean, count, scale = _wide(mean), count.to(_wide(mean).dtype), _wide(variance + ctx.eps).rsqrt()
         if torch.is_grad_enabled():  # for a second derivative, in which the statistics depend on x too
-            mean = Sum.apply(_wide(x).sum(dims)) / count
+            mean = summing.all_reduce(_wide(x).sum(dims)) / count
             centred = x - mean.view(shape)
-            scale = (Sum.apply(centred.square().sum(dims)) / count + ctx.eps).rsqrt()
+            scale = (summing.all_reduce(centred.square().sum(dims)) / count + ctx.eps).rsqrt()
             of_weight, of_bias = (gradient * centred).sum(dims) * scale, _wide(gradient).sum(dims)
-            slope, shift = Sum.apply(torch.stack([of_weight, of_bias])) / count
+            slope, shift = summing.all_reduce(torch.stack([of_weight, of_bias])) / count
         else:
             ones = torch.ones_like(scale) if weight is None else weight
             _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
                 gradient, x, ones, None, None, mean, scale, True, ctx.eps, [False, True, True]
             )
-            slope, shift = summed_data(_wide(torch.stack([of_weight, of_bias]))) / count
+            slope, shift = summing.all_reduce(_wide(torch.stack([of_weight, of_bias]))) / count
         factor = scale if weight is None else scale * weight
         by_x, constant = -factor * slope * scale, factor * (slope * scale * mean - shift)
         of_x = torch.addcmul(torch.addcmul(constant.view(shape), x, by_x.view(shape)), gradient, factor.view(shape))

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._devices import backends, copies
+from nbddp._rank.distributed import summing
 
 
 class Cut(NamedTuple):
@@ -40,12 +41,6 @@ def joined_data(own: torch.Tensor, cut: Cut) -> torch.Tensor:
         dist.all_gather(list(map(copies.flat_bytes, parts)), copies.flat_bytes(padded))  # every backend takes bytes
     whole = torch.cat([part[:size].movedim(0, cut.dim) for part, size in zip(parts, cut.sizes, strict=True)], cut.dim)
     return whole.to(own.device)
-
-
-def summed_data(own: torch.Tensor) -> torch.Tensor:
-    total = own.detach().to(backends.device_for(own.device), copy=True, memory_format=torch.contiguous_format)
-    dist.all_reduce(total)
-    return total.to(own.device)
 
 
 class Take(torch.autograd.Function):
@@ -98,19 +93,7 @@ class Leave(torch.autograd.Function):
         return Enter.apply(gradients[0])
 
 
-class Sum(torch.autograd.Function):
-    """Over the ranks, within a split call."""
-
-    @staticmethod
-    def forward(_: Any, own: torch.Tensor) -> torch.Tensor:
-        return summed_data(own)
-
-    @staticmethod
-    def backward(_: Any, *gradients: torch.Tensor) -> Any:
-        return Sum.apply(gradients[0])
-
-
 def averaged(gradient: torch.Tensor) -> torch.Tensor:
     """The whole batch's gradient, from each rank's for its rows."""
-    whole: torch.Tensor = Leave.apply(Sum.apply(gradient / dist.get_world_size()))
+    whole: torch.Tensor = Leave.apply(summing.all_reduce(gradient / dist.get_world_size()))
     return whole
