@@ -35,6 +35,7 @@ gc.collect(), gc.freeze();
 """
 # The same goes for the libraries that earlier tests have imported, such as pandas.
 RESET = """%reset -f
+%reset -f in
 if len(__import__("gc").get_objects()) > 30_000:
     __import__("gc").freeze()
 __import__("os").chdir({folder!r})

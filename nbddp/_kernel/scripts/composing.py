@@ -11,7 +11,15 @@ from typing import Any
 
 from nbddp._cluster import libraries
 from nbddp._kernel.capture import user_modules
-from nbddp._kernel.scripts import cell_as_function, import_lines, job_modules, literals, sequencing, setting_lines
+from nbddp._kernel.scripts import (
+    cell_as_function,
+    import_lines,
+    job_modules,
+    library_defaults,
+    literals,
+    sequencing,
+    setting_lines,
+)
 from nbddp._kernel.scripts.contents import Contents, postpones_hints
 from nbddp._kernel.scripts.import_lines import Import
 from nbddp._kernel.scripts.script_items import Form, Item, Line
@@ -166,7 +174,8 @@ class Script:
             for name in due:
                 value = pending.pop(name)
                 if (slot := Slot.named(name)) is not None:
-                    self._add_slot(slot, value)
+                    if not library_defaults.is_default(slot, value, self._subject.carried):
+                        self._add_slot(slot, value)
                     continue
                 parts = contents.expression(value, slots.shown(name).rpartition(".")[2])
                 if name.startswith(slots.SETUP) and not any(

@@ -215,3 +215,27 @@ def timed():
 # %%
 text, script = exported(lambda: timed())
 assert 'return "under a magic"  # and still as typed' in text and "load_objects" in text, text
+
+# %%
+# Code that may have set a library's attribute gets a line only where it has.
+import tarfile
+import types
+
+import numpy as np
+
+options, layer = types.SimpleNamespace(), nn.ReLU(inplace=True)
+for key, value in {"low": float("-inf"), "best": float("inf"), "last": float("nan")}.items():
+    setattr(options, key, value)
+layer.forward = torch.tanh
+for owner in (tarfile.TarFile,):
+    owner.errorlevel, owner.debug = 2, 0
+
+
+def job():
+    return layer(torch.zeros(1)).item(), options.best, np.ones(1).item(), tarfile.TarFile.errorlevel
+
+
+text, script = exported(job)
+tarfile.TarFile.errorlevel = 1
+assert "tarfile.TarFile.errorlevel = 2\n" in text, text
+assert not any(each in text for each in (".nan =", ".inf =", "Module.forward", ".debug")), text
