@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import json
 import linecache
 import pathlib
 import shlex
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,12 +44,19 @@ class History:
     targets: set[str] = field(default_factory=set)  # as in patch("a.b.c")
     cache_clears: int = 0
     sources: set[tuple[str, str]] = field(default_factory=set)  # that were read beside the cells, with their modules
+    scripts: list[Callable[[], str]] = field(default_factory=list)  # each finds a file that the latest cell runs
 
     def read(self, source: str, module: str = "") -> None:
         """Note a cell, or with `module` a definition in that module."""
         reader = _Reader(self, module)
         for node in source_scan.nodes_of(source):
             reader.note(node)
+
+    def read_scripts(self) -> None:
+        """As they are now. A cell may be read while it runs, before it has written its script or named it."""
+        for find in self.scripts:  # which grows by those that they run
+            for source in _sources_in(find()):
+                self.read_once(source)
 
     def read_once(self, source: str, module: str = "") -> None:
         if (source, module) not in self.sources:
@@ -138,7 +147,7 @@ class _Reader:
             case "run_cell_magic", [ast.Constant("ddp"), _, ast.Constant(str(cell))]:  # it runs elsewhere
                 past.names.update(code.words_in(cell))
             case "run_line_magic", [ast.Constant("run"), ast.Constant(str(line))]:
-                self._read_script(_script_in(line))
+                past.scripts.append(functools.partial(_script_in, line))
             case "run_cell_magic", [ast.Constant("writefile" | "file"), *_]:
                 pass
             case "run_cell_magic" | "run_line_magic", [*_, ast.Constant(str(text))]:  # as under %%time
@@ -148,16 +157,17 @@ class _Reader:
             case "exec" | "run_path", [source, *_]:
                 for node in ast.walk(source):
                     if isinstance(node, ast.Constant) and str(node.value).endswith(".py"):
-                        self._read_script(str(node.value))
+                        past.scripts.append(functools.partial(str, node.value))
 
-    def _read_script(self, path: str) -> None:
-        with contextlib.suppress(OSError, ValueError, LookupError):
-            text = pathlib.Path(path).expanduser().read_text()
-            cells = [text]
-            if path.endswith(".ipynb"):
-                cells = ["".join(each["source"]) for each in json.loads(text)["cells"] if each["cell_type"] == "code"]
-            for cell in cells:
-                self._past.read_once(cell if path.endswith(".py") else source_scan.as_python(cell))
+
+def _sources_in(path: str) -> list[str]:
+    with contextlib.suppress(OSError, ValueError, LookupError):
+        text = pathlib.Path(path).expanduser().read_text()
+        cells = [text]
+        if path.endswith(".ipynb"):
+            cells = ["".join(each["source"]) for each in json.loads(text)["cells"] if each["cell_type"] == "code"]
+        return cells if path.endswith(".py") else list(map(source_scan.as_python, cells))
+    return []
 
 
 def _script_in(line: str) -> str:
@@ -194,6 +204,9 @@ def current() -> History:
             _cells.clear()
             _history = History()
         for cell in sources[len(_cells) :]:
+            _history.read_scripts()
+            _history.scripts.clear()
             _history.read(cell)
             _cells.append(cell)
+        _history.read_scripts()
         return _history

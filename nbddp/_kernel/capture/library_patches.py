@@ -140,6 +140,7 @@ def _read_called_code(past: History) -> None:
             is_code = issubclass(type(called), (type, types.FunctionType))
             if is_code and user_modules.is_users(called.__module__):
                 past.read_once(_source_of(called), called.__module__)
+        past.read_scripts()
 
 
 def _source_of(definition: Any) -> str:

@@ -9,7 +9,7 @@ import nbddp
 pathlib.Path("installed_flags-1.0.dist-info").mkdir()
 pathlib.Path("installed_flags.py").write_text("""
 import os
-BY_SCRIPT = BY_FUNCTION = BY_MODULE = BY_NAME = BY_METHOD = 0
+BY_SCRIPT = BY_NEW_SCRIPT = BY_FUNCTION = BY_MODULE = BY_NAME = BY_METHOD = 0
 PID, DEFAULTS, SUFFIXES = os.getpid(), {"size": 1}, [".a"]
 class First: level = 0
 class Second: level = 0
@@ -79,3 +79,8 @@ assert len(set(nbddp.notebook_launch(lambda: installed_flags.PID, nprocs=2, devi
 assert look() == expected, look()
 # %%
 del warnings.filters[0]
+# A script that the cell writes after nbddp has first read that cell.
+for text, value in ("", 0), ("import installed_flags as lib; lib.BY_NEW_SCRIPT = 1", 1):
+    pathlib.Path("late.py").write_text(text)
+    get_ipython().run_line_magic("run", "late.py")
+    assert nbddp.notebook_launch(lambda: installed_flags.BY_NEW_SCRIPT, nprocs=2, devices="cpu").value == value
