@@ -77,6 +77,7 @@ class Loop:
                 replicas.from_notebook.add(id(obj))
             elif issubclass(type(obj), torch.optim.Optimizer):
                 self.stopper.has_optimizer = True
+                gradients.note_optimizer(obj)
         world.be_patient(debugs)
 
     @contextlib.contextmanager

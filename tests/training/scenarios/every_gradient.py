@@ -27,9 +27,13 @@ class Things(nn.Module):
         self.model, self.critic, self.scale = Model(), nn.Linear(2, 2), nn.Parameter(torch.ones(()))
 
 
-def loop(things, backward, groups, accumulate=1, **options):
+def optimizers(things, groups):
+    return [torch.optim.Adam(each, 0.05) for each in groups(things)]
+
+
+def loop(things, backward, groups, accumulate=1, opts=None, **options):
     net = nbddp.prepare(things.model, **options)
-    opts = [torch.optim.Adam(each, 0.05) for each in groups(things)]
+    opts = opts or optimizers(things, groups)
     batches = nbddp.loader(torch.utils.data.TensorDataset(X, Y), 8 // nbddp.world_size())
     for _ in range(2):
         for at, (x, y) in enumerate(batches, 1):
@@ -123,6 +127,26 @@ first = loop(things, beside, apart)
 assert_close(*nbddp.gather(loop(things, bare_beside, apart)), rtol=0, atol=0)
 # %%
 assert not any("Differ" in each and "things" in each for each in SHOWN.splitlines())
+
+# Optimizers that the notebook has made and tried, through a launch and two cells.
+mine, alone = ([copy.deepcopy(things) for _ in range(2)] for _ in range(2))
+my_opts, opts_alone = (list(map(optimizers, each, (together, apart))) for each in (mine, alone))
+
+
+def go_on(twins, opts):
+    for twin, own in zip(twins, opts, strict=True):
+        loop(twin, beside, None, opts=own)
+
+
+go_on(mine, my_opts), launch(lambda: go_on(mine, my_opts))
+# %% %%ddp
+go_on(mine, my_opts)
+# %% %%ddp
+go_on(mine, my_opts)
+# %%
+for _ in range(4):
+    go_on(alone, opts_alone)
+assert_close([each.state_dict() for each in mine], [each.state_dict() for each in alone])
 
 
 def plain_ddp_with_a_short_window():
