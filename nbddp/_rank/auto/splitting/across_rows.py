@@ -108,7 +108,7 @@ def _batch_norm(
 ) -> torch.Tensor:
     with torch.no_grad():
         wide, count = _wide(input), input.numel() // input.shape[1]
-        mean, variance = (each.double() for each in torch.batch_norm_update_stats(wide, None, None, 0.0))
+        mean, variance = (each.double() for each in _moments(wide))
         sums = total(torch.stack([torch.ones_like(mean), mean, variance + mean * mean]) * count)
         everyones, mean = sums[0], sums[1] / sums[0]
         variance = (sums[2] / everyones - mean * mean).clamp(min=0)
@@ -118,6 +118,15 @@ def _batch_norm(
         dtype = wide.dtype if weight is None else weight.dtype
     normalized: torch.Tensor = _Normalize.apply(input, weight, bias, mean.to(dtype), variance.to(dtype), everyones, eps)
     return normalized
+
+
+def _moments(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each channel's mean and variance. On the CPU, torch's kernel for both is four times slower than two passes."""
+    if not x.is_cpu or not x.numel():
+        return torch.batch_norm_update_stats(x, None, None, 0.0)
+    dims = (0, *range(2, x.dim()))
+    mean = x.mean(dims, keepdim=True)
+    return mean.flatten(), (x - mean).square_().mean(dims)
 
 
 class _Normalize(torch.autograd.Function):
@@ -148,6 +157,6 @@ class _Normalize(torch.autograd.Function):
             slope, shift = summing.all_reduce(_wide(torch.stack([of_weight, of_bias]))) / count
         factor = scale if weight is None else scale * weight
         by_x, constant = -factor * slope * scale, factor * (slope * scale * mean - shift)
-        of_x = torch.addcmul(torch.addcmul(constant.view(shape), x, by_x.view(shape)), gradient, factor.view(shape))
+        of_x = (x * by_x.view(shape)).add_(constant.view(shape)).addcmul_(gradient, factor.view(shape))
         wanted = zip((of_x.to(x.dtype), of_weight, of_bias), ctx.needs_input_grad, strict=False)
         return (*(each if is_wanted else None for each, is_wanted in wanted), None, None, None, None)

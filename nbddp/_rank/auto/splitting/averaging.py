@@ -49,6 +49,8 @@ class Averaging:
         self._hooks: list[Any] = []
         self._layouts: dict[Any, list[list[int]]] = {}
         self._backward: _Backward | None = None
+        # The last pass's buckets on the CPU, where new memory costs page faults. A device's allocator keeps its own.
+        self._spares: dict[tuple[int, ...], torch.Tensor] = {}
 
     def __contains__(self, tensor: object) -> bool:
         return isinstance(tensor, torch.Tensor) and tensor in self._numbers
@@ -61,6 +63,7 @@ class Averaging:
                 self._hooks.append(tensor.register_post_accumulate_grad_hook(functools.partial(self._note, number)))
 
     def close(self) -> None:
+        self._spares.clear()
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -97,9 +100,10 @@ class Averaging:
     @torch.no_grad()
     def _send(self, this: _Backward, bucket: list[int]) -> None:
         parameters = list(map(self._parameter, bucket))
-        flat = torch.cat(
-            [(torch.zeros_like(each) if each.grad is None else each.grad).reshape(-1) for each in parameters]
-        )
+        parts = [(torch.zeros_like(each) if each.grad is None else each.grad).reshape(-1) for each in parameters]
+        spare = self._spares.pop(tuple(bucket), None)
+        fits = spare is not None and all(each.is_cpu and each.dtype == spare.dtype for each in parts)
+        flat = torch.cat(parts, out=spare.resize_(0)) if spare is not None and fits else torch.cat(parts)
         flat = flat.to(backends.device_for(flat.device)).div_(self._mirror.size)
         this.sent.append(_Sent(bucket, flat, dist.all_reduce(flat, async_op=True)))
         this.settled.update(bucket)
@@ -115,6 +119,7 @@ class Averaging:
             self._layouts.clear()
         elif ready and (this.due or len(this.settled) < len(ready)):
             self._layouts[this.line, ready[0]] = self._buckets(ready)
+        self._spares = {tuple(each.bucket): each.flat for each in this.sent if each.flat.is_cpu}
         while this.sent:
             self._receive(this.sent.pop(0), this.settled)
         rest = [self._parameter(number) for number in ready if number not in this.settled]
