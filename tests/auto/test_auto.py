@@ -32,6 +32,7 @@ def test_generated_programs(nb, nprocs, seeds):
 @scenarios.each_in(
     HERE / "scenarios",
     compiled_models=pytest.mark.slow,
+    files_written_from_c=pytest.mark.frameworks,
     loading_as_one=pytest.mark.slow,
     with_the_rest_of_nbddp=pytest.mark.slow,
     with_frameworks=pytest.mark.frameworks,

@@ -22,6 +22,7 @@ import torch
 from nbddp._compat import library_files
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
+from nbddp._rank.auto.effects import databases
 from nbddp._rank.auto.effects.once import Once
 from nbddp._rank.auto.splitting import lazy_rows
 from nbddp._rank.auto.stand_ins import StandIns
@@ -53,11 +54,17 @@ _MAKERS = {
     ),
     shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree", "make_archive", "unpack_archive"),
 }
+_WRITE_FROM_C = {  # a whole file, whose path comes first
+    "cv2": ("imwrite",),
+    "soundfile": ("write",),
+}
 _COMMANDS = {os: ("system",), subprocess: ("run", "call")}
 
 
 def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
-    files, plain_open = _Files(mirror), open
+    once = Once(mirror)
+    files, plain_open = _Files(once), open
+    databases.install(stand_ins, once)
     gc.callbacks.append(files.note_collection)
     stand_ins.callback(gc.callbacks.remove, files.note_collection)
     for module in (builtins, io):
@@ -82,6 +89,13 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     for name in ("torch", "numpy"):
         imports.after_import(f"safetensors.{name}", patch_safetensors)
 
+    def patch_writers(module: types.ModuleType) -> None:
+        for name in _WRITE_FROM_C[module.__name__]:
+            stand_ins.function(module, name, files.write)
+
+    for name in _WRITE_FROM_C:
+        imports.after_import(name, patch_writers)
+
 
 def _is_the_programs() -> bool:
     if mirroring.of_the_program() is None:
@@ -102,8 +116,8 @@ def _paths_in(*given: Any) -> list[str]:
 
 
 class _Files:
-    def __init__(self, mirror: mirroring.Mirror) -> None:
-        self._mirror, self._once = mirror, Once(mirror)
+    def __init__(self, once: Once) -> None:
+        self._mirror, self._once = once.mirror, once
         self._being_written: weakref.WeakValueDictionary[str, _Written] = weakref.WeakValueDictionary()
         self._is_collecting = False
 
@@ -116,6 +130,12 @@ class _Files:
             return action()
         target = paths[0] if original.__name__ == "make_archive" else paths[:2][-1]
         return self._once.run(original.__name__, paths, action, path=target).value
+
+    def write(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        action = functools.partial(original, *args, **kwargs)
+        if not _is_the_programs() or not (paths := _paths_in(*(args or tuple(kwargs.values()))[:1])):
+            return action()
+        return self._once.run(original.__name__, paths, action, path=paths[0]).value
 
     def command(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         action = functools.partial(original, *args, **kwargs)

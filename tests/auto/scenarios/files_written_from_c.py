@@ -1,0 +1,63 @@
+"""Files that a library opens from its C code are written once, and every rank reads back what the program wrote."""
+
+# %%
+import glob
+import sqlite3
+import tempfile
+
+import cv2
+import h5py
+import optuna
+import pandas as pd
+import soundfile
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+def write(folder):
+    os.makedirs(folder, exist_ok=True)
+    seen = []
+    for number in range(2):
+        with sqlite3.connect(f"{folder}/log.db") as db:
+            db.execute("create table if not exists scores (score)")
+            seen.append(db.execute("insert into scores values (?)", [number]).lastrowid)
+        other = sqlite3.connect(f"{folder}/log.db")
+        pd.DataFrame({"score": [7]}).to_sql("scores", other, if_exists="append", index=False)
+        seen.append(db.execute("select * from scores").fetchall())
+        db.close(), other.close()
+        with h5py.File(f"{folder}/features.h5", "a") as file:
+            file[str(len(file))] = np.arange(3) + number
+            with h5py.File(f"{folder}/features.h5") as meanwhile:
+                seen.append(list(meanwhile))
+        with h5py.File(f"{folder}/features.h5") as file:
+            seen.append({key: each[:].tolist() for key, each in file.items()})
+    with pytest.raises(FileExistsError):
+        h5py.File(f"{folder}/features.h5", "x")
+    # Each rank has another value here, and the files get rank 0's.
+    seen.append(cv2.imwrite(f"{folder}/image.png", np.full((2, 2), nbddp.rank(), np.uint8)))
+    soundfile.write(f"{folder}/sound.wav", np.full(4, nbddp.rank() / 4), 8000)
+    seen += [cv2.imread(f"{folder}/image.png").tolist(), soundfile.read(f"{folder}/sound.wav")[0].tolist()]
+    study = optuna.create_study(storage=f"sqlite:///{folder}/study.db", study_name="a", load_if_exists=True)
+    study.optimize(lambda trial: trial.number, 2)
+    return seen, [each.value for each in study.trials], sorted(os.listdir(folder))
+
+
+for _ in range(2):
+    together, alone = launch(write, "together", nprocs=3, auto=True).rank_values, write("alone")
+    assert together == [alone] * 3, (together, alone)
+assert not glob.glob(f"{tempfile.gettempdir()}/nbddp-*/*.db")
+
+
+def change_a_large_file(only_first):
+    if not only_first or nbddp.rank() == 0:
+        with sqlite3.connect("together/log.db") as db:
+            db.execute("delete from scores")
+
+
+os.truncate("together/log.db", 257 << 20)
+with pytest.raises(sqlite3.OperationalError, match="readonly"):
+    launch(change_a_large_file, False, auto=True)
+launch(change_a_large_file, True, auto=True)
+assert sqlite3.connect("together/log.db").execute("select * from scores").fetchall() == []
+# %%
+assert "log.db is opened read-only" in SHOWN
