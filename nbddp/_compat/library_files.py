@@ -41,7 +41,7 @@ def _has_dist_info(file: pathlib.Path) -> bool:
     top = file
     while (top.parent / "__init__.py").exists() and top.parent != top:
         top = top.parent
-    if file.suffix != ".py":
+    if file.suffix != ".py" or not file.exists():  # a cell has no file
         return False
     if any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info")):
         return True

@@ -17,7 +17,7 @@ from nbddp._devices import backends
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.distributed import transports
-from nbddp._rank.distributed.stores import StoreSource
+from nbddp._rank.distributed.stores import StoreSource, for_gloo
 
 _init_process_group = dist.init_process_group  # torch's own, before patch_torch replaces them
 _destroy_process_group = dist.destroy_process_group
@@ -37,6 +37,7 @@ class World:
         self._patient = False
         self.connections = transports.Connections()
         self._store = stores.open("groups", _STORE_TIMEOUT)
+        self._store_for_gloo = for_gloo(self._store)
         self._store_port = stores.port
 
     def take_options(self, setup: messages.Setup) -> None:
@@ -59,7 +60,9 @@ class World:
             options["timeout"] = self._timeout
         if options.get("device_id") is None:
             options.update(backends.group_options(backend, context.current.device))
-        store = dist.PrefixStore(f"nbddp/{self._generation}", self._store)
+        store = dist.PrefixStore(
+            f"nbddp/{self._generation}", self._store_for_gloo if backend == "gloo" else self._store
+        )
         with self.making_a_group(backend):
             _init_process_group(backend, store=store, rank=self.rank, world_size=self.size, **options)
 
