@@ -110,7 +110,9 @@ BENCHMARKS ?= launch cell throughput payload sizes step_cost auto detached exper
 bench:
 	$(MAKE) run-benchmarks VENV=.venv-bench
 
+# The servers' packages are downloaded first, while there is a network.
 run-benchmarks: $(VENV)/has-bench-$(TORCH)
+	$(if $(filter clusters,$(BENCHMARKS)),for kind in slurm ssh; do $(WITH_CLUSTER) $$kind $(abspath $(BIN))/python -c pass; done)
 	status=0; for name in $(BENCHMARKS); do \
 		benchmarks/loopback-only $(BIN)/python benchmarks/$$name.py $(ARGS) || status=1; \
 	done; exit $$status
