@@ -26,12 +26,18 @@ _LOST_PEER = re.compile(
     r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted"
     r"|Timed out waiting|pair closure"
 )
+_ON_META = re.compile(r"device meta\b|\bmeta tensor")
 
 
 def report(error: BaseException, table: ObjectTable, link: Link, *, fatal: bool) -> None:
     at = time.time()
     gpu = usage.gpu_memory() if is_out_of_memory(error) else None
     broke = any(isinstance(each, RuntimeError) and accelerator.is_broken_by(text_of(each)) for each in _chain(error))
+    if isinstance(error, RuntimeError) and _ON_META.search(text_of(error)):
+        error.add_note(
+            "A model on the meta device has no values until `nbddp.prepare(model, shard=True)` reads them: from its "
+            "`weights=`, or from where earlier ranks left them. Call that again after the ranks have restarted."
+        )
     with delta.Outbox(table) as outbox:
         raised = messages.Raised(
             describe(error, outbox), at, lost_peer(error) and not broke, fatal or broke, gpu, broke

@@ -43,6 +43,8 @@ steps(nbddp.prepare(model, shard=True), opt)
 # %% %ddp stop
 # %%
 assert "older" not in SHOWN and "Lost" not in SHOWN, SHOWN
+with pytest.raises(RuntimeError, match=r"until `nbddp.prepare\(model, shard=True\)` reads them"):
+    launch(lambda: next(model.parameters()).sum().item())
 steps(twin, twin_opt)
 run = launch(lambda: steps(nbddp.prepare(model, shard=True), opt), background=True).wait()
 check(run.weights, twin)
