@@ -9,6 +9,7 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils import data
 
@@ -20,6 +21,7 @@ from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import reducers, wrappers
 from nbddp._transfer.state import code, slots
+from nbddp._transfer.state.glance import attributes
 from nbddp._transfer.state.modes import Modes
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
@@ -70,7 +72,7 @@ def survey_call(
     )
     owned = set(held_by(stateful))
     loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
-    updated = [entry.obj for entry in (*stateful, *loose)]
+    updated = [entry.obj for entry in (*stateful, *loose, *table.entries_of(_generators_of_orders(survey)))]
     beside = [entry for entry in (*stateful, *loose) if not isinstance(entry.obj, _NO_COMPANIONS)]
     found = paths.paths_to(table, {**roots, **survey.names}, beside)
     companions = {paths.variable_in(path): entry.obj for entry, path in found.items()}
@@ -119,6 +121,13 @@ def _to_bring_back(asked: bool | Sequence[str], survey: Survey, roots: Mapping[s
 
 def _is_stateful(entry: Entry) -> bool:
     return entry.kind is not kinds.CLASS and kinds.is_stateful(type(entry.obj))
+
+
+def _generators_of_orders(survey: Survey) -> list[torch.Generator]:
+    """Left as they were, they would give the next launch the same shuffles."""
+    drawers = (entry.obj for entry in survey.entries if issubclass(type(entry.obj), (data.DataLoader, data.Sampler)))
+    held = (each for drawer in drawers for each in attributes(drawer).values() if type(each) is torch.Generator)
+    return list(dict.fromkeys(held))
 
 
 def _is_trainable(entry: Entry) -> bool:

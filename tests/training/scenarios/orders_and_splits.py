@@ -98,6 +98,14 @@ def without_set_epoch(anew):
 assert launch(without_set_epoch, False).rank_values == launch(without_set_epoch, True).rank_values == [[True] * 3] * 2
 
 
+# A loader's own generator goes on from launch to launch, as it does from pass to pass.
+seeded, alone = (DataLoader(data, 4, shuffle=True, generator=torch.Generator().manual_seed(3)) for _ in range(2))
+for _ in range(2):
+    assert launch(lambda: torch.cat(list(seeded)).tolist(), auto=True).value == torch.cat(list(alone)).tolist()
+    assert sorted(launch(lambda: whole(nbddp.loader(seeded))).value) == sorted(torch.cat(list(alone)).tolist())
+    assert torch.equal(seeded.generator.get_state(), alone.generator.get_state())
+
+
 def split_with_numpy():
     rows = np.random.permutation(48)[:40]
     layer = nn.Linear(1, 1)
