@@ -171,7 +171,8 @@ class Averager:
             tensor_collectives.average_gradients(outside, [True] * len(outside), wrapper.process_group)
 
     def _averages(self, wrapper: Any) -> bool:
-        return not ranks_are_independent and not steps_alone(wrapper)
+        is_automatic = context.current is not None and context.current.is_mirrored  # which averages by itself
+        return not (ranks_are_independent or is_automatic or steps_alone(wrapper))
 
     def settle(self, parameters: set[int], *, is_a_step: bool) -> None:
         """Before these parameters' gradients are used. It averages what `no_sync` has left, unless that is meant."""

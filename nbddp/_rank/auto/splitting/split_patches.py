@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import checkpoint
 
 from nbddp._compat import internals
@@ -17,6 +18,7 @@ from nbddp._rank.auto import mirroring, nests
 from nbddp._rank.auto.compiling import only_inlined
 from nbddp._rank.auto.splitting.splitter import Splitter
 from nbddp._rank.auto.stand_ins import StandIns
+from nbddp._transfer.pickling import wrappers
 
 
 def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
@@ -33,6 +35,8 @@ def _patch_calls(stand_ins: StandIns, splitter: Splitter) -> None:
     @only_inlined
     @functools.wraps(plain_call)
     def call(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(model, wrappers.Transparent) and isinstance(model, DistributedDataParallel):
+            model = model.module  # an earlier cell has prepared it
         if torch.compiler.is_compiling():
             _note_compiled_function()
         elif mirroring.of_the_program() is not None:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbddp._compat import internals
+from nbddp._compat import dtensors, internals
 from nbddp._devices import accelerator
 from nbddp._rank.auto import mirroring, nests
 from nbddp._rank.auto.nests import Path
@@ -68,6 +68,7 @@ class Splitter:
 
     def call(self, run: Callable[..., Any], model: nn.Module, args: Any, kwargs: Any) -> Any:
         if (known := self._known.get(model)) is None or not known.size:
+            _refuse_sharded(model)
             sizes = (each.numel() for each in model.parameters() if not nn.parameter.is_lazy(each))
             known = self._known[model] = _Known(sum(sizes))
         outer = self._outer_size
@@ -238,6 +239,14 @@ class Splitter:
                 mirror.is_private, mirror.thread, self._outer_size = before
 
         return again
+
+
+def _refuse_sharded(model: nn.Module) -> None:
+    if any(map(dtensors.is_sharded, model.parameters())):
+        raise RuntimeError(
+            "This model is sharded over the ranks, and auto needs a whole one on each. Leave out auto. If an earlier "
+            "cell has sharded it and it fits one GPU, add --fresh to start ranks that get it whole."
+        )
 
 
 def _has_rows(leaf: Any) -> bool:
