@@ -9,7 +9,6 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils import data
 
@@ -21,7 +20,6 @@ from nbddp._transfer.memory.segment import Span
 from nbddp._transfer.payload import Payload, Preamble
 from nbddp._transfer.pickling import reducers, wrappers
 from nbddp._transfer.state import code, slots
-from nbddp._transfer.state.glance import attributes
 from nbddp._transfer.state.modes import Modes
 from nbddp._transfer.table import kinds, paths
 from nbddp._transfer.table.delta import Outbox
@@ -29,6 +27,7 @@ from nbddp._transfer.table.entries import Entry, Survey, held_by
 from nbddp._transfer.table.object_table import ObjectTable
 
 _NO_COMPANIONS = (nn.Module, data.DataLoader, data.Dataset, data.Sampler)  # asking for a loader's state may start it
+_GENERATORS = frozenset(["torch.Generator", "numpy.Generator", "numpy.RandomState", "random.Random"])
 _UNPICKLERS = frozenset(["torch", "pickle", "joblib", "dill"])
 
 # Held while the notebook's objects are read or updated, so that no thread's launch sends half of another's update.
@@ -72,7 +71,7 @@ def survey_call(
     )
     owned = set(held_by(stateful))
     loose = [each for each in survey.entries if each.kind is kinds.DENSE and each not in owned and _is_trainable(each)]
-    updated = [entry.obj for entry in (*stateful, *loose, *table.entries_of(_generators_of_orders(survey)))]
+    updated = [entry.obj for entry in (*stateful, *loose, *_generators_of_data(survey))]
     beside = [entry for entry in (*stateful, *loose) if not isinstance(entry.obj, _NO_COMPANIONS)]
     found = paths.paths_to(table, {**roots, **survey.names}, beside)
     companions = {paths.variable_in(path): entry.obj for entry, path in found.items()}
@@ -123,11 +122,15 @@ def _is_stateful(entry: Entry) -> bool:
     return entry.kind is not kinds.CLASS and kinds.is_stateful(type(entry.obj))
 
 
-def _generators_of_orders(survey: Survey) -> list[torch.Generator]:
-    """Left as they were, they would give the next launch the same shuffles."""
-    drawers = (entry.obj for entry in survey.entries if issubclass(type(entry.obj), (data.DataLoader, data.Sampler)))
-    held = (each for drawer in drawers for each in attributes(drawer).values() if type(each) is torch.Generator)
-    return list(dict.fromkeys(held))
+def _generators_of_data(survey: Survey) -> list[Entry]:
+    """Left as they were, they would give the next launch the same shuffles and augmentations."""
+    sorts = data.DataLoader, data.Sampler, data.Dataset
+    held = (each for entry in survey.entries if issubclass(type(entry.obj), sorts) for each in entry.children)
+    return [each for each in dict.fromkeys(held) if _name_of(type(each.obj)) in _GENERATORS]
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__.partition('.')[0]}.{cls.__name__}"
 
 
 def _is_trainable(entry: Entry) -> bool:

@@ -321,6 +321,7 @@ def _is_rebound(name: str, value: Any, sent: dict[str, Any]) -> bool:
 
 def _is_worth_a_word(entry: Entry) -> bool:
     """Not the bookkeeping that comes with merely using an object."""
-    if entry.kind is kinds.FUNCTION or isinstance(entry.obj, torch.utils.data.Sampler):
+    cls = type(entry.obj)
+    if entry.kind is kinds.FUNCTION or (issubclass(cls, torch.utils.data.Sampler) and hasattr(cls, "set_epoch")):
         return False
-    return not type(entry.obj).__module__.startswith(("tokenizers", "nbddp._training"))
+    return not cls.__module__.startswith(("tokenizers", "nbddp._training", "torch.utils.data.sampler"))

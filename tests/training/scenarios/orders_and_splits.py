@@ -106,6 +106,29 @@ for _ in range(2):
     assert torch.equal(seeded.generator.get_state(), alone.generator.get_state())
 
 
+class Shuffled(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.generator = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.generator.permutation(48))
+
+
+class Counting(torch.utils.data.Sampler):
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(data.roll(self.passes).tolist())
+
+
+stream, alone, counting = Shuffled(), Shuffled(), Counting()
+assert [launch(lambda: list(stream)).value for _ in range(2)] == [list(alone) for _ in range(2)]
+launch(lambda: list(counting))
+# %%
+assert "Rank 0 changed counting" in SHOWN
+
+
 def split_with_numpy():
     rows = np.random.permutation(48)[:40]
     layer = nn.Linear(1, 1)
