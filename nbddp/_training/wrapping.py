@@ -201,9 +201,12 @@ class Sharded(_Prepared):
         super().__init__()
         self.module = module
         self.training = module.training
+        self._before_forward = torch.compiler.disable(gradients.before_sharded_forward)
         self._ready = True
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._before_forward(self.module)
         output = self.module(*inputs, **kwargs)
         if torch.is_grad_enabled():
             positions.latest_batch.used = True

@@ -218,8 +218,11 @@ class _Team:
         self.outsiders = beside.Outsiders(self.finish_at_the_end)
         self.follows_ddp = False  # also the backward passes that DDP averages must be finished here
         self.has_trained = False  # a prepared model, on all ranks
-        self.apart: list[beside.Watch] = []  # small parameters with a backward pass of their own
+        self.apart: list[beside.Watch] = []  # parameters with a backward pass of their own, or beside a sharded model
         self._reached_apart: set[int] = set()
+        self.in_sharded: set[int] = set()  # the ids of the parameters of the sharded models that were called
+        self.seen_sharded: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # since the last news of optimizers
+        self.is_sharded_pass = False  # the next backward pass is through one of them
         self._task = -1
         self._lines: dict[tuple[Any, ...], bool] = {}
 
@@ -235,8 +238,8 @@ class _Team:
                     self.outsiders.add(obj)
 
     def watch_outsiders(self) -> None:
-        if self.prepared and not ranks_are_independent:
-            self.follows_ddp |= self.outsiders.watch(covered())
+        if (self.prepared or self.in_sharded) and not ranks_are_independent:
+            self.follows_ddp |= self.outsiders.watch(covered() | self.in_sharded)
 
     def finish_at_the_end(self) -> None:
         """Of the backward pass that is running."""
@@ -249,14 +252,16 @@ class _Team:
     def _finish(self) -> None:
         for averager in self.prepared:
             averager.finish_backward()
-        if self.has_trained and self.outsiders.any_reached and (found := self.outsiders.reached(with_the_model=False)):
-            self._keep_apart(self.outsiders.take_up(found, must_be_equal=True))
+        is_sharded, self.is_sharded_pass = self.is_sharded_pass, False
+        if (self.has_trained or is_sharded) and self.outsiders.any_reached:
+            found = self.outsiders.reached(with_the_model=is_sharded)
+            self.keep_apart(self.outsiders.take_up(found, must_be_equal=not is_sharded), is_reached=True)
         reached, self._reached_apart = sorted(self._reached_apart), set()
         if reached and self.all_are_here():
             parameters = [each for at in reached for each in self.apart[at].parameters]
             tensor_collectives.average_gradients(parameters, [True] * len(parameters), None)
 
-    def _keep_apart(self, parameters: list[torch.Tensor]) -> None:
+    def keep_apart(self, parameters: list[torch.Tensor], *, is_reached: bool) -> None:
         at = len(self.apart)
 
         def hook(*_: Any) -> None:
@@ -265,7 +270,7 @@ class _Team:
 
         if parameters:
             self.apart.append(beside.Watch(parameters, lambda _: hook))
-            self._reached_apart.add(at)
+            self._reached_apart.update([at] if is_reached else [])
             self.watch_outsiders()
 
     def all_are_here(self) -> bool:
@@ -312,6 +317,19 @@ def detach(wrapper: Any) -> None:
         _team.waiting.pop(averager, None)
 
 
+def before_sharded_forward(model: torch.nn.Module) -> None:
+    """With gradients on. FSDP averages only the model's own parameters."""
+    _team.is_sharded_pass = True
+    if model not in _team.seen_sharded and roll_call.team_size() > 1:
+        _team.seen_sharded.add(model)
+        places = {id(each): at for at, each in enumerate(model.parameters())}
+        _team.in_sharded.update(places)
+        _team.find_optimizers()
+        _team.watch_outsiders()
+        taken = _team.outsiders.take_up(_team.outsiders.sharing_with(places), must_be_equal=False)
+        _team.keep_apart(taken, is_reached=False)
+
+
 def covered() -> set[int]:
     """The ids of the parameters whose gradients are averaged, by DDP or here."""
     apart = {id(each) for watch in _team.apart for each in watch.parameters}
@@ -321,12 +339,14 @@ def covered() -> set[int]:
 def note_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """It is new to the job, or has a new group."""
     _team.outsiders.add(optimizer)
+    _team.seen_sharded.clear()
     for averager in _team.prepared:
         averager.has_news = True
     _team.watch_outsiders()
 
 
 def before_step(optimizer: torch.optim.Optimizer) -> None:
+    _team.is_sharded_pass = False
     if context.current is None and optimizer not in _team.outsiders:
         note_optimizer(optimizer)
     if _team.waiting:

@@ -217,7 +217,8 @@ class ChangeReporter:
             elif name in self._staying or self._replica.must_be_sent(name):
                 assigned.append(name)
             if wrappers.inner_of(value) is not None:
-                changes.wrapped[name] = ddp.plain_options(value)
+                sharded = sharder.as_asked({name: wrappers.unwrap(value)})
+                changes.wrapped[name] = sharded[name] if sharded else ddp.plain_options(value)
         for name, entries in changed.items():
             value, stale = survey.names[name], self._stale_among(entries, withheld)
             if stale or name in changes.stays:

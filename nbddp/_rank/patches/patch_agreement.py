@@ -19,6 +19,7 @@ from nbddp._rank.distributed import beside, gradients, roll_call, seeding
 from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop.diagnostics import Diagnostics
+from nbddp._rank.patches import patch_fsdp
 from nbddp._rank.patches.patching import after, before
 
 
@@ -131,6 +132,7 @@ def _patch_for_evidence(diagnostics: Diagnostics) -> None:
     def noted(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
         path = getattr(f, "name", None) if hasattr(f, "write") else f
         if isinstance(path, (str, os.PathLike)):
+            patch_fsdp.refuse_saving_one_shard(obj, os.path.abspath(path))
             diagnostics.replicas.note_file(os.path.abspath(path))
         save(obj, f, *args, **kwargs)
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from nbddp._compat import internals
+from nbddp._compat import dtensors, internals
 from nbddp._rank import context, imports
+from nbddp._rank.distributed import roll_call
 from nbddp._rank.loop.timing import StepTimer
 from nbddp._rank.patches.patching import after
 from nbddp._rank.sharded import fsdp_internals, proxies, sharder
+from nbddp._storage import stored_tensors
 from nbddp._transfer.pickling import wrappers
 
 _PACKAGE = "torch.distributed.fsdp._fully_shard"
@@ -31,6 +34,19 @@ def install(timer: StepTimer) -> None:
             _time(state, "_root_post_backward_final_callback", timer)
 
     imports.after_import("torch.distributed.fsdp", patch)
+
+
+def refuse_saving_one_shard(obj: Any, path: str) -> None:
+    """`torch.save` of a sharded state writes this rank's part, which is of use only in a file for each rank."""
+    if not any(wrappers.local_of(each).sharding is not None for each in sharder.models):
+        return
+    if any(map(dtensors.is_sharded, stored_tensors.leaves(obj, torch.Tensor).values())):
+        paths = roll_call.of_all(("torch.save",), path)
+        if paths is None or len(set(paths)) < len(paths):
+            raise RuntimeError(
+                f"This state is sharded, so {os.path.basename(path)} would hold only one rank's part of it. On all "
+                "ranks, call nbddp.save_weights(model, folder) for the weights, or nbddp.save for a checkpoint."
+            )
 
 
 def _is_the_jobs_own() -> bool:

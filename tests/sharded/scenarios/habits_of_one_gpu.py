@@ -1,0 +1,35 @@
+"""What a loop has beside a sharded model is averaged, its wrapper stays one, and `torch.save` of a part is refused."""
+
+# %%
+X, Y = torch.randn(24, 4).double(), torch.randn(24, 2).double()
+plain = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)]).double()
+head, scale = nn.Linear(4, 2).double(), nn.Parameter(torch.ones(2).double())
+opts = [torch.optim.Adam([*plain.parameters(), scale], 0.05), torch.optim.SGD(head.parameters(), 0.05)]
+alone = copy.deepcopy((plain, head, scale, opts))
+
+
+def train(net, head, scale, opts):
+    for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 8 // nbddp.world_size()):
+        F.mse_loss(head(net(x)) * scale, y).backward()
+        for each in opts:
+            each.step(), each.zero_grad()
+
+
+# %% %%ddp 2 --devices cpu
+net = nbddp.prepare(plain, shard=True)
+train(net, head, scale, opts)
+torch.save(net.state_dict(), f"part-{nbddp.rank()}.pt")
+# %% raises RuntimeError %%ddp
+torch.save({"model": net.state_dict()}, "all.pt")
+# %% raises RuntimeError %%ddp
+if nbddp.is_main():
+    torch.save(net.state_dict(), "all.pt")
+# %%
+assert "nbddp.save_weights" in SHOWN and not os.path.exists("all.pt") and os.path.exists("part-1.pt")
+# %% %%ddp
+train(net, head, scale, opts)
+# %%
+launch(lambda: train(net, head, scale, opts))
+for _ in range(3):
+    train(*alone)
+assert_close((plain.state_dict(), head.state_dict(), scale), (alone[0].state_dict(), alone[1].state_dict(), alone[2]))
