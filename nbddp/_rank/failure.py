@@ -26,18 +26,25 @@ _LOST_PEER = re.compile(
     r"|remote process exit|Failed to (recv|send)|connectFullMesh|Connection refused|was aborted"
     r"|Timed out waiting|pair closure"
 )
-_ON_META = re.compile(r"device meta\b|\bmeta tensor")
+_ADVICE = {  # for torch's errors that do not name their cause
+    r"device meta\b|\bmeta tensor": (
+        "A model on the meta device has no values until `nbddp.prepare(model, shard=True)` reads them: from its "
+        "`weights=`, or from where earlier ranks left them. Call that again after the ranks have restarted."
+    ),
+    r"mixed torch.Tensor and DTensor": (
+        "A sharded model's parameters are whole only while the model itself is called. To call another of its "
+        'methods, first run `torch.distributed.fsdp.register_fsdp_forward_method(model, "name")`.'
+    ),
+}
 
 
 def report(error: BaseException, table: ObjectTable, link: Link, *, fatal: bool) -> None:
     at = time.time()
     gpu = usage.gpu_memory() if is_out_of_memory(error) else None
     broke = any(isinstance(each, RuntimeError) and accelerator.is_broken_by(text_of(each)) for each in _chain(error))
-    if isinstance(error, RuntimeError) and _ON_META.search(text_of(error)):
-        error.add_note(
-            "A model on the meta device has no values until `nbddp.prepare(model, shard=True)` reads them: from its "
-            "`weights=`, or from where earlier ranks left them. Call that again after the ranks have restarted."
-        )
+    for pattern, advice in _ADVICE.items() if isinstance(error, RuntimeError) else ():
+        if re.search(pattern, text_of(error)):
+            error.add_note(advice)
     with delta.Outbox(table) as outbox:
         raised = messages.Raised(
             describe(error, outbox), at, lost_peer(error) and not broke, fatal or broke, gpu, broke

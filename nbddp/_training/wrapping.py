@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
-import warnings
-from collections.abc import Iterator
 from typing import Any, Never
 
 import torch
@@ -19,11 +17,10 @@ from nbddp._rank import context
 from nbddp._rank.distributed import beside, ddp, gradients, tensor_collectives
 from nbddp._rank.loop import fingerprints
 from nbddp._rank.sharded import blocks, fsdp_internals, sharder
-from nbddp._training import buckets, materializing, positions, ranks
+from nbddp._training import batch_norm, buckets, materializing, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
 
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 _PLAIN_OPTIONS = {"device_ids", "find_unused_parameters", "static_graph", "gradient_as_bucket_view", "bucket_cap_mb"}
 
 
@@ -149,8 +146,7 @@ class Distributed(_Prepared, DistributedDataParallel):
         if broadcast is None or internals.find(self, "_join_config.enable", True):
             return  # DDP's own way holds
         buffers = {name: each for name, each in self.module.named_buffers() if name not in self.parameters_to_ignore}
-        # `.data`, since autograd has saved them. Its backward pass does not read them.
-        statistics = [each.data for name, each in buffers.items() if name.rpartition(".")[2] in _STATISTICS]
+        statistics = batch_norm.statistics_in(buffers)
         if statistics:
             broadcast(statistics, self.broadcast_bucket_size, 0)
             self.require_forward_param_sync = len(statistics) < len(buffers)
@@ -202,6 +198,7 @@ class Sharded(_Prepared):
         self.module = module
         self.training = module.training
         self._before_forward = torch.compiler.disable(gradients.before_sharded_forward)
+        self._after_forward = torch.compiler.disable(batch_norm.share_statistics)
         self._ready = True
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
@@ -210,18 +207,14 @@ class Sharded(_Prepared):
         output = self.module(*inputs, **kwargs)
         if torch.is_grad_enabled():
             positions.latest_batch.used = True
+            self._after_forward(self.module)
         else:
             self.reshard()  # FSDP waits for a backward pass, and till then `parameters()` would give gathered copies
         return output
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """As with DDP. Meanwhile each rank holds the whole gradient, so leave it out if memory is short."""
-        self.set_requires_gradient_sync(False)
-        try:
-            yield
-        finally:
-            self.set_requires_gradient_sync(True)
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Does nothing. FSDP would hold the whole gradient on each rank, and a step right after would miss it."""
+        return contextlib.nullcontext()
 
 
 def _arrive(module: nn.Module, asked: dict[str, Any]) -> Alone:
@@ -312,7 +305,7 @@ def prepare(
     )
     if has_team and (choice is not None or fsdp_internals.is_unit(bare)):
         if sync_batchnorm:
-            _sync_batchnorm(module, device)
+            batch_norm.synchronize(module, device)
         _shard(bare, None if choice is None else sharder.Sharding(choice, options), values)
         return _wrap(module, Sharded, {})
     if values or _has_meta(bare):
@@ -323,7 +316,7 @@ def prepare(
         spread = data_parallel and not is_alone and accelerator.count() > 1
         return _wrap(module, Parallel if spread else Alone, asked)
     if sync_batchnorm:
-        _sync_batchnorm(module, device)
+        batch_norm.synchronize(module, device)
     if not any(parameter.requires_grad for parameter in module.parameters()):
         tensor_collectives.broadcast_values([*module.parameters(), *module.buffers()])
         return _wrap(module, Alone, asked)
@@ -384,16 +377,3 @@ def _wrap(module: nn.Module, cls: type[_Prepared], options: dict[str, Any]) -> _
     if hasattr(module, "dim"):
         vars(wrapper).pop("dim", None)  # DDP has no use for its own, which would hide the model's
     return wrapper
-
-
-def _sync_batchnorm(module: nn.Module, device: torch.device) -> None:
-    """Changes the class of each layer, where torch would replace it: the notebook gets its own back."""
-    layers = [inner for inner in module.modules() if type(inner) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)]
-    if layers and device == accelerator.CPU:
-        warnings.warn("sync_batchnorm needs GPUs. On the CPU each rank normalises its own batch.", stacklevel=3)
-        return
-    for layer in layers:
-        local = wrappers.local_of(layer)
-        local.original_class, local.added = type(layer), ("process_group",)
-        layer.__class__ = nn.SyncBatchNorm
-        vars(layer)["process_group"] = None

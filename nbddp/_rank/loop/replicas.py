@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbddp._compat import internals, user_code
+from nbddp._compat import dtensors, internals, user_code
 from nbddp._protocol import messages
 from nbddp._rank.distributed import beside, ddp, gradients, seeding, tensor_collectives
 from nbddp._rank.loop import fingerprints
@@ -167,6 +167,8 @@ class Replicas:
         if rest:
             is_small = sum(each.numel() for each in rest.values()) <= _SMALL
             records.append(self._of_unwrapped(_by_name(rest), self._loose if is_small else {}, is_beside))
+        if any(map(_is_sharded_over_all, stepped.values())):  # shards are meant to differ, so only the rates count
+            records.append(self._record(self._loose, {"": torch.empty(0, device="cpu")}, is_wrapped=True))
         for record in records:
             record.step_line, record.rate_line = user_code.line(), user_code.find_line(_SETS_A_RATE)
             record.first_rates = record.first_rates or [float(group.get("lr") or 0) for group in optimizer.param_groups]
@@ -236,6 +238,10 @@ def _replicated_parts(model: nn.Module, name: str) -> Iterator[tuple[nn.Module, 
 
 def _outline(parameters: Any) -> int:
     return hash(tuple(tuple(each.shape) for each in parameters))
+
+
+def _is_sharded_over_all(parameter: torch.Tensor) -> bool:
+    return dtensors.is_sharded(parameter) and len(dtensors.holders(parameter)) == torch.distributed.get_world_size()
 
 
 def _version_of(parameter: torch.Tensor) -> int:

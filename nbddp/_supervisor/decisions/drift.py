@@ -38,6 +38,8 @@ def _judge(ranks: list[Training], conducts: list[Conduct]) -> Finding | None:
     apart = [
         label for label, *samples in zip(first.labels, *(each.now for each in ranks), strict=True) if _differ(samples)
     ]
+    if first.is_wrapped and not first.labels and _vary([each.rates for each in ranks]):
+        return Finding(f"The ranks train the shards of one model differently.\n{_cause(ranks)} {OPTION}")
     if not apart:
         return _repeats_itself(ranks, conducts)
     names = ", ".join(apart[:3]) + (" and more" if apart[3:] else "")

@@ -1,6 +1,8 @@
 """What a loop has beside a sharded model is averaged, its wrapper stays one, and `torch.save` of a part is refused."""
 
 # %%
+import contextlib
+
 X, Y = torch.randn(24, 4).double(), torch.randn(24, 2).double()
 plain = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)]).double()
 head, scale = nn.Linear(4, 2).double(), nn.Parameter(torch.ones(2).double())
@@ -10,7 +12,8 @@ alone = copy.deepcopy((plain, head, scale, opts))
 
 def train(net, head, scale, opts):
     for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 8 // nbddp.world_size()):
-        F.mse_loss(head(net(x)) * scale, y).backward()
+        with getattr(net, "no_sync", contextlib.nullcontext)():  # as in the last short window of accumulation
+            F.mse_loss(head(net(x)) * scale, y).backward()
         for each in opts:
             each.step(), each.zero_grad()
 
@@ -33,3 +36,20 @@ launch(lambda: train(net, head, scale, opts))
 for _ in range(3):
     train(*alone)
 assert_close((plain.state_dict(), head.state_dict(), scale), (alone[0].state_dict(), alone[1].state_dict(), alone[2]))
+
+normed = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).double()
+
+
+def with_a_plateau(is_shared):
+    net, opt = nbddp.prepare(normed.train(), shard=True), torch.optim.SGD(normed.parameters(), 0.1)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0)
+    for step, x in enumerate(nbddp.loader(X, 3)):
+        net(x).square().mean().backward(), opt.step(), opt.zero_grad()
+        plateau.step(-step if is_shared or nbddp.rank() else step)
+    with torch.no_grad():
+        return net.eval()(X)
+
+
+assert_close(launch(with_a_plateau, True).rank_values, [normed(X)] * 2)
+with pytest.raises(nbddp.WorkerError, match="(?s)shards of one model differently.*ReduceLROnPlateau"):
+    launch(with_a_plateau, False)
