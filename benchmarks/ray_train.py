@@ -7,7 +7,7 @@ import sys
 
 from kernel import COMMON, Kernel, compare, main, verdict
 
-sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests"))
+sys.path.append(str(pathlib.Path(__file__).parent.parent / "tests" / "support"))
 from local_ray import LocalRay
 
 NBDDP = """
