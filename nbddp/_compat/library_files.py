@@ -38,11 +38,11 @@ def is_library(path: str) -> bool:
 
 def _has_dist_info(file: pathlib.Path) -> bool:
     """As after `pip install --target`, into a folder that may hold the user's own modules too."""
+    if file.suffix != ".py" or not file.exists():  # a cell has no file
+        return False
     top = file
     while (top.parent / "__init__.py").exists() and top.parent != top:
         top = top.parent
-    if file.suffix != ".py" or not file.exists():  # a cell has no file
-        return False
     if any(top.parent.glob(f"{glob.escape(top.stem)}-*.dist-info")):
         return True
     # The project may have another name, as PIL's has, and the package may lie in namespaces, as google.protobuf does.

@@ -26,8 +26,7 @@ def share_statistics(sharded: nn.Module) -> None:
     model = wrappers.unwrap(sharded)
     if (applied := wrappers.local_of(model).sharding) is None or not model.training:
         return
-    mesh = applied.sharding.options.get("mesh")
-    if (mesh is None or mesh.size() == ranks.world_size()) and (own := statistics_in(dict(model.named_buffers()))):
+    if applied.sharding.spans(ranks.world_size()) and (own := statistics_in(dict(model.named_buffers()))):
         tensor_collectives.broadcast_values(own)
 
 

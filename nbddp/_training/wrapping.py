@@ -343,7 +343,7 @@ def _shard(model: nn.Module, sharding: sharder.Sharding | None, values: material
         materializing.load_buffers(model, values, device)
         return materializing.load_parameters(model, values, device)
     sharder.check(model, sharding)
-    if (mesh := sharding.options.get("mesh")) is None or mesh.size() == ranks.world_size():
+    if sharding.spans(ranks.world_size()):
         materializing.take_rank_zeros(model, values)
     if isinstance(local.wrapper, DistributedDataParallel):
         ddp.release(local.wrapper)

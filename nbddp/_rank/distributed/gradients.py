@@ -270,7 +270,8 @@ class _Team:
 
         if parameters:
             self.apart.append(beside.Watch(parameters, lambda _: hook))
-            self._reached_apart.update([at] if is_reached else [])
+            if is_reached:
+                self._reached_apart.add(at)
             self.watch_outsiders()
 
     def all_are_here(self) -> bool:

@@ -31,6 +31,10 @@ class Sharding(NamedTuple):
     choice: blocks.Choice
     options: dict[str, Any]
 
+    def spans(self, ranks: int) -> bool:
+        """Whether it is over all of this many ranks."""
+        return (mesh := self.options.get("mesh")) is None or mesh.size() == ranks
+
 
 class Applied(NamedTuple):
     sharding: Sharding
