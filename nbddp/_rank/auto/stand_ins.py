@@ -25,6 +25,13 @@ class _Function:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._around(self._original, *args, **kwargs)
 
+    def __eq__(self, other: object) -> bool:
+        """As in `os.stat in os.supports_dir_fd`."""
+        return other is self or other is self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return pkgutil.resolve_name, (self._path,)
 

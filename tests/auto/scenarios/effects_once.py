@@ -2,12 +2,15 @@
 
 # %%
 import datetime
+import glob
 import gzip
+import io
 import json
 import logging
 import pathlib
 import random
 import shutil
+import sqlite3
 import subprocess
 import tempfile
 from time import perf_counter
@@ -21,7 +24,7 @@ def write(folder):
     os.makedirs(f"{folder}/a")
     with pytest.raises(FileExistsError):
         os.mkdir(folder)
-    root, seen = pathlib.Path(folder), []
+    root, seen = pathlib.Path(folder), [os.stat in os.supports_follow_symlinks]
     for number in range(2):
         with open(root / "log.csv", "a") as log:
             log.write(f"{number}\n" if log.tell() else "head\n")
@@ -49,6 +52,43 @@ def write(folder):
 
 together, alone = launch(write, "together", nprocs=3, auto=True).rank_values, write("alone")
 assert together == [alone] * 3, (together, alone)
+
+
+def look_at_open_files(folder, slow_rank=None):
+    """One rank arrives late at every line, so the writer is always behind the others, or ahead of one."""
+
+    def late(action, *args):
+        time.sleep(0.03 if nbddp.rank() == slow_rank else 0)
+        return action(*args)
+
+    os.mkdir(folder)
+    root, seen = pathlib.Path(folder), [os.stat in os.supports_follow_symlinks]
+    looks = [
+        lambda: sorted(os.listdir(folder)),
+        lambda: sorted(map(os.path.basename, glob.glob(f"{folder}/*"))),
+        lambda: sorted((each.name, each.stat().st_size) for each in os.scandir(folder)),
+        lambda: ((root / "log.db-journal").exists(), os.path.getsize(root / "log.txt")),
+        lambda: late(io.TextIOWrapper.read, open(root / "log.txt")),  # noqa: SIM115
+    ]
+    db = sqlite3.connect(root / "log.db")
+    db.execute("create table scores (score)")
+    with open(root / "log.txt", "w", buffering=1) as log:
+        for look in looks:
+            late(db.execute, "insert into scores values (1)"), log.write("a line\n")
+            seen.append(late(look))
+            late(db.commit), log.write("a line\n")
+            seen.append(late(look))
+    by_uri = sqlite3.connect(f"file:{folder}/log.db?mode=rw", uri=True)
+    by_uri.execute("insert into scores values (2)"), late(by_uri.commit)
+    seen.append(sqlite3.connect(f"file:{folder}/log.db?mode=ro", uri=True).execute("select * from scores").fetchall())
+    os.remove(root / "log.db")  # while handles are open
+    return seen, sqlite3.connect(root / "log.db").execute("select name from sqlite_master").fetchall()
+
+
+alone = look_at_open_files("looked_at")
+for slow_rank in range(2):
+    together = launch(look_at_open_files, f"looked_at_{slow_rank}", slow_rank, auto=True).rank_values
+    assert together == [alone] * 2, (together, alone)
 
 
 def by_the_clock_and_by_chance():

@@ -4,39 +4,26 @@ from __future__ import annotations
 
 import builtins
 import functools
-import gc
 import io
 import os
 import pathlib
-import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import types
-import weakref
 from typing import Any
 
 import torch
 
-from nbddp._compat import library_files
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
-from nbddp._rank.auto.effects import databases
+from nbddp._rank.auto.effects import changing_files, databases
+from nbddp._rank.auto.effects.callers import is_the_program, paths_in
 from nbddp._rank.auto.effects.once import Once
 from nbddp._rank.auto.splitting import lazy_rows
 from nbddp._rank.auto.stand_ins import StandIns
 from nbddp._transfer.state import code
 
-# A write is the program's if it comes through these alone, or through a function that is named for saving. Other
-# libraries' are those of caches, which each rank may fill at another time.
-_WRITERS = frozenset(
-    [
-        *("bz2", "codecs", "contextlib", "gzip", "logging", "lzma", "os", "pathlib", "shutil", "tarfile", "urllib"),
-        *("zipfile", "PIL", "imageio", "joblib", "matplotlib", "numpy", "pandas", "scipy", "torchvision"),
-    ]
-)
-_SAVES = re.compile(r"(^|_)(save|dump|export)|^(to|write)_")
 _MAKERS = {
     os: (
         "mkdir",
@@ -52,7 +39,7 @@ _MAKERS = {
         "symlink",
         "truncate",
     ),
-    shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree", "make_archive", "unpack_archive"),
+    shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree", "unpack_archive"),
 }
 _WRITE_FROM_C = {  # a whole file, whose path comes first
     "cv2": ("imwrite",),
@@ -65,8 +52,7 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     once = Once(mirror)
     files, plain_open = _Files(once), open
     databases.install(stand_ins, once)
-    gc.callbacks.append(files.note_collection)
-    stand_ins.callback(gc.callbacks.remove, files.note_collection)
+    changing_files.install(stand_ins)
     for module in (builtins, io):
         stand_ins.function(module, "open", files.open)
     if getattr(own := code.namespace().get("open"), "__wrapped__", None) is plain_open:  # IPython gives notebooks one
@@ -78,6 +64,7 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     for module, names in _COMMANDS.items():
         for name in names:
             stand_ins.function(module, name, files.command)
+    stand_ins.function(shutil, "make_archive", files.write)
     stand_ins.function(builtins, "input", files.command)
     stand_ins.method(pathlib.Path, "touch", files.make)
     stand_ins.function(torch, "save", files.save)
@@ -97,54 +84,33 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
         imports.after_import(name, patch_writers)
 
 
-def _is_the_programs() -> bool:
-    if mirroring.of_the_program() is None:
-        return False
-    frame: types.FrameType | None = sys._getframe(1)
-    packages, outermost = set(), ""
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("nbddp._rank.auto"):
-        frame = frame.f_back
-    while frame is not None and (library_files.is_library(name := frame.f_code.co_filename) or "<frozen" in name):
-        packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
-        outermost, frame = frame.f_code.co_name, frame.f_back
-    is_a_cache = not packages.isdisjoint(["nbddp", "importlib", "_frozen_importlib", "tempfile"])
-    return frame is not None and not is_a_cache and (packages <= _WRITERS or bool(_SAVES.search(outermost)))
-
-
-def _paths_in(*given: Any) -> list[str]:
-    return [os.path.abspath(os.fsdecode(each)) for each in given if isinstance(each, (str, bytes, os.PathLike))]
-
-
 class _Files:
     def __init__(self, once: Once) -> None:
         self._mirror, self._once = once.mirror, once
-        self._being_written: weakref.WeakValueDictionary[str, _Written] = weakref.WeakValueDictionary()
-        self._is_collecting = False
-
-    def note_collection(self, phase: str, _: Any) -> None:
-        self._is_collecting = phase == "start"
 
     def make(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        action = functools.partial(original, *args, **kwargs)
-        if not _is_the_programs() or not (paths := _paths_in(*args, *kwargs.values())):
-            return action()
-        target = paths[0] if original.__name__ == "make_archive" else paths[:2][-1]
-        return self._once.run(original.__name__, paths, action, path=target).value
+        """It gets one path, or a source and then a target."""
+        return self._write_once(paths_in(*args, *kwargs.values())[:2], original, args, kwargs)
 
     def write(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """The path comes first."""
+        return self._write_once(paths_in(*[*args, *kwargs.values()][:1]), original, args, kwargs)
+
+    def _write_once(self, paths: list[str], original: Any, args: Any, kwargs: Any) -> Any:
+        """The last of the paths is what it writes."""
         action = functools.partial(original, *args, **kwargs)
-        if not _is_the_programs() or not (paths := _paths_in(*(args or tuple(kwargs.values()))[:1])):
+        if not paths or not is_the_program():
             return action()
-        return self._once.run(original.__name__, paths, action, path=paths[0]).value
+        return self._once.run(original.__name__, paths, action, path=paths[-1]).value
 
     def command(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         action = functools.partial(original, *args, **kwargs)
-        return self._once.run(original.__name__, args, action).value if _is_the_programs() else action()
+        return self._once.run(original.__name__, args, action).value if is_the_program() else action()
 
     def save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The object comes first, and then the path."""
         action = functools.partial(original, *args, **kwargs)
-        if not _is_the_programs() or not (paths := _paths_in(*args[1:2], kwargs.get("f"), kwargs.get("filename"))):
+        if not is_the_program() or not (paths := paths_in(*args[1:2], kwargs.get("f"), kwargs.get("filename"))):
             return action()
         if self._mirror.roll_call("a save") is not None:
             lazy_rows.join_all(self._mirror, "a save")
@@ -152,29 +118,28 @@ class _Files:
 
     def open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_read = not set(mode) & set("wxa+")
-        if (is_read and not self._being_written) or not _paths_in(file) or not _is_the_programs():
+        if (is_read and not changing_files.includes(file)) or not paths_in(file) or not is_the_program():
             return original(file, mode, *args, **kwargs)
-        (path,) = _paths_in(file)
-        if is_read:
-            if (written := self._being_written.get(path)) is not None and not written.closed:
-                self._mirror.roll_call("the reading of a file")  # by now the writer has flushed what it would have
-            return original(file, mode, *args, **kwargs)
+        (path,) = paths_in(file)
         raw_mode = mode.replace("t", "").replace("b", "")
         options = {
             **dict(zip(("buffering", "encoding", "errors", "newline", "closefd", "opener"), args, strict=False)),
             **kwargs,
         }
-        outcome = self._once.run(
-            "open", (path, mode), lambda: _Written(file, raw_mode, opener=options.get("opener")), path=path
-        )
-        raw: _Written = outcome.value if outcome.is_own else self._scratch_for(file, raw_mode, original)
+        open_raw = functools.partial(_File, file, raw_mode, opener=options.get("opener"))
+        if is_read:
+            with changing_files.standing_still():
+                raw = open_raw()
+            raw.on_close = changing_files.meeting_on_close()  # or the writer would go on while another rank reads
+            return _layered(raw, mode, options)
+        outcome = self._once.run("open", (path, mode), open_raw, path=path)
+        raw = outcome.value if outcome.is_own else self._scratch_for(file, raw_mode, original)
         if outcome.is_shared:
-            self._being_written[path] = raw
-            raw.on_close = functools.partial(self._after_closing, sys.exception())
+            raw.on_close = changing_files.add(path)
             self._mirror.roll_call("an open file")  # so that no rank's scratch file begins with what is written next
         return _layered(raw, mode, options)
 
-    def _scratch_for(self, file: Any, mode: str, open_plainly: Any) -> _Written:
+    def _scratch_for(self, file: Any, mode: str, open_plainly: Any) -> _File:
         """What a rank that does not write gets in place of the file. It begins as the file is."""
         with self._mirror.privately(), tempfile.TemporaryFile() as scratch:
             if "+" in mode:
@@ -183,21 +148,12 @@ class _Files:
             else:
                 scratch.truncate(os.path.getsize(file))
             scratch.seek(0)
-            raw = _Written(os.dup(scratch.fileno()), mode)
+            raw = _File(os.dup(scratch.fileno()), mode)
         raw.name = file
         return raw
 
-    def _after_closing(self, handled_at_first: BaseException | None) -> None:
-        """The others may read the file next. Not on the way out of an error, or at a collector's whim."""
-        if (
-            mirroring.of_the_program() is self._mirror
-            and sys.exception() is handled_at_first
-            and not self._is_collecting
-        ):
-            self._mirror.roll_call("the closing of a file")
 
-
-class _Written(io.FileIO):
+class _File(io.FileIO):
     on_close: Any = None
 
     def close(self) -> None:
@@ -212,7 +168,10 @@ def _layered(raw: io.FileIO, mode: str, options: dict[str, Any]) -> Any:
     buffering = options.get("buffering", -1)
     if buffering == 0:
         return raw
-    buffered = io.BufferedRandom(raw) if "+" in mode else io.BufferedWriter(raw)
+    if "+" in mode:
+        buffered: Any = io.BufferedRandom(raw)
+    else:
+        buffered = io.BufferedReader(raw) if "r" in mode else io.BufferedWriter(raw)
     if "b" in mode:
         return buffered
     encoding, errors, newline = map(options.get, ("encoding", "errors", "newline"))
