@@ -94,6 +94,7 @@ class Context:
     pauses: int = 0  # how often the job has entered such a helper; a step with a save in it is not timed
     send: Callable[[Any], object] = id  # a message, to the supervisor
     reclaim: Callable[[], object] = tuple  # frees the device memory of models that the job has dropped
+    note_sharded_pass: Callable[[Any], object] = id  # gets the model's inputs
     ask: Callable[[Any], Any] = id  # the sweep or the map that this job is part of
     tell: Callable[[Any], object] = id  # the same, with no answer
     # For a function's job. They let a checkpoint say which of its models were trained, and a resume count those.

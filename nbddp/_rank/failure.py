@@ -33,7 +33,8 @@ _ADVICE = {  # for torch's errors that do not name their cause
     ),
     r"mixed torch.Tensor and DTensor": (
         "A sharded model's parameters are whole only while the model itself is called. To call another of its "
-        'methods, first run `torch.distributed.fsdp.register_fsdp_forward_method(model, "name")`.'
+        'methods, first run `torch.distributed.fsdp.register_fsdp_forward_method(model, "name")`. To add a term over '
+        "the parameters to the loss, use the optimizer's `weight_decay`, or compute it inside the model's `forward`."
     ),
 }
 

@@ -85,6 +85,7 @@ def enter_context(setup: messages.Setup, device: torch.device, link: Link, loop:
     local_size = int(os.environ["LOCAL_WORLD_SIZE"])
     rank = context.Context(setup.rank, setup.local_rank, setup.world_size, local_size, device, RemoteStore(link))
     rank.reclaim, rank.send = loop.reclaimer.reclaim, link.send
+    rank.note_sharded_pass = loop.diagnostics.fed_sharded
     rank.ask = lambda question: link.ask(messages.Ask(question))
     rank.tell = lambda news: link.send(messages.Ask(news, waits=False))
     context.current = rank

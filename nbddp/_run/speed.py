@@ -81,7 +81,7 @@ class Speed:
         if self.bottleneck == "data":
             return f"Waiting for data takes {share}: give the loader more workers (num_workers), or preprocess ahead."
         if self.bottleneck == "communication":
-            advice = "accumulate gradients under no_sync()" if self.split is None else "fewer ranks"  # auto has no DDP
+            advice = "with DDP accumulate gradients under no_sync()" if self.split is None else "fewer ranks"
             return f"Communication between the ranks takes {share}: use a larger batch, or {advice}."
         if self.bottleneck == "compute":
             return self._advice_on_computing()

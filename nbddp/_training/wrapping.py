@@ -16,7 +16,7 @@ from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._rank.distributed import beside, ddp, gradients, tensor_collectives
 from nbddp._rank.loop import fingerprints
-from nbddp._rank.sharded import blocks, fsdp_internals, sharder
+from nbddp._rank.sharded import blocks, fsdp_internals, passes, sharder
 from nbddp._training import batch_norm, buckets, materializing, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
@@ -197,20 +197,24 @@ class Sharded(_Prepared):
         super().__init__()
         self.module = module
         self.training = module.training
-        self._before_forward = torch.compiler.disable(gradients.before_sharded_forward)
-        self._after_forward = torch.compiler.disable(batch_norm.share_statistics)
         self._ready = True
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            self._before_forward(self.module)
         output = self.module(*inputs, **kwargs)
-        if torch.is_grad_enabled():
-            positions.latest_batch.used = True
-            self._after_forward(self.module)
-        else:
+        if not torch.is_grad_enabled():
             self.reshard()  # FSDP waits for a backward pass, and till then `parameters()` would give gathered copies
         return output
+
+    def _before_sharded_pass(self, inputs: Any) -> None:
+        model = wrappers.unwrap(self)
+        gradients.before_sharded_forward(model)
+        applied = wrappers.local_of(model).sharding
+        if context.current is not None and applied is not None and applied.sharding.spans(ranks.world_size()):
+            context.current.note_sharded_pass(inputs)
+
+    def _after_sharded_pass(self) -> None:
+        positions.latest_batch.used = True
+        batch_norm.share_statistics(self.module)
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Does nothing. FSDP would hold the whole gradient on each rank, and a step right after would miss it."""
@@ -340,6 +344,7 @@ def _shard(model: nn.Module, sharding: sharder.Sharding | None, values: material
     """With no `sharding`, the model stays sharded as it is."""
     device, local = ranks.device(), wrappers.local_of(model)
     if sharding is None or sharder.is_done(model, sharding):
+        passes.follow(model)
         materializing.load_buffers(model, values, device)
         return materializing.load_parameters(model, values, device)
     sharder.check(model, sharding)

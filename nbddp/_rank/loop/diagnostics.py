@@ -43,6 +43,16 @@ class _Pass:
     fed: bool = False
     trained: bool = False
 
+    def feed(self, inputs: Any) -> bool:
+        """A model is called during this pass. Says whether that is the first time."""
+        if self.fed:
+            return False
+        self.fed = True
+        lengths = {self.batch_length, fingerprints.batch_length(inputs)} - {None}
+        if self.draws > 1 or len(lengths) > 1:  # the loop picks this rank's batches or rows itself
+            self.whole = None
+        return True
+
 
 @dataclass
 class _Dataset:
@@ -145,18 +155,18 @@ class Diagnostics:
         """A DDP model is called, with gradients on."""
         self._forward_passes = count = self._forward_passes + 1
         this = self._pass
-        is_first = this is not None and not this.fed
-        if this is not None and is_first:
-            this.fed = True
-            lengths = {this.batch_length, fingerprints.batch_length(inputs)} - {None}
-            if this.draws > 1 or len(lengths) > 1:  # the loop picks this rank's batches or rows itself
-                this.whole = None
+        is_first = this is not None and this.feed(inputs)
         if (is_first or count <= _INPUTS_COMPARED_AT[-1]) and self._is_on:
             self.replicas.note_wrapper(wrapper)
             if count in _INPUTS_COMPARED_AT and this is None and fingerprints.may_read_weights():
                 self._inputs.append(fingerprints.of_batch(inputs, 64))
                 if count == _INPUTS_COMPARED_AT[-1] and context.current is not None and context.current.steps:
                     self._link.post(messages.Evidence("inputs", None, "", (self._inputs, user_code.line())))
+
+    def fed_sharded(self, inputs: Any) -> None:
+        """A model that `prepare` has sharded over all ranks is called, with gradients on."""
+        if (this := self._pass) is not None and this.feed(inputs) and this.whole is not None:
+            this.whole.kind = "whole, sharded"
 
     def before_step(self, optimizer: torch.optim.Optimizer, taken: int, found: Models) -> None:
         """`taken` counts this optimizer's earlier steps."""

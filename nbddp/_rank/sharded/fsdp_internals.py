@@ -17,6 +17,7 @@ _HOOK_TABLES = (
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor", "nbddp._rank.sharded.passes")
 _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api")
 
 
@@ -156,4 +157,4 @@ def _is_fsdps(function: Any) -> bool:
     while (inner := getattr(function, "hook", None) or getattr(function, "func", None)) is not None:
         function = inner
     homes = getattr(function, "__module__", ""), getattr(function, "__globals__", {}).get("__name__", "")
-    return any(str(home).startswith(("torch.distributed.fsdp", "torch.distributed.tensor")) for home in homes)
+    return any(str(home).startswith(_HOMES) for home in homes)

@@ -24,6 +24,18 @@ def _same_whole(evidence: Evidence, facts: list[tuple[int | None, int | None]]) 
     )
 
 
+def _same_whole_sharded(evidence: Evidence, facts: list[tuple[int | None, int | None]]) -> Finding | None:
+    """In one order, this gives one process's numbers, and the ranks still share the model's memory."""
+    found, first_batches = _same_whole(evidence, facts), {batch for _, batch in facts}
+    if found is None or None in first_batches or len(first_batches) > 1:
+        return found
+    return Finding(
+        f"All ranks give the sharded model the same batches ({evidence.subject}{places.at(evidence.key[0])}), so it "
+        "trains no faster than on one. nbddp.loader(dataset, batch_size) gives each rank its share.",
+        is_error=False,
+    )
+
+
 def _shards_differ(evidence: Evidence, parts: list[dict[str, int]]) -> Finding | None:
     if all(other.get(path, digest) == digest for other in parts[1:] for path, digest in parts[0].items()):
         return None
@@ -60,6 +72,7 @@ def _same_inputs(_: Evidence, facts: list[tuple[list[int | None], tuple[str, int
 _JUDGES: dict[str, Callable[[Evidence, list[Any]], Finding | None]] = {
     "replicas": lambda _, facts: drift.judge(facts),
     "whole": _same_whole,
+    "whole, sharded": _same_whole_sharded,
     "shards": _shards_differ,
     "order": _orders_differ,
     "inputs": _same_inputs,

@@ -33,7 +33,9 @@ assert "nbddp.save_weights" in SHOWN and not os.path.exists("all.pt") and os.pat
 train(net, head, scale, opts)
 # %%
 launch(lambda: train(net, head, scale, opts))
-for _ in range(3):
+launch(lambda: (nbddp.prepare(plain, shard=True), train(plain, head, scale, opts))[1])
+assert not plain._forward_hooks and not plain._forward_pre_hooks
+for _ in range(4):
     train(*alone)
 assert_close((plain.state_dict(), head.state_dict(), scale), (alone[0].state_dict(), alone[1].state_dict(), alone[2]))
 
@@ -44,7 +46,7 @@ def with_a_plateau(is_shared):
     net, opt = nbddp.prepare(normed.train(), shard=True), torch.optim.SGD(normed.parameters(), 0.1)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, patience=0)
     for step, x in enumerate(nbddp.loader(X, 3)):
-        net(x).square().mean().backward(), opt.step(), opt.zero_grad()
+        normed(x).square().mean().backward(), opt.step(), opt.zero_grad()
         plateau.step(-step if is_shared or nbddp.rank() else step)
     with torch.no_grad():
         return net.eval()(X)
@@ -53,3 +55,19 @@ def with_a_plateau(is_shared):
 assert_close(launch(with_a_plateau, True).rank_values, [normed(X)] * 2)
 with pytest.raises(nbddp.WorkerError, match="(?s)shards of one model differently.*ReduceLROnPlateau"):
     launch(with_a_plateau, False)
+
+
+def with_a_plain_loader(shuffle, penalty=lambda: 0):
+    net, opt = nbddp.prepare(plain, shard=True), torch.optim.SGD(plain.parameters(), 0.1)
+    for x in torch.utils.data.DataLoader(X, 8, shuffle=shuffle):
+        (net(x).square().mean() + penalty()).backward(), opt.step(), opt.zero_grad()
+
+
+with pytest.raises(nbddp.WorkerError, match="Every rank trains on the same whole dataset"):
+    launch(with_a_plain_loader, True, seed=0)
+launch(with_a_plain_loader, False)
+# %% raises RuntimeError
+assert "All ranks give the sharded model the same batches" in str(NOTES)
+launch(with_a_plain_loader, False, lambda: sum(each.square().sum() for each in plain.parameters()))
+# %%
+assert "register_fsdp_forward_method" in SHOWN and "weight_decay" in SHOWN
