@@ -16,7 +16,7 @@ from nbddp._devices import accelerator
 from nbddp._rank import context
 from nbddp._rank.distributed import beside, ddp, gradients, tensor_collectives
 from nbddp._rank.loop import fingerprints
-from nbddp._rank.sharded import blocks, fsdp_internals, passes, sharder
+from nbddp._rank.sharded import blocks, fsdp_internals, pass_hooks, sharder
 from nbddp._training import batch_norm, buckets, materializing, positions, ranks
 from nbddp._training.batches import to_device
 from nbddp._transfer.pickling import wrappers
@@ -344,7 +344,7 @@ def _shard(model: nn.Module, sharding: sharder.Sharding | None, values: material
     """With no `sharding`, the model stays sharded as it is."""
     device, local = ranks.device(), wrappers.local_of(model)
     if sharding is None or sharder.is_done(model, sharding):
-        passes.follow(model)
+        pass_hooks.follow(model)
         materializing.load_buffers(model, values, device)
         return materializing.load_parameters(model, values, device)
     sharder.check(model, sharding)

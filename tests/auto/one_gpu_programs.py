@@ -176,6 +176,33 @@ def by_the_number_of_rows():
     return coupled("by_the_number_of_rows", lambda x: x / len(x))
 
 
+def in_chunks(name, cut):
+    """As ghost batch normalization does. The trial's few rows make only one chunk."""
+    model = model_of(
+        name,
+        lambda self, x: torch.cat([self.norm(each) for each in cut(self.body(x))]),
+        body=mlp(),
+        norm=nn.BatchNorm1d(3),
+    )
+    return fit(model, lambda x: (model(x) - x[:, :3]).square().mean(), sizes=(16, 24, 64))
+
+
+@program("chunks of its batch")
+def chunks_by_split():
+    return in_chunks("chunks_by_split", lambda x: x.chunk(-(-len(x) // 8)))
+
+
+@program("chunks of its batch")
+def chunks_by_slices():
+    return in_chunks("chunks_by_slices", lambda x: [x[at : at + 8] for at in range(0, len(x), 8)])
+
+
+@program()
+def batch_norm_of_centred_values():
+    model = mlp(3, nn.BatchNorm1d(6), nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6))
+    return fit(model, lambda x: (model(x) - x[:, :3]).square().mean())
+
+
 @program("over all rows")
 def a_branch_on_any_row():
     return coupled("a_branch_on_any_row", lambda x: x / 2 if (x > 0.8).any() else x)

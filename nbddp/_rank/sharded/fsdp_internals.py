@@ -17,7 +17,7 @@ _HOOK_TABLES = (
     *("_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
 )
 _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor", "nbddp._rank.sharded.passes")
+_HOMES = ("torch.distributed.fsdp", "torch.distributed.tensor", "nbddp._rank.sharded.pass_hooks")
 _MARKS = ("_is_fsdp_managed_module", "_fsdp_use_orig_params", "__composable_api")
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from nbddp._compat import dtensors
 from nbddp._rank import context
-from nbddp._rank.sharded import blocks, fsdp_internals, optimizer_shards, passes, proxies
+from nbddp._rank.sharded import blocks, fsdp_internals, optimizer_shards, pass_hooks, proxies
 from nbddp._storage.stored_tensors import LARGE, ON_DISK
 from nbddp._transfer.memory import free_memory
 from nbddp._transfer.pickling import wrappers
@@ -153,7 +153,7 @@ def _apply(model: nn.Module, chosen: list[nn.Module], options: dict[str, Any], d
         is_sharding = False
     if callable(getattr(type(model), "generate", None)):  # PEFT's goes around the model's own forward
         fsdp.register_fsdp_forward_method(model, "generate")
-    passes.follow(model)
+    pass_hooks.follow(model)
     is_offloaded = isinstance(options.get("offload_policy"), fsdp.CPUOffloadPolicy)
     with _only_shards_in(model):
         model.to_empty(device="cpu" if is_offloaded else device)

@@ -7,6 +7,7 @@ import gzip
 import io
 import json
 import logging
+import mailbox
 import pathlib
 import random
 import shutil
@@ -15,6 +16,7 @@ import subprocess
 import tempfile
 from time import perf_counter
 
+import filelock
 import pandas as pd
 
 model = nn.Linear(2, 1)
@@ -39,6 +41,10 @@ def write(folder):
     torch.save(model.state_dict(), root / "model.pt"), (root / "mark").touch(exist_ok=False)
     shutil.copytree(root / "a", root / "b"), shutil.move(root / "model.pt", root / "b"), (root / "a").rmdir()
     subprocess.run(f"echo once >> {folder}/shell.txt", shell=True, check=True)
+    subprocess.check_call(f"echo again >> {folder}/shell.txt", shell=True)
+    with filelock.FileLock(f"{folder}.lock"):  # and a library that appends, in a method of any name
+        torch.no_grad()(mailbox.mbox(root / "box").add)("a message")
+    seen.append(len(mailbox.mbox(root / "box")))
     logger = logging.getLogger(folder)
     logger.addHandler(handler := logging.FileHandler(root / "run.log"))
     logger.error("once"), logger.removeHandler(handler), handler.close()

@@ -1,12 +1,15 @@
 """Files that a library opens from its C code are written once, and every rank reads back what the program wrote."""
 
 # %%
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+# %%
 import glob
 import sqlite3
 import tempfile
 
 import cv2
 import h5py
+import mlflow
 import optuna
 import pandas as pd
 import soundfile
@@ -48,6 +51,19 @@ for _ in range(2):
 assert not glob.glob(f"{tempfile.gettempdir()}/nbddp-*/*.db")
 
 
+# %%
+def track():
+    mlflow.set_tracking_uri(f"sqlite:///{os.getcwd()}/mlflow.db")
+    with mlflow.start_run() as started:
+        mlflow.log_metric("loss", 1.0), mlflow.log_text("once", "note.txt")
+    return started.info.run_id, len(mlflow.search_runs())
+
+
+ours, theirs = launch(track, auto=True).rank_values
+assert ours == theirs and ours[1] == len(glob.glob("mlruns/**/note.txt", recursive=True)) == 1
+
+
+# %%
 def change_a_large_file(only_first):
     if not only_first or nbddp.rank() == 0:
         with sqlite3.connect("together/log.db") as db:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import fcntl
 import functools
 import io
 import os
@@ -18,7 +19,7 @@ import torch
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
 from nbddp._rank.auto.effects import changing_files, databases
-from nbddp._rank.auto.effects.callers import is_the_program, paths_in
+from nbddp._rank.auto.effects.callers import is_the_program, is_the_programs_command, paths_in
 from nbddp._rank.auto.effects.once import Once
 from nbddp._rank.auto.splitting import lazy_rows
 from nbddp._rank.auto.stand_ins import StandIns
@@ -65,6 +66,8 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
         for name in names:
             stand_ins.function(module, name, files.command)
     stand_ins.function(shutil, "make_archive", files.write)
+    for name in ("flock", "lockf"):
+        stand_ins.function(fcntl, name, files.lock)
     stand_ins.function(builtins, "input", files.command)
     stand_ins.method(pathlib.Path, "touch", files.make)
     stand_ins.function(torch, "save", files.save)
@@ -105,6 +108,11 @@ class _Files:
 
     def command(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         action = functools.partial(original, *args, **kwargs)
+        return self._once.run(original.__name__, args, action).value if is_the_programs_command() else action()
+
+    def lock(self, original: Any, file: Any, *args: Any) -> Any:
+        """Rank 0 holds it for all. Or one rank would wait for the lock, and its holder for that rank."""
+        action = functools.partial(original, file, *args)
         return self._once.run(original.__name__, args, action).value if is_the_program() else action()
 
     def save(self, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -18,6 +18,7 @@ from nbddp._devices import accelerator
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
 from nbddp._rank.auto.compiling import only_inlined
+from nbddp._rank.auto.effects.once import Once
 from nbddp._rank.auto.stand_ins import StandIns
 
 _TELLTALES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")  # by which a script turns its own DDP on
@@ -38,6 +39,7 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
     stand_ins.callback(os.environ.update, {name: os.environ.pop(name) for name in _TELLTALES if name in os.environ})
     for name, refused in _DISTRIBUTE.items():
         imports.after_import(name, functools.partial(_refuse, stand_ins, *refused))
+    _track_once(stand_ins, Once(mirror))
     if mirror.rank:
         _silence_trackers(stand_ins)
     if accelerator.current() != accelerator.CPU:
@@ -76,6 +78,23 @@ def _silence_trackers(stand_ins: StandIns) -> None:
     imports.after_import("wandb", lambda module: stand_ins.function(module, "init", _disabled))
     stand_ins.callback(logging.disable, logging.root.manager.disable)
     logging.disable()
+
+
+def _track_once(stand_ins: StandIns, once: Once) -> None:
+    """MLflow cannot be switched off on the other ranks, so rank 0 makes each call for all."""
+
+    def for_all(original: Any, *args: Any, **kwargs: Any) -> Any:
+        action = functools.partial(original, *args, **kwargs)
+        return action() if mirroring.of_the_program() is None else once.run(original.__name__, None, action).value
+
+    def patch_mlflow(module: types.ModuleType) -> None:
+        for name, function in list(vars(module).items()):
+            is_fluent = type(function) is types.FunctionType and function.__module__ == "mlflow.tracking.fluent"
+            if (is_fluent and name != "autolog") or name in ("log_model", "register_model"):
+                stand_ins.function(module, name, for_all)
+
+    for name in ("mlflow", "mlflow.pytorch", "mlflow.transformers"):
+        imports.after_import(name, patch_mlflow)
 
 
 def _disabled(original: Any, *args: Any, **kwargs: Any) -> Any:

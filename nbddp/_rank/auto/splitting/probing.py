@@ -34,12 +34,14 @@ class Probe(TorchDispatchMode):
         self.is_exempt = False  # what runs now is computed over all ranks
         self.draws_on: set[str] = set()  # the types of device
         self.has_one_element_draws = False
+        self.takes_chunks = False  # of rows, up to a size that the trial's few do not reach
         self.outer_leaves: dict[int, torch.Tensor] = {}  # from before the call, and in need of a gradient
         self._rows = rows
         self._inputs = {_storage_of(each) for each in inputs}
         self._made: set[StorageWeakRef | None] = set()
         self._of_rows: set[StorageWeakRef | None] = set(self._inputs)
         self._counts: set[StorageWeakRef | None] = set()  # whole numbers and truth values over all rows
+        self._statistics: set[StorageWeakRef | None] = set()  # BatchNorm's, which follow from the sums
         self._written: dict[StorageWeakRef | None, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,6 +53,7 @@ class Probe(TorchDispatchMode):
         tensors = _tensors_in(given)
         self._note_uses(name, schema, given, tensors)
         _check_indices(name, given)
+        self.takes_chunks |= self._is_one_chunk(name, given)
         if given.get("scale_grad_by_freq"):
             raise Refusal("it scales gradients by counts over all rows")
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
@@ -81,6 +84,18 @@ class Probe(TorchDispatchMode):
             for tensor in _tensors_in(given.get(argument.name)) if is_written else []:
                 self._protect(tensor)
 
+    def _is_one_chunk(self, name: str, given: dict[str, Any]) -> bool:
+        """Whether an operator that cuts along the rows leaves them in one piece."""
+        if name not in ("split", "split_with_sizes", "slice") or self._rows is None or self.is_exempt:
+            return False
+        whole = given["self"]
+        size = whole.shape[given.get("dim", 0)]
+        if _storage_of(whole) not in self._of_rows or not size or size % self._rows:
+            return False
+        if name == "slice":  # with no end it is only a `:`
+            return not given.get("start") and size <= (given.get("end") or 0) < 2**62
+        return bool(max(given.get("split_sizes") or [given["split_size"]]) >= size)
+
     def _protect(self, tensor: torch.Tensor) -> None:
         storage = _storage_of(tensor)
         if storage in self._inputs:
@@ -88,6 +103,8 @@ class Probe(TorchDispatchMode):
         if storage not in self._made and storage not in self._written:
             everything = tensor.new_empty(0).set_(tensor.untyped_storage())
             self._written[storage] = everything, everything.clone()
+            if self.is_exempt:
+                self._statistics.add(storage)
 
     def _make_constant(self, name: str, given: dict[str, Any], drawn: torch.Tensor) -> None:
         if given.get("generator") is not None:
@@ -139,10 +156,13 @@ class Probe(TorchDispatchMode):
         gc.collect()
         return not all(each.expired() for each in own)
 
-    def undo(self) -> list[torch.Tensor]:
-        """Give the old tensors their values again. Returns those that they had been given."""
+    def undo(self) -> list[torch.Tensor | None]:
+        """Give the old tensors their values again. Returns those that they had been given.
+
+        It gives None for running statistics. A mean of centred values is only rounding, which no tolerance fits.
+        """
         written, self._written = self._written, {}
-        after = [everything.clone() for everything, _ in written.values()]
+        after = [None if key in self._statistics else everything.clone() for key, (everything, _) in written.items()]
         for everything, before in written.values():
             everything.copy_(before)
         return after

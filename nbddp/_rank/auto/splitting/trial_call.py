@@ -119,6 +119,8 @@ class _Rehearsed(AcrossRows):
         return super().__torch_function__(function, types, args, kwargs)
 
     def compute(self, function: Any, given: dict[str, Any]) -> torch.Tensor:
+        if self._probe.takes_chunks:
+            raise Refusal("it computes statistics or a loss over chunks of its batch")
         with self._probe.exempt():
             if self._sums is not None:
                 return super().compute(function, given)
