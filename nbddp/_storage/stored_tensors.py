@@ -107,6 +107,17 @@ class StoredTensor:
         self.copy_into(whole := torch.empty(self.shape, dtype=self.dtype, device="cpu"))
         return whole
 
+    def blocks(self) -> Iterator[torch.Tensor]:
+        """Its values, about a million at a time. Only for one that is in one piece."""
+        (piece,) = self.pieces
+        if not self.shape or piece.checksum is not None:
+            yield self.read()
+            return
+        rows, *rest = self.shape
+        step = max(1, (1 << 20) // max(1, math.prod(rest)))
+        for first in range(0, rows, step):
+            yield self._part(piece, (first, *[0] * len(rest)), (min(step, rows - first), *rest))
+
     def copy_into(self, target: torch.Tensor) -> None:
         """For a sharded tensor, only the pieces that overlap with this rank's part are read."""
         if not (own := dtensors.local(target)).numel():

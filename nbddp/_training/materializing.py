@@ -30,6 +30,11 @@ def find_values(model: nn.Module, weights: Any) -> Values:
 
     if any(lacks(each) for _, _, each in weight_files.adapter_parameters(model)):
         values = {**_new_adapters(model), **values}
+    left_out = weight_files.left_out_of_files(model)
+    for path, module in model.named_modules():
+        own = module.named_parameters(recurse=False)
+        if wanted := {name: each for name, each in own if id(each) in left_out and lacks(each)}:
+            values.update({id(wanted[name]): each for name, each in _computed(model, path, wanted).items()})
     if empty := [name for name, each in model.named_parameters() if lacks(each)]:
         advice = (
             "Build that part outside the meta device" if values else 'Pass their file: prepare(model, weights="...")'
@@ -72,7 +77,7 @@ def _rehearsing(module: nn.Module, real: Mapping[int, torch.Tensor]) -> Iterator
         yield
 
 
-def _computed(model: nn.Module, path: str, wanted: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _computed(model: nn.Module, path: str, wanted: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     """By the model's own code. A value counts only if two tries, over different rubbish, give the same."""
     module, found = model.get_submodule(path), dict[str, torch.Tensor]()
     for initialise in _initialisers(model, path):

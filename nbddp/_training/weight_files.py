@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,14 @@ from torch import nn
 
 from nbddp._compat import internals
 from nbddp._rank.sharded import proxies
-from nbddp._storage import checkpoint_files, disk, safetensors_files
+from nbddp._storage import checkpoint_files, disk, safetensors_files, stored_tensors
 from nbddp._storage.checkpoint_files import OWN_KEY
-from nbddp._training import ranks
+from nbddp._storage.stored_tensors import StoredTensor
+from nbddp._training import ranks, transformers_names
 from nbddp._transfer.pickling import wrappers
 
 _TAKES = "weights takes a safetensors file, a folder of them, or a checkpoint or a run's folder of nbddp's"
+_NEW_LAYER = " If that is a new layer, such as a head, build it outside the meta device, and it keeps its values."
 _PEFTS_LEVELS = re.compile(r"(?<=\.)(base_layer|original_module|modules_to_save\.[^.]+)\.")
 
 
@@ -31,7 +33,7 @@ def match(model: nn.Module, weights: Any) -> dict[int, Any]:
     errors, matches = [], {}
     for name, saved in _states_in(path).items():
         try:
-            matches[name] = _match(model, saved, path)
+            matches[name] = _match(model, saved if name else _as_in_the_model(model, saved), path)
         except ValueError as error:
             errors.append(error)
     if not matches:
@@ -49,7 +51,7 @@ def listed(names: Collection[str]) -> str:
 
 
 def _states_in(path: str) -> dict[str, Mapping[str, Any]]:
-    """By name. Of a checkpoint's models, only the trained ones, if it has any."""
+    """By name, which is empty for safetensors. Of a checkpoint's models, only the trained ones, if it has any."""
     try:
         names = disk.current.names(path)
     except FileNotFoundError:
@@ -80,6 +82,23 @@ def _checkpoint_in(folder: str) -> str:
     raise FileNotFoundError(f"{folder} has no safetensors file and no checkpoint. {_TAKES}.")
 
 
+def _as_in_the_model(model: nn.Module, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    base = model.get_base_model() if hasattr(type(model), "active_peft_config") else model  # type: ignore[operator]
+    own = [name for name, _ in (*base.named_parameters(remove_duplicate=False), *_saved_buffers(base))]
+    return transformers_names.as_in_the_model(base, [_PEFTS_LEVELS.sub("", name) for name in own], saved)
+
+
+def left_out_of_files(model: nn.Module) -> set[int]:
+    """The ids of the parameters that transformers computes and does not save, such as sinusoidal positions."""
+    return {
+        id(tensor)
+        for part in model.modules()
+        if (names := vars(part).get("_keys_to_ignore_on_save") or getattr(type(part), "_keys_to_ignore_on_save", None))
+        for name, tensor in part.named_parameters()
+        if name in names
+    }
+
+
 def _match(model: nn.Module, saved: Mapping[str, Any], path: str) -> tuple[dict[int, Any], list[str]]:
     """Also gives the keys that were not used."""
     keys: dict[int, tuple[torch.Tensor, list[str]]] = {}  # a tied weight has several, of which the file needs one
@@ -91,23 +110,47 @@ def _match(model: nn.Module, saved: Mapping[str, Any], path: str) -> tuple[dict[
         id(each) for each in (*model.parameters(), *model.buffers()) if each.is_meta or id(each) in remote
     }
     found, used, missing, wrong = {}, set(), [], []
-    adapters = {id(each) for _, _, each in adapter_parameters(model)}
+    optional = left_out_of_files(model).union(id(each) for _, _, each in adapter_parameters(model))
     for key, (tensor, own_names) in keys.items():
         names = [each for name in own_names for each in _spellings(model, name) if each in saved]
         used.update(names)
         if names and saved[names[0]].shape != tensor.shape:
             wrong.append(f"{own_names[0]} is {list(saved[names[0]].shape)} there and {list(tensor.shape)} in the model")
         elif names:
+            _check_tie(model, own_names, saved, path)
             found[key] = saved[names[0]]
-        elif key not in adapters and (key in without_values or not without_values):
+        elif key not in optional and (key in without_values or not without_values):
             missing.append(own_names[0])
     unused = [name for name in saved if name not in used and not _is_expected(model, name)]
     if missing or wrong or not found:
         lacks = [f"it lacks {listed(missing)}"] if missing else []
         instead = [f"it has {listed(unused)}, which the model has not"] if unused and (missing or not found) else []
         why = "; ".join([*lacks, *([listed(wrong)] if wrong else []), *instead])
-        raise ValueError(f"{path} does not fit this model: {why or 'it is empty'}. Nothing was loaded.")
+        advice = _NEW_LAYER if without_values and len(found) > len(missing) > 0 else ""
+        raise ValueError(f"{path} does not fit this model: {why or 'it is empty'}. Nothing was loaded.{advice}")
     return found, unused
+
+
+def _check_tie(model: nn.Module, names: list[str], saved: Mapping[str, Any], path: str) -> None:
+    """A config can tie what its file does not, as Flan-T5's does in transformers 5."""
+    keys = {name: next((each for each in _spellings(model, name) if each in saved), None) for name in names}
+    (first, values), *others = ((name, saved[key]) for name, key in keys.items() if key is not None)
+    for other, its_values in others:
+        if not _are_equal(values, its_values):
+            raise ValueError(
+                f"{path} has other values for {other} than for {first}, but in this model they are one tensor. Nothing "
+                f"was loaded. Untie them first, as by `model.{other} = nn.Parameter(model.{other}.clone())`."
+            )
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if first is second or first.shape != second.shape:
+        return first is second
+    if all(type(each) is StoredTensor and len(each.pieces) == 1 for each in (first, second)):
+        pairs: Iterable[Any] = zip(first.blocks(), second.blocks(), strict=True)
+    else:
+        pairs = [[each.read() if stored_tensors.is_unread(each) else each for each in (first, second)]]
+    return all(torch.allclose(a, b.to(a.dtype), rtol=0, atol=0, equal_nan=True) for a, b in pairs)
 
 
 def _saved_buffers(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

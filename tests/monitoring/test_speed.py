@@ -132,7 +132,7 @@ def FED_BY_HAND():
 
         net = DDP(nn.Linear(6, 1).to(nbddp.device()))
         opt, batches = torch.optim.SGD(net.parameters(), 0.01), (make_batch() for _ in range(10**6))
-        for at in range(1, 16 * micro + 1):
+        for at in range(1, 26 * micro + 1):
             with net.no_sync() if at % micro else contextlib.nullcontext():
                 net(next(batches)).sum().backward()
             if not at % micro:

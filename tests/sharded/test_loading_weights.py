@@ -55,6 +55,17 @@ def test_an_export_is_what_the_library_reads_and_replaces_only_weights(tmp_path)
     assert_close(loaded.state_dict(), model.state_dict())
 
 
+def test_a_file_with_two_values_for_a_tied_weight_is_refused_and_the_remedy_works():
+    saved, model = new_lm(), new_lm(meta=True)
+    saved.head.weight = nn.Parameter(saved.head.weight.clone())
+    saved.head.weight.data[-1, -1] += 1
+    nbddp.save_weights(saved, "untied")
+    with pytest.raises(ValueError, match=r"other values for head\.weight than for embed\.weight") as raised:
+        nbddp.prepare(model, weights="untied")
+    exec(str(raised.value).split("`")[1], {"model": model, "nn": nn})
+    assert_close(nbddp.prepare(model, weights="untied").state_dict(), saved.state_dict())
+
+
 def test_what_does_not_fit_is_named_and_nothing_is_loaded(tmp_path):
     def refused(error, words, model=None, **options):
         model = new_lm(meta=True) if model is None else model

@@ -30,6 +30,7 @@ def run(nb, path):
     one_frozen_base=[SLOW],
     in_other_hands=[SLOW],
     plain_fully_shard=[SLOW],
+    with_a_scalar=[SLOW],
     with_transformers=[pytest.mark.frameworks],
 )
 def test_scenario(nb, path):
@@ -37,7 +38,7 @@ def test_scenario(nb, path):
 
 
 @pytest.mark.gpu(count=2)
-@pytest.mark.parametrize("name", ["in_the_notebooks_memory", "plain_fully_shard"])
+@pytest.mark.parametrize("name", ["in_the_notebooks_memory", "plain_fully_shard", "with_a_scalar"])
 def test_on_devices(nb, name):
     run(nb, HERE / "scenarios" / f"{name}.py")
 

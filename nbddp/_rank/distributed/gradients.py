@@ -319,11 +319,11 @@ def detach(wrapper: Any) -> None:
 
 
 def before_sharded_forward(model: torch.nn.Module) -> None:
-    """With gradients on. FSDP averages only the model's own parameters."""
+    """With gradients on. FSDP averages only the model's own parameters, and of those no scalar."""
     _team.is_sharded_pass = True
     if model not in _team.seen_sharded and roll_call.team_size() > 1:
         _team.seen_sharded.add(model)
-        places = {id(each): at for at, each in enumerate(model.parameters())}
+        places = {id(each): at for at, each in enumerate(model.parameters()) if each.dim()}
         _team.in_sharded.update(places)
         _team.find_optimizers()
         _team.watch_outsiders()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import types
 from collections.abc import Collection, Iterator
@@ -28,6 +29,16 @@ def is_unit(module: Any) -> bool:
 
 def units(model: nn.Module) -> list[Any]:
     return list(filter(is_unit, model.modules()))
+
+
+@contextlib.contextmanager
+def own_classes(model: nn.Module) -> Iterator[None]:
+    """For the block, in place of the subclasses that FSDP has made."""
+    with contextlib.ExitStack() as undo:
+        for unit in units(model):
+            undo.callback(setattr, unit, "__class__", type(unit))
+            unit.__class__ = type(unit).__bases__[1]
+        yield
 
 
 def _state(unit: Any) -> Any:

@@ -68,7 +68,7 @@ def is_done(model: nn.Module, sharding: Sharding) -> bool:
         return False
     if (applied := wrappers.local_of(model).sharding) is None:
         return sharding == Sharding((), {})
-    ignored = set(map(id, sharding.options.get("ignored_params") or ()))
+    ignored = set(map(id, _left_whole(model, sharding.options)))
     is_covered = all(dtensors.is_sharded(each) or id(each) in ignored for each in model.parameters())
     return bool(is_covered and applied == Applied(sharding, list(model.modules())))
 
@@ -94,11 +94,14 @@ def _is_a_policy(option: Any) -> bool:
 def check(model: nn.Module, sharding: Sharding) -> None:
     """Raise what can be foreseen, before anything has changed."""
     blocks.of(model, sharding.choice)
-    ignored = set(map(id, sharding.options.get("ignored_params") or ()))
-    if scalars := [name for name, each in model.named_parameters() if not each.dim() and id(each) not in ignored]:
-        raise ValueError(
-            f"fully_shard cannot shard {', '.join(scalars)}, which has no dimension. Give it the shape [1]."
-        )
+    scalars = [name for name, each in model.named_parameters() if not each.dim()]
+    if scalars and "ignored_params" not in option_names():
+        raise ValueError(f"Sharding a model with {', '.join(scalars)}, which has no dimension, needs torch 2.7.")
+
+
+def _left_whole(model: nn.Module, options: dict[str, Any]) -> set[nn.Parameter]:
+    """FSDP refuses a parameter with no dimension, such as CLIP's scale. It is averaged like one beside the model."""
+    return {*(options.get("ignored_params") or ()), *(each for each in model.parameters() if not each.dim())}
 
 
 def shard(model: nn.Module, sharding: Sharding, device: torch.device, loaded: Mapping[int, Any]) -> None:
@@ -106,7 +109,7 @@ def shard(model: nn.Module, sharding: Sharding, device: torch.device, loaded: Ma
 
     `loaded` has the values of some parameters, by id. The others keep theirs, wherever those are.
     """
-    ignored = set(map(id, sharding.options.get("ignored_params") or ()))
+    ignored = set(map(id, _left_whole(model, sharding.options)))
     if device.type == "cpu" and dtensors.nbytes(model.parameters()) >= LARGE:
         free_memory.give_back_large_blocks()
     with contextlib.ExitStack() as undo, torch.inference_mode(False), torch.no_grad():
@@ -145,6 +148,10 @@ def _apply(model: nn.Module, chosen: list[nn.Module], options: dict[str, Any], d
 
     if options.get("mesh") is None:
         options = {**options, "mesh": dist.init_device_mesh(device.type, (dist.get_world_size(),))}
+    if whole := _left_whole(model, options):
+        options = {**options, "ignored_params": whole}
+    for scalar in (each for each in whole if not each.dim() and not each.is_meta):
+        scalar.data = scalar.data.to(device)
     is_sharding = True
     try:
         for module in (*chosen, model):

@@ -45,7 +45,7 @@ rows = torch.randn(4, 8).double()
 
 def fit(model, rows):
     opt = torch.optim.Adam(model.parameters(), 0.01)
-    for _ in range(14):
+    for _ in range(60):  # of which a busy machine may spoil many for run.speed
         model(rows).square().mean().backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         opt.step(), opt.zero_grad()

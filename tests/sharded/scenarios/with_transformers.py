@@ -39,3 +39,40 @@ assert_close(logits, tune(twin))
 tuned, report = AutoModelForCausalLM.from_pretrained("tuned", output_loading_info=True)
 assert not any(report.values()) and tuned.config.architectures == ["LlamaForCausalLM"], report
 assert_close(tuned(TOKENS).logits, logits)
+
+# %%
+# Files that have other names than the model, experts that it joins, and positions that it computes.
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+
+halves = {f"{half}_{name}": 2 for half in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")}
+experts = {"num_local_experts": 11, "num_key_value_heads": 2, "experts_implementation": "eager"}
+marian = {"d_model": 8, "pad_token_id": 0, "decoder_start_token_id": 0, "dropout": 0.0, **halves}
+twins, blanks = {}, {}
+for kind, auto, options in [
+    ("gpt_neox", AutoModelForCausalLM, sizes),
+    ("mixtral", AutoModelForCausalLM, {**sizes, **experts}),
+    ("marian", AutoModelForSeq2SeqLM, marian),
+]:
+    of_kind = AutoConfig.for_model(kind, vocab_size=11, **options)
+    twins[kind] = auto.from_config(of_kind).eval()
+    twins[kind].save_pretrained(kind)
+    with torch.device("meta"):
+        blanks[kind] = auto.from_config(of_kind).eval()
+with torch.device("meta"):
+    blank_base, classifier = copy.deepcopy(blanks["gpt_neox"]), AutoModelForSequenceClassification.from_config(config)
+blank_lora = get_peft_model(blank_base, LoraConfig(r=2, target_modules=["dense"]))
+with pytest.raises(ValueError, match=r"lacks score\.weight.*build it outside the meta device"):
+    nbddp.prepare(classifier, weights="base")
+classifier.score = nn.Linear(16, 2, bias=False)
+assert_close(
+    nbddp.prepare(classifier, weights="base").model.state_dict(), loaded.base_model.unload().model.state_dict()
+)
+# %% %%ddp
+found = []
+for kind, each in [*blanks.items(), ("gpt_neox", blanks["gpt_neox"]), ("gpt_neox", blank_lora)]:
+    with torch.no_grad():
+        found.append((kind, nbddp.prepare(each, shard=True, weights=kind)(TOKENS, labels=TOKENS).logits))
+# %%
+assert NOTES == [] and "Warning" not in SHOWN, SHOWN
+for kind, each in found:
+    assert_close(each, twins[kind](TOKENS, labels=TOKENS).logits)
