@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp._compat import internals, user_code
 from nbddp._rank import context
-from nbddp._rank.distributed import beside, roll_call, tensor_collectives
+from nbddp._rank.distributed import beside, beside_shards, roll_call, tensor_collectives
 from nbddp._transfer.pickling import wrappers
 
 AVERAGER = "_nbddp_averager"
@@ -268,6 +268,8 @@ class _Team:
             self._reached_apart.add(at)
             self.finish_at_the_end()
 
+        if self.in_sharded and any(each.dim() for each in parameters):
+            beside_shards.begin()
         if parameters:
             self.apart.append(beside.Watch(parameters, lambda _: hook))
             if is_reached:
@@ -371,4 +373,5 @@ def end_job() -> None:
     """What lies beside a model is found again by the next job that reaches it."""
     for averager in list(_team.averagers):
         averager.end_job()
+    beside_shards.end_job()
     _team.begin_job()

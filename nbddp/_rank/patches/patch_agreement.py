@@ -15,7 +15,7 @@ from torch.utils.data import DistributedSampler, dataloader, dataset
 from nbddp._compat import internals
 from nbddp._protocol import messages
 from nbddp._rank import context
-from nbddp._rank.distributed import beside, gradients, roll_call, seeding
+from nbddp._rank.distributed import beside, beside_shards, gradients, roll_call, seeding
 from nbddp._rank.distributed.group import World
 from nbddp._rank.link import Link
 from nbddp._rank.loop.diagnostics import Diagnostics
@@ -108,6 +108,9 @@ def _patch_gradient_readers() -> None:
             if not is_compiling() and gradients.is_anything_unsettled():
                 parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
                 settle(parameters)
+            if not is_compiling() and beside_shards.are_present():
+                with beside_shards.as_replicated():
+                    return clip(parameters, *args, **kwargs)
             return clip(parameters, *args, **kwargs)
 
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):

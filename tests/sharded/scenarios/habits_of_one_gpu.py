@@ -4,9 +4,10 @@
 import contextlib
 
 X, Y = torch.randn(24, 4).double(), torch.randn(24, 2).double()
+# foreach is a GPU's default.
 plain = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)]).double()
 head, scale = nn.Linear(4, 2).double(), nn.Parameter(torch.ones(2).double())
-opts = [torch.optim.Adam([*plain.parameters(), scale], 0.05), torch.optim.SGD(head.parameters(), 0.05)]
+opts = [torch.optim.Adam([*plain.parameters(), scale], 0.05, foreach=True), torch.optim.SGD(head.parameters(), 0.05)]
 alone = copy.deepcopy((plain, head, scale, opts))
 
 
@@ -14,6 +15,7 @@ def train(net, head, scale, opts):
     for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 8 // nbddp.world_size()):
         with getattr(net, "no_sync", contextlib.nullcontext)():  # as in the last short window of accumulation
             F.mse_loss(head(net(x)) * scale, y).backward()
+        nn.utils.clip_grad_norm_([*net.parameters(), scale], 0.1)
         for each in opts:
             each.step(), each.zero_grad()
 
