@@ -125,7 +125,10 @@ def _adapter_files(model: Any, state: dict[str, Any]) -> Files:
     keys = {id(blank): key for key, blank in blanks.items()}
     files = {}
     for name, folder in _adapter_folders(model).items():
+        if model.peft_config[name].is_prompt_learning and fsdp_internals.is_unit(model):
+            model.unshard()  # PEFT computes the prompt, from parameters that are in no block
         chosen = get_peft_model_state_dict(model, blanks, name, save_embedding_layers=has_trained_embeddings)
+        fsdp_internals.reshard(model)
         tensors = {key: state[keys[id(each)]] if id(each) in keys else each for key, each in chosen.items()}
         if derived := [key for key, each in tensors.items() if getattr(each, "is_meta", False)]:
             raise TypeError(f"save_weights cannot export this kind of adapter ({derived[0]}). Use its save_pretrained.")

@@ -29,11 +29,9 @@ def end_job() -> None:
         _hooks.pop().remove()
 
 
-def are_present() -> bool:
-    return bool(_hooks)
-
-
 def as_replicated() -> contextlib.AbstractContextManager[None]:
+    if not _hooks:
+        return contextlib.nullcontext()
     from torch.distributed.tensor.experimental import implicit_replication
 
     return implicit_replication()

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import DistributedSampler, dataloader, dataset
 
-from nbddp._compat import internals
+from nbddp._compat import dtensors, internals
 from nbddp._protocol import messages
 from nbddp._rank import context
 from nbddp._rank.distributed import beside, beside_shards, gradients, roll_call, seeding
@@ -108,10 +108,10 @@ def _patch_gradient_readers() -> None:
             if not is_compiling() and gradients.is_anything_unsettled():
                 parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
                 settle(parameters)
-            if not is_compiling() and beside_shards.are_present():
-                with beside_shards.as_replicated():
-                    return clip(parameters, *args, **kwargs)
-            return clip(parameters, *args, **kwargs)
+            if is_compiling() or not patch_fsdp.has_prepared_any():
+                return clip(parameters, *args, **kwargs)
+            with beside_shards.as_replicated():
+                return dtensors.whole(clip(parameters, *args, **kwargs))  # a norm that can be printed
 
         for module in (torch.nn.utils, torch.nn.utils.clip_grad):
             setattr(module, name, settled)

@@ -14,7 +14,7 @@ from nbddp._compat import dtensors, internals
 from nbddp._rank import context, imports
 from nbddp._rank.distributed import roll_call
 from nbddp._rank.loop.timing import StepTimer
-from nbddp._rank.patches.patching import after
+from nbddp._rank.patches.patching import after, before
 from nbddp._rank.sharded import fsdp_internals, proxies, sharder
 from nbddp._storage import stored_tensors
 from nbddp._transfer.pickling import wrappers
@@ -33,12 +33,22 @@ def install(timer: StepTimer) -> None:
             _time(group, "wait_for_unshard", timer)
             _time(state, "_root_post_backward_final_callback", timer)
 
+    def patch_saving(cls: str, module: Any) -> None:
+        before(getattr(module, cls, None), "save_pretrained", _refuse_save_pretrained)
+
     imports.after_import("torch.distributed.fsdp", patch)
+    for name, cls in (("transformers.modeling_utils", "PreTrainedModel"), ("peft.peft_model", "PeftModel")):
+        imports.after_import(name, functools.partial(patch_saving, cls))
+
+
+def has_prepared_any() -> bool:
+    """Code that calls `fully_shard` itself expects torch as it is. After `prepare`, the loop may be one GPU's."""
+    return any(wrappers.local_of(each).sharding is not None for each in sharder.models)
 
 
 def refuse_saving_one_shard(obj: Any, path: str) -> None:
     """`torch.save` of a sharded state writes this rank's part, which is of use only in a file for each rank."""
-    if not any(wrappers.local_of(each).sharding is not None for each in sharder.models):
+    if not has_prepared_any():
         return
     if any(map(dtensors.is_sharded, stored_tensors.leaves(obj, torch.Tensor).values())):
         paths = roll_call.of_all(("torch.save",), path)
@@ -47,6 +57,15 @@ def refuse_saving_one_shard(obj: Any, path: str) -> None:
                 f"This state is sharded, so {os.path.basename(path)} would hold only one rank's part of it. On all "
                 "ranks, call nbddp.save_weights(model, folder) for the weights, or nbddp.save for a checkpoint."
             )
+
+
+def _refuse_save_pretrained(model: Any, *_: Any, state_dict: Any = None, **__: Any) -> None:
+    """It would fail halfway, with an error about a pointer or a view."""
+    if has_prepared_any() and state_dict is None and any(map(dtensors.is_sharded, model.parameters())):
+        raise RuntimeError(
+            "This model is sharded, which save_pretrained cannot write. On all ranks, call "
+            "nbddp.save_weights(model, folder), and from_pretrained loads that."
+        )
 
 
 def _is_the_jobs_own() -> bool:

@@ -12,12 +12,14 @@ alone = copy.deepcopy((plain, head, scale, opts))
 
 
 def train(net, head, scale, opts):
+    norms = []
     for x, y in nbddp.loader(torch.utils.data.TensorDataset(X, Y), 8 // nbddp.world_size()):
         with getattr(net, "no_sync", contextlib.nullcontext)():  # as in the last short window of accumulation
             F.mse_loss(head(net(x)) * scale, y).backward()
-        nn.utils.clip_grad_norm_([*net.parameters(), scale], 0.1)
+        norms.append(f"{nn.utils.clip_grad_norm_([*net.parameters(), scale], 0.1):.6f}")
         for each in opts:
             each.step(), each.zero_grad()
+    return norms
 
 
 # %% %%ddp 2 --devices cpu
@@ -35,10 +37,9 @@ assert "nbddp.save_weights" in SHOWN and not os.path.exists("all.pt") and os.pat
 train(net, head, scale, opts)
 # %%
 launch(lambda: train(net, head, scale, opts))
-launch(lambda: (nbddp.prepare(plain, shard=True), train(plain, head, scale, opts))[1])
+run = launch(lambda: (nbddp.prepare(plain, shard=True), train(plain, head, scale, opts))[1])
 assert not plain._forward_hooks and not plain._forward_pre_hooks
-for _ in range(4):
-    train(*alone)
+assert [train(*alone) for _ in range(4)][-1] == run.value
 assert_close((plain.state_dict(), head.state_dict(), scale), (alone[0].state_dict(), alone[1].state_dict(), alone[2]))
 
 normed = nn.Sequential(nn.Linear(4, 2), nn.BatchNorm1d(2)).double()

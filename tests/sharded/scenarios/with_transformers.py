@@ -1,7 +1,7 @@
 """A Llama from the meta device, whole and with LoRA, to an export that `from_pretrained` loads."""
 
 # %%
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptTuningConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -67,6 +67,15 @@ classifier.score = nn.Linear(16, 2, bias=False)
 assert_close(
     nbddp.prepare(classifier, weights="base").model.state_dict(), loaded.base_model.unload().model.state_dict()
 )
+prompted = get_peft_model(copy.deepcopy(twin), PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM"))
+# %% %%ddp
+prompted_logits = tune(nbddp.prepare(prompted, shard=True))
+nbddp.save_weights(prompted, "prompt")
+# %% raises RuntimeError %%ddp
+model.save_pretrained(f"not-on-{nbddp.rank()}")
+# %%
+assert "nbddp.save_weights(model, folder)" in SHOWN, SHOWN
+assert_close(PeftModel.from_pretrained(copy.deepcopy(twin), "prompt")(TOKENS).logits, prompted_logits)
 # %% %%ddp
 found = []
 for kind, each in [*blanks.items(), ("gpt_neox", blanks["gpt_neox"]), ("gpt_neox", blank_lora)]:
