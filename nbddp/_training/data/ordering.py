@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
 from nbddp._training import positions, randomness, ranks
-from nbddp._training.data import loop_body, self_split
+from nbddp._training.data import loop_body, self_split, subclassed
 from nbddp._training.data.cuts import Share
 from nbddp._training.positions import Position
 from nbddp._transfer.state import glance
@@ -56,7 +56,7 @@ class Sampling:
         if isinstance(self.given, DistributedSampler):
             return len(self.dataset), self.shuffle or bool(getattr(self.given, "shuffle", False))
         # An estimate may differ from call to call, and then does not from run to run.
-        with randomness.OwnGenerators(0), contextlib.suppress(TypeError, NotImplementedError):
+        with randomness.OwnGenerators(0), contextlib.suppress(*subclassed.HAS_NO_LENGTH):
             return len(self.given), False
         return 0, False
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from nbddp._rank import context
 from nbddp._rank.loop import fingerprints
 from nbddp._training import positions, randomness, ranks
-from nbddp._training.data import feeds, self_split
+from nbddp._training.data import feeds, self_split, subclassed
 from nbddp._training.data.feeds import Feed, Layout, Step
 from nbddp._training.positions import Position
 
@@ -75,6 +75,8 @@ class Streamed:
             split.is_split = split.knows_its_place if split.is_open else split.is_split
         else:
             engine.dataset.nbddp_seed(seed)
+            if split.is_open and self._is_a_loader:
+                subclassed.shuffle_alike(self._stream)
             if split.is_open:
                 split.decide(self._look(loader, position, engine))
             elif split.stated is None and ranks.team()[1] > 1 and not engine.num_workers:

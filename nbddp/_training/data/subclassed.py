@@ -8,13 +8,18 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from nbddp._compat import internals
+from nbddp._rank.distributed import roll_call
 from nbddp._rank.loop import fingerprints
 from nbddp._training import randomness
+from nbddp._training.data import self_split
 from nbddp._training.data.feeds import Step
+from nbddp._transfer.state import glance
 
+HAS_NO_LENGTH = (TypeError, NotImplementedError, ValueError)  # the last is PyTorch Geometric's way to say so
 _HOOK = "_get_iterator"  # by which DataLoader.__iter__ gets its batches
 
 
@@ -47,10 +52,23 @@ def can_run_over_a_share(given: DataLoader[Any]) -> bool:
     return len(reached) == 1
 
 
+def shuffle_alike(given: DataLoader[Any]) -> None:
+    """For one that every rank runs whole. Its sampler may hold a generator that each rank has seeded in its own way."""
+    held = (glance.attributes(each).get("generator") for each in (given, given.sampler, given.batch_sampler))
+    generators = list({id(each): each for each in held if isinstance(each, torch.Generator)}.values())
+    if not generators:
+        return
+    own = [self_split.digest(each.get_state().tolist()) for each in generators]
+    everyones = roll_call.of_all(("nbddp.loader", "generators", len(own)), own)
+    if everyones is not None and any(each != own for each in everyones):
+        for generator, seed in zip(generators, everyones[0], strict=True):
+            generator.manual_seed(seed)
+
+
 def _length(given: DataLoader[Any], measure: Callable[[Any], int]) -> int | None:
     try:
         return measure(given)
-    except TypeError:
+    except HAS_NO_LENGTH:
         return None
 
 

@@ -44,6 +44,26 @@ assert over_all(lambda: nbddp.loader(FirstFour(data, 2))) == list(range(8))
 assert launch(lambda: len(nbddp.loader(FirstFour(data, 2)))).value == 2
 
 
+class OwnIterator(DataLoader):
+    """As torchdata's StatefulDataLoader, which also seeds a generator as it is made."""
+
+    def _get_iterator(self):
+        return super()._get_iterator()
+
+
+class OfNoLength(Sampler):
+    def __iter__(self):
+        return iter(data.view(-1, 3).tolist())
+
+    def __len__(self):
+        raise ValueError("as PyTorch Geometric's DynamicBatchSampler")
+
+
+by_rank = lambda: OwnIterator(data, 4, True, generator=torch.Generator().manual_seed(nbddp.rank()))  # noqa: E731
+assert over_all(lambda: nbddp.loader(by_rank())) == list(range(24))
+assert over_all(lambda: nbddp.loader(DataLoader(data, batch_sampler=OfNoLength()))) == list(range(24))
+
+
 # A DistributedSampler gives what it gives in a plain DataLoader: a subclass too, and one over a part of the data.
 class Evens(DistributedSampler):
     def __iter__(self):
