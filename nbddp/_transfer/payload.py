@@ -22,6 +22,7 @@ class Preamble:
     # variables, with the attribute's name and DDP's options.
     to_wrap: list[tuple[Any, Any, dict[str, Any]]] = field(default_factory=list)
     clears_caches: bool = False
+    submodules: list[str] = field(default_factory=list)  # that the notebook imported, for ranks that use their package
     modes: Modes = field(default_factory=Modes)  # of the `with` blocks around a launch
 
 

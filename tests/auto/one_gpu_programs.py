@@ -203,6 +203,25 @@ def batch_norm_of_centred_values():
     return fit(model, lambda x: (model(x) - x[:, :3]).square().mean())
 
 
+def trimmed(name, longest):
+    """To its longest row. In the first batch all are equally long, so comparing results shows nothing.
+
+    It is split all the same, with every rank given all the lengths.
+    """
+    model = model_of(name, lambda self, x, n: self.body(x)[:, : longest(n)].mean(1), body=mlp())
+    return fit(model, lambda x: model(x, torch.tensor([3] + [3 if len(x) == 7 else 1] * (len(x) - 1))).square().sum())
+
+
+@program()
+def trimmed_by_a_list():
+    return trimmed("trimmed_by_a_list", lambda lengths: max(lengths.tolist()))
+
+
+@program()
+def trimmed_by_the_first_row():
+    return trimmed("trimmed_by_the_first_row", lambda lengths: lengths[0])
+
+
 @program("over all rows")
 def a_branch_on_any_row():
     return coupled("a_branch_on_any_row", lambda x: x / 2 if (x > 0.8).any() else x)

@@ -110,10 +110,21 @@ def with_all_they_share(table: ObjectTable, survey: Survey, notes: list[str]) ->
 def imports() -> list[str]:
     """Those that the notebook can have made only for what they do: it never uses their names, or took all of them."""
     past = history.current()
-    wanted = [*(module for module, name in past.bare_imports.items() if name not in past.names), *past.stars]
-    plain = {*sys.stdlib_module_names, "nbddp", "__main__"}
-    found = [each for each in wanted if each in sys.modules and each.partition(".")[0] not in plain]
-    return [each for each in found if not libraries.is_known(each)]
+    unused = (module for module, name in past.bare_imports.items() if name not in past.names)
+    return list(filter(_may_have_effects, (*unused, *past.stars)))
+
+
+def submodules() -> list[str]:
+    """A library's submodule may add to the rest of it, as fastai's add methods to `Learner`."""
+    return [
+        each for each in history.current().submodules if _may_have_effects(each) and not user_modules.is_users(each)
+    ]
+
+
+def _may_have_effects(module: str) -> bool:
+    package = module.partition(".")[0]
+    is_plain = package in sys.stdlib_module_names or package in ("nbddp", "__main__") or libraries.is_known(module)
+    return not is_plain and module in sys.modules
 
 
 class HiddenVariables:

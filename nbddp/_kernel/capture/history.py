@@ -31,6 +31,7 @@ class History:
     aliases: dict[str, set[Chain]] = field(default_factory=dict)  # what each imported name may stand for
     stars: dict[str, None] = field(default_factory=dict)  # the modules of `from module import *`
     bare_imports: dict[str, str] = field(default_factory=dict)  # of `import a.b`, each with the name that it binds
+    submodules: dict[str, None] = field(default_factory=dict)  # what may be one, of all that the notebook imports
     names: set[str] = field(default_factory=set)  # that any code reads
     chains: set[Chain] = field(default_factory=set)
     called: set[Chain] = field(default_factory=set)  # or used as a decorator
@@ -80,6 +81,7 @@ class _Reader:
             case ast.ImportFrom(str(module), imported, 0):
                 for each in imported:
                     self._note_alias(each.asname or each.name, (*module.split("."), each.name))
+                    self._note_submodules(module, f"{module}.{each.name}")
             case ast.Name(name, ast.Load()):
                 past.chains.add((self._prefix + name,))
                 if self._module:
@@ -109,12 +111,17 @@ class _Reader:
         return (self._prefix + node.id,) if isinstance(node, ast.Name) else ()
 
     def _note_import(self, imported: ast.alias) -> None:
+        self._note_submodules(imported.name)
         if imported.asname:
             return self._note_alias(imported.asname, tuple(imported.name.split(".")))
         first = imported.name.partition(".")[0]
         self._note_alias(first, (first,))
         if not self._module:
             self._past.bare_imports[imported.name] = first
+
+    def _note_submodules(self, *names: str) -> None:
+        if not self._module:
+            self._past.submodules.update({name: None for name in names if "." in name})
 
     def _note_alias(self, name: str, path: Chain) -> None:
         self._past.aliases.setdefault(self._prefix + name, set()).add(path)

@@ -66,7 +66,7 @@ def survey_call(
 
     to_wrap = [*rewrapping.attributes(entry.obj for entry in survey.entries), *rewrapping.variables(survey.names)]
     preamble, brought = (
-        Preamble(carried.imports(), to_wrap, modes=Modes.current()),
+        Preamble(carried.imports(), to_wrap, submodules=carried.submodules(), modes=Modes.current()),
         _to_bring_back(bring_back, survey, roots),
     )
     owned = set(held_by(stateful))

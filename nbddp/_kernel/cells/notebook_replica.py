@@ -155,7 +155,8 @@ class NotebookReplica:
         notes = finder.notes
         if overwritten := sorted(slots.shown(name) for name in changes.bindings if self._states[name].differs):
             notes.append(f"All ranks now have the notebook's {', '.join(overwritten)}, since it was changed here.")
-        return CellInputs(changes, Preamble(carried.imports(), to_wrap, clears != self._cache_clears), notes)
+        preamble = Preamble(carried.imports(), to_wrap, clears != self._cache_clears, carried.submodules())
+        return CellInputs(changes, preamble, notes)
 
     def _with_old_values(self, needs: Needs) -> Needs:
         """A rank that fails first keeps a number's old value, and a stale object that loses its name comes back."""

@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib
 import operator
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -42,6 +43,9 @@ class Modules:
         hidden = {name: value for name, value in variables.items() if name.startswith(slots.PREFIX)}
         for module in preamble.imports:
             self._import(module)
+        for module in preamble.submodules:
+            if module.partition(".")[0] in sys.modules:
+                self._import(module)
         for name in self._values.keys() - hidden.keys():
             del self._values[name]
             if name in self._originals and (slot := Slot.named(name)) is not None:

@@ -19,13 +19,14 @@ class Attendance:
     def __init__(self, views: Sequence[RankStatus]) -> None:
         self._views = views
         self._waiting: dict[int, messages.RollCall] = {}
+        self._asked_at: dict[int, float] = {}
         self._from_main: dict[Any, Any] = {}
 
     def hear(self, rank: int, call: messages.RollCall) -> None:
         if call.main_only and rank == 0:
             self._from_main[call.key] = call.facts
         else:
-            self._waiting[rank] = call
+            self._waiting[rank], self._asked_at[rank] = call, self._views[rank].clock()
 
     def answers(self, *, has_failed: bool) -> dict[int, messages.Answer]:
         """Those that are due, by rank."""
@@ -37,7 +38,7 @@ class Attendance:
         for rank, call in self._waiting.items():
             if is_cut_short:
                 due[rank] = messages.Answer(refusal=RuntimeError(_GIVEN_UP))
-            elif (answer := self._answer(call)) is not None:
+            elif (answer := self._answer(call, self._asked_at[rank])) is not None:
                 due[rank] = answer
         if not due and len(self._waiting) == len(self._views):
             # Each waits for another. What only one rank does is most often rank 0's.
@@ -47,7 +48,7 @@ class Attendance:
             del self._waiting[rank]
         return due
 
-    def _answer(self, call: messages.RollCall) -> messages.Answer | None:
+    def _answer(self, call: messages.RollCall, asked_at: float) -> messages.Answer | None:
         if call.main_only:
             if call.key in self._from_main:
                 return messages.Answer([self._from_main[call.key]])
@@ -57,11 +58,15 @@ class Attendance:
             missing = [rank for rank in range(len(self._views)) if rank not in here]
             if not missing:
                 return messages.Answer([here[rank].facts for rank in sorted(here)])
-        return messages.Answer() if any(_is_elsewhere(self._views[rank], call) for rank in missing) else None
+        is_in_vain = any(_is_elsewhere(self._views[rank], call, asked_at) for rank in missing)
+        return messages.Answer() if is_in_vain else None
 
 
-def _is_elsewhere(view: RankStatus, call: messages.RollCall) -> bool:
-    """Whether a rank has gone past the caller's place. Its heartbeat may be old, which errs towards no."""
+def _is_elsewhere(view: RankStatus, call: messages.RollCall, asked_at: float) -> bool:
+    """Whether a rank has gone past the caller's place.
+
+    Its heartbeat may be old. Its counts then err towards no, but its stack may show a wait that the caller has ended.
+    """
     beat = view.heartbeat
     if not view.is_running or view.meetings > call.meetings:
         return True
@@ -73,4 +78,4 @@ def _is_elsewhere(view: RankStatus, call: messages.RollCall) -> bool:
     waits_in = places.collective(view.stack)
     if call.collectives and waits_in not in (*liveness.NEEDS_A_PEER, "init_process_group"):
         return False
-    return waits_in is not None and view.has_run_since(view.moved + _BLOCKED_FOR)
+    return waits_in is not None and view.has_run_since(max(view.moved + _BLOCKED_FOR, asked_at))

@@ -97,6 +97,22 @@ for slow_rank in range(2):
     assert together == [alone] * 2, (together, alone)
 
 
+class SlowOnRankZero:
+    """To load, as a large import is. The others' last heartbeats then show a long wait, which is over."""
+
+    def __reduce__(self):
+        return eval, ("__import__('time').sleep(3 * (__import__('os').environ['RANK'] == '0'))",)
+
+
+def append(_):
+    with open("appended.txt", "a") as file:
+        file.write("once")
+
+
+launch(append, SlowOnRankZero(), nprocs=3, auto=True)
+assert pathlib.Path("appended.txt").read_text() == "once"
+
+
 def by_the_clock_and_by_chance():
     opt, steps, since, began = torch.optim.SGD(model.parameters(), 0.0), 0, perf_counter(), datetime.datetime.now()
     time.sleep(0.02 * nbddp.rank())

@@ -13,6 +13,8 @@ import mlflow
 import optuna
 import pandas as pd
 import soundfile
+import tokenizers
+import transformers
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -49,6 +51,30 @@ for _ in range(2):
     together, alone = launch(write, "together", nprocs=3, auto=True).rank_values, write("alone")
     assert together == [alone] * 3, (together, alone)
 assert not glob.glob(f"{tempfile.gettempdir()}/nbddp-*/*.db")
+
+
+# %%
+def save_and_load(folder):
+    """Each rank has other values, and all read back rank 0's."""
+    os.mkdir(folder)
+    model, x = nn.Sequential(nn.Linear(2, 1, bias=False)), torch.ones(4, 2)
+    nn.init.ones_(model[0].weight)
+    traced, exported = torch.jit.trace(model, x), torch.export.export(model, (x,))
+    model[0].weight.data += nbddp.rank()
+    traced.save(f"{folder}/traced.pt"), torch.export.save(exported, f"{folder}/exported.pt2")
+    pd.DataFrame({"rank": [nbddp.rank()]}).to_parquet(f"{folder}/table.parquet")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"word{nbddp.rank()}": 0}))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return [
+        torch.jit.load(f"{folder}/traced.pt").state_dict()["0.weight"].tolist(),
+        torch.export.load(f"{folder}/exported.pt2").state_dict["0.weight"].tolist(),
+        pd.read_parquet(f"{folder}/table.parquet")["rank"].tolist(),
+        transformers.PreTrainedTokenizerFast.from_pretrained(folder).get_vocab(),
+    ]
+
+
+together, alone = launch(save_and_load, "saved", auto=True).rank_values, save_and_load("saved alone")
+assert together == [alone] * 2, (together, alone)
 
 
 # %%

@@ -84,3 +84,19 @@ for text, value in ("", 0), ("import installed_flags as lib; lib.BY_NEW_SCRIPT =
     pathlib.Path("late.py").write_text(text)
     get_ipython().run_line_magic("run", "late.py")
     assert nbddp.notebook_launch(lambda: installed_flags.BY_NEW_SCRIPT, nprocs=2, devices="cpu").value == value
+
+# %%
+# A library whose submodule adds methods to its classes, as fastai's do.
+import importlib
+
+pathlib.Path("extended-1.0.dist-info").mkdir(), pathlib.Path("extended").mkdir()
+pathlib.Path("extended/__init__.py").write_text("class Learner: pass")
+pathlib.Path("extended/everything.py").write_text("from extended import Learner\nLearner.fit = lambda self: 'fitted'")
+importlib.invalidate_caches()
+# %%
+from extended.everything import Learner
+
+learner = Learner()
+assert launch(lambda: learner.fit()).value == "fitted"
+# %% %%ddp 2
+assert learner.fit() == "fitted"

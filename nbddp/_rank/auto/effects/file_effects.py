@@ -14,15 +14,13 @@ import tempfile
 import types
 from typing import Any
 
-import torch
-
 from nbddp._rank import imports
 from nbddp._rank.auto import mirroring
 from nbddp._rank.auto.effects import changing_files, databases
 from nbddp._rank.auto.effects.callers import is_the_program, is_the_programs_command, paths_in
 from nbddp._rank.auto.effects.once import Once
 from nbddp._rank.auto.splitting import lazy_rows
-from nbddp._rank.auto.stand_ins import StandIns
+from nbddp._rank.auto.stand_ins import Around, StandIns
 from nbddp._transfer.state import code
 
 _MAKERS = {
@@ -42,10 +40,19 @@ _MAKERS = {
     ),
     shutil: ("copy", "copy2", "copyfile", "copytree", "move", "rmtree", "unpack_archive"),
 }
-_WRITE_FROM_C = {  # a whole file, whose path comes first
-    "cv2": ("imwrite",),
-    "soundfile": ("write",),
+# These open their files from C. First those that get a path and then the rest, and then those that get the path second.
+_WRITE = {"cv2": ("imwrite",), "soundfile": ("write",)}
+_SAVE = {
+    "pyarrow.feather": ("write_feather",),
+    "pyarrow.parquet": ("write_table",),
+    "safetensors.numpy": ("save_file",),
+    "safetensors.torch": ("save_file", "save_model"),
+    "torch": ("save",),
+    "torch.export": ("save",),
+    "torch.jit": ("save", "RecursiveScriptModule.save"),
+    "transformers.tokenization_utils_base": ("PreTrainedTokenizerBase.save_pretrained",),
 }
+_SECOND_ARGUMENTS = ("dest", "f", "filename", "save_directory", "where")
 _COMMANDS = {os: ("system",), subprocess: ("run", "call")}
 
 
@@ -70,21 +77,17 @@ def install(stand_ins: StandIns, mirror: mirroring.Mirror) -> None:
         stand_ins.function(fcntl, name, files.lock)
     stand_ins.function(builtins, "input", files.command)
     stand_ins.method(pathlib.Path, "touch", files.make)
-    stand_ins.function(torch, "save", files.save)
+    for table, around in ((_WRITE, files.write), (_SAVE, files.save)):
+        for library, names in table.items():
+            imports.after_import(library, functools.partial(_patch_writers, stand_ins, names, around))
 
-    def patch_safetensors(module: types.ModuleType) -> None:
-        for name in ("save_file", "save_model"):
-            stand_ins.function(module, name, files.save)
 
-    for name in ("torch", "numpy"):
-        imports.after_import(f"safetensors.{name}", patch_safetensors)
-
-    def patch_writers(module: types.ModuleType) -> None:
-        for name in _WRITE_FROM_C[module.__name__]:
-            stand_ins.function(module, name, files.write)
-
-    for name in _WRITE_FROM_C:
-        imports.after_import(name, patch_writers)
+def _patch_writers(stand_ins: StandIns, names: tuple[str, ...], around: Around, module: types.ModuleType) -> None:
+    for cls, _, name in (each.rpartition(".") for each in names):
+        if cls:
+            stand_ins.method(getattr(module, cls, None), name, around)
+        else:
+            stand_ins.function(module, name, around)
 
 
 class _Files:
@@ -118,7 +121,7 @@ class _Files:
     def save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         """The object comes first, and then the path."""
         action = functools.partial(original, *args, **kwargs)
-        if not is_the_program() or not (paths := paths_in(*args[1:2], kwargs.get("f"), kwargs.get("filename"))):
+        if not is_the_program() or not (paths := paths_in(*args[1:2], *map(kwargs.get, _SECOND_ARGUMENTS))):
             return action()
         if self._mirror.roll_call("a save") is not None:
             lazy_rows.join_all(self._mirror, "a save")

@@ -7,7 +7,7 @@ import gc
 import linecache
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -132,7 +132,8 @@ class Probe(TorchDispatchMode):
             return
         has_rows = any(_storage_of(each) in self._of_rows and self._has_rows(each) for each in tensors)
         combines = has_rows and name not in _PICKS and not any(map(self._has_rows, results))
-        if not combines and used.isdisjoint(self._counts):
+        reads_a_row = not results and not used.isdisjoint(self._of_rows)
+        if not combines and not reads_a_row and used.isdisjoint(self._counts):
             return
         if not results:  # it gives Python a value
             is_a_truth = name in ("equal", "is_nonzero", "allclose") or tensors[0].dtype is torch.bool
@@ -141,8 +142,17 @@ class Probe(TorchDispatchMode):
         elif not any(each.is_floating_point() or each.is_complex() or self._has_rows(each) for each in results):
             self._counts |= made
             return
+        if reads_a_row and not combines and used.isdisjoint(self._counts):
+            self.refuse_reading()
         operation = f"{name.strip('_')} " if combines else "a count or a condition "
         raise Refusal(f"it computes {operation}over all rows{_place()}")
+
+    def is_of_rows(self, tensor: torch.Tensor) -> bool:
+        return _storage_of(tensor) in self._of_rows
+
+    def refuse_reading(self) -> NoReturn:
+        """What Python does with the values, as to find the longest row, cannot be followed."""
+        raise Refusal(f"it reads values of its rows into Python{_place()}")
 
     def _has_rows(self, tensor: torch.Tensor) -> bool:
         assert self._rows is not None

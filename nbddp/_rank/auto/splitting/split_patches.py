@@ -39,7 +39,7 @@ def _patch_calls(stand_ins: StandIns, splitter: Splitter) -> None:
             model = model.module  # an earlier cell has prepared it
         if torch.compiler.is_compiling():
             _note_compiled_function()
-        elif mirroring.of_the_program() is not None:
+        elif mirroring.of_the_program() is not None and not torch.jit.is_tracing():
             return split(functools.partial(plain_call, model), model, args, kwargs)
         return plain_call(model, *args, **kwargs)
 

@@ -25,6 +25,7 @@ from nbddp._rank.auto.splitting.probing import Probe, Refusal
 _ROW_COUNTS = (5, 7, 11, 13)
 _HOOKS_A_GRADIENT = (torch.Tensor.register_hook, torch.Tensor.retain_grad)
 _DIFFERENTIATES = (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_GIVE_PYTHON_VALUES = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)  # with no operator
 _DIFFERS = "its rows give other results apart than together"
 
 
@@ -116,6 +117,8 @@ class _Rehearsed(AcrossRows):
             raise Refusal("it hooks the gradient of an activation")
         if function in _DIFFERENTIATES:
             raise Refusal("it computes gradients itself")
+        if function in _GIVE_PYTHON_VALUES and self._probe.is_of_rows(args[0]):
+            self._probe.refuse_reading()
         return super().__torch_function__(function, types, args, kwargs)
 
     def compute(self, function: Any, given: dict[str, Any]) -> torch.Tensor:
