@@ -59,6 +59,16 @@ class Subject:
     is_exported: bool = False  # then the table is its own, and the values of the option `env` are written
 
 
+def _imported_for_effects(subject: Subject) -> list[str]:
+    """A stored object's library may get some of its methods from a submodule that no line of the job names."""
+    found = list(subject.preamble.imports)
+    if subject.preamble.submodules:
+        classes = {type(entry.obj) for entry in subject.survey.entries}
+        packages = {str(each.__module__).partition(".")[0] for each in classes}
+        found += (each for each in subject.preamble.submodules if each.partition(".")[0] in packages)
+    return list(dict.fromkeys(found))
+
+
 class Script:
     def __init__(
         self, subject: Subject, files_of: Callable[[str], dict[str, str]], cleanup: contextlib.ExitStack
@@ -69,7 +79,7 @@ class Script:
         cleanup.callback(self._spare.clear)
         contents = self.contents = self._new_contents()
         self._cell = None if subject.cell is None else cell_as_function.read(subject.cell)
-        self._effects = [Import(module, is_unused=True) for module in subject.preamble.imports]
+        self._effects = [Import(module, is_unused=True) for module in _imported_for_effects(subject)]
         self._early: dict[str, list[Line]] = {}  # by the user's module: what is set before others import it
         self._late: list[Line] = []
 

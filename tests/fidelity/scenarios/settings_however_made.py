@@ -97,6 +97,7 @@ importlib.invalidate_caches()
 from extended.everything import Learner
 
 learner = Learner()
-assert launch(lambda: learner.fit()).value == "fitted"
+run = launch(lambda: learner.fit())
+assert run.value == "fitted" and "import extended.everything" in run.source
 # %% %%ddp 2
 assert learner.fit() == "fitted"
