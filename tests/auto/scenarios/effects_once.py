@@ -84,6 +84,9 @@ def look_at_open_files(folder, slow_rank=None):
             seen.append(late(look))
             late(db.commit), log.write("a line\n")
             seen.append(late(look))
+    mapped = np.memmap(root / "features.bin", "uint8", "w+", shape=2)  # which closes its file at once
+    late(mapped.fill, 7)
+    seen.append(np.memmap(root / "features.bin", "uint8", "r").tolist())
     by_uri = sqlite3.connect(f"file:{folder}/log.db?mode=rw", uri=True)
     by_uri.execute("insert into scores values (2)"), late(by_uri.commit)
     seen.append(sqlite3.connect(f"file:{folder}/log.db?mode=ro", uri=True).execute("select * from scores").fetchall())

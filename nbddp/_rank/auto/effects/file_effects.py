@@ -147,6 +147,8 @@ class _Files:
         raw = outcome.value if outcome.is_own else self._scratch_for(file, raw_mode, original)
         if outcome.is_shared:
             raw.on_close = changing_files.add(path)
+            if "+" in mode:
+                changing_files.add(path)  # for good: it may be mapped, and so change after it is closed
             self._mirror.roll_call("an open file")  # so that no rank's scratch file begins with what is written next
         return _layered(raw, mode, options)
 
