@@ -209,7 +209,8 @@ def trimmed(name, longest):
     It is split all the same, with every rank given all the lengths.
     """
     model = model_of(name, lambda self, x, n: self.body(x)[:, : longest(n)].mean(1), body=mlp())
-    return fit(model, lambda x: model(x, torch.tensor([3] + [3 if len(x) == 7 else 1] * (len(x) - 1))).square().sum())
+    lengths = {7: torch.full((7,), 3), 8: torch.tensor([3] + [1] * 7)}
+    return fit(model, lambda x: model(x, lengths[len(x)]).square().sum(), sizes=(7, 7, 8))
 
 
 @program()
@@ -220,6 +221,12 @@ def trimmed_by_a_list():
 @program()
 def trimmed_by_the_first_row():
     return trimmed("trimmed_by_the_first_row", lambda lengths: lengths[0])
+
+
+@program()
+def scaled_by_the_first_row():
+    model = model_of("scaled_by_the_first_row", lambda self, x, scale: self.body(x) * scale[0], body=mlp())
+    return fit(model, lambda x: model(x, torch.ones(7) if len(x) == 7 else x[:, 0]).square().sum(), sizes=(7, 7, 8))
 
 
 @program("over all rows")

@@ -54,6 +54,8 @@ class Probe(TorchDispatchMode):
         self._note_uses(name, schema, given, tensors)
         _check_indices(name, given)
         self.takes_chunks |= self._is_one_chunk(name, given)
+        if self._picks_among_equals(name, given):
+            raise Refusal(f"it takes one of its rows for all{_place()}")
         if given.get("scale_grad_by_freq"):
             raise Refusal("it scales gradients by counts over all rows")
         is_random = torch.Tag.nondeterministic_seeded in operator.tags
@@ -86,15 +88,26 @@ class Probe(TorchDispatchMode):
 
     def _is_one_chunk(self, name: str, given: dict[str, Any]) -> bool:
         """Whether an operator that cuts along the rows leaves them in one piece."""
-        if name not in ("split", "split_with_sizes", "slice") or self._rows is None or self.is_exempt:
-            return False
-        whole = given["self"]
-        size = whole.shape[given.get("dim", 0)]
-        if _storage_of(whole) not in self._of_rows or not size or size % self._rows:
+        if name not in ("split", "split_with_sizes", "slice") or not (size := self._rows_along_dim(given)):
             return False
         if name == "slice":  # with no end it is only a `:`
             return not given.get("start") and size <= (given.get("end") or 0) < 2**62
         return bool(max(given.get("split_sizes") or [given["split_size"]]) >= size)
+
+    def _picks_among_equals(self, name: str, given: dict[str, Any]) -> bool:
+        """Then the results cannot show whether it takes the right row, and in a later batch the rows may differ."""
+        is_a_pick = name == "select" or (name == "slice" and not given.get("start") and given.get("end") == 1)
+        if not is_a_pick or not self._rows_along_dim(given):
+            return False
+        return bool((given["self"] == given["self"].narrow(given.get("dim", 0), 0, 1)).all())
+
+    def _rows_along_dim(self, given: dict[str, Any]) -> int:
+        """The size of the dimension that an operator works along, if it has the rows. Otherwise 0."""
+        whole = given["self"]
+        if self._rows is None or self.is_exempt or not self.is_of_rows(whole):
+            return 0
+        size: int = whole.shape[given.get("dim", 0)]
+        return 0 if size % self._rows else size
 
     def _protect(self, tensor: torch.Tensor) -> None:
         storage = _storage_of(tensor)
