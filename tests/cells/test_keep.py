@@ -137,7 +137,9 @@ def test_wrong_names_are_refused(trainer):
 
 def test_a_slow_way_back_mentions_it_once(trainer):
     trainer.run("from nbddp._kernel.cells import exchange\nusual, exchange._SLOW_RETURN = exchange._SLOW_RETURN, 0")
-    notes = [trainer.run(f"%%ddp 2 --devices cpu\n{line}").notes for line in ("x = 1", "train()", "train()")]
+    notes = [
+        trainer.run(f"%%ddp 2 --devices cpu\n{line}").stderr.splitlines() for line in ("x = 1", "train()", "train()")
+    ]
     trainer.run("exchange._SLOW_RETURN = usual")
     assert notes[0] == notes[2] == [] and "%%ddp --keep model,opt" in notes[1][0]
 

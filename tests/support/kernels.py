@@ -166,7 +166,9 @@ class Cell:
 
     @property
     def notes(self):
-        return [line.removeprefix("nbddp: ") for line in self.stderr.splitlines() if line.startswith("nbddp: ")]
+        """Without the advice that a busy machine alone can bring on. That is in `stderr`."""
+        lines = [line.removeprefix("nbddp: ") for line in self.stderr.splitlines() if line.startswith("nbddp: ")]
+        return [line for line in lines if not line.startswith("Bringing back this cell's changes took")]
 
     @property
     def displays(self):

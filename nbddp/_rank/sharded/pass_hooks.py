@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbddp._compat import internals
 from nbddp._transfer.pickling import wrappers
 
 
 def follow(model: nn.Module) -> None:
     before, after = _hooks()
-    if after not in model._forward_hooks.values():
+    if after not in internals.find(model, "_forward_hooks", {}).values():
         model.register_forward_pre_hook(before, prepend=True, with_kwargs=True)  # while its parameters are the shards
         model.register_forward_hook(after)
 
