@@ -12,9 +12,11 @@ import h5py
 import mlflow
 import optuna
 import pandas as pd
+import pyarrow
 import soundfile
 import tokenizers
 import transformers
+from pyarrow import feather, parquet
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -61,14 +63,24 @@ def save_and_load(folder):
     nn.init.ones_(model[0].weight)
     traced, exported = torch.jit.trace(model, x), torch.export.export(model, (x,))
     model[0].weight.data += nbddp.rank()
-    traced.save(f"{folder}/traced.pt"), torch.export.save(exported, f"{folder}/exported.pt2")
-    pd.DataFrame({"rank": [nbddp.rank()]}).to_parquet(f"{folder}/table.parquet")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"word{nbddp.rank()}": 0}))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    table = pd.DataFrame({"rank": [nbddp.rank()]})
+    for save, name in [
+        (traced.save, "traced.pt"),
+        (lambda path: torch.export.save(exported, path), "exported.pt2"),
+        (table.to_parquet, "table.parquet"),
+        (lambda path: parquet.write_table(pyarrow.table(table), path), "arrow.parquet"),
+        (lambda path: feather.write_feather(table, path), "table.feather"),
+        (transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained, ""),
+    ]:
+        time.sleep(0.2 * nbddp.rank())  # so that a write of rank 1's would be the last
+        save(f"{folder}/{name}")
+    os.mkdir(f"{folder}/done")
     return [
         torch.jit.load(f"{folder}/traced.pt").state_dict()["0.weight"].tolist(),
         torch.export.load(f"{folder}/exported.pt2").state_dict["0.weight"].tolist(),
-        pd.read_parquet(f"{folder}/table.parquet")["rank"].tolist(),
+        [pd.read_parquet(f"{folder}/{name}.parquet")["rank"].tolist() for name in ("table", "arrow")],
+        pd.read_feather(f"{folder}/table.feather")["rank"].tolist(),
         transformers.PreTrainedTokenizerFast.from_pretrained(folder).get_vocab(),
     ]
 

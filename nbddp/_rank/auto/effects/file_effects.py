@@ -43,16 +43,17 @@ _MAKERS = {
 # These open their files from C. First those that get a path and then the rest, and then those that get the path second.
 _WRITE = {"cv2": ("imwrite",), "soundfile": ("write",)}
 _SAVE = {
+    "pandas": ("DataFrame.to_parquet",),
     "pyarrow.feather": ("write_feather",),
     "pyarrow.parquet": ("write_table",),
     "safetensors.numpy": ("save_file",),
     "safetensors.torch": ("save_file", "save_model"),
     "torch": ("save",),
     "torch.export": ("save",),
-    "torch.jit": ("save", "RecursiveScriptModule.save"),
+    "torch.jit": ("save", "ScriptModule.save", "RecursiveScriptModule.save"),
     "transformers.tokenization_utils_base": ("PreTrainedTokenizerBase.save_pretrained",),
 }
-_SECOND_ARGUMENTS = ("dest", "f", "filename", "save_directory", "where")
+_SECOND_ARGUMENTS = ("dest", "f", "filename", "path", "save_directory", "where")
 _COMMANDS = {os: ("system",), subprocess: ("run", "call")}
 
 
