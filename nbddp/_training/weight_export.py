@@ -184,15 +184,11 @@ def _saved(config: Any, folder: str = "", **options: Any) -> dict[str, bytes]:
         return {f"{folder}{path.name}": path.read_bytes() for path in Path(scratch).iterdir() if path.is_file()}
 
 
-def _own_class(model: nn.Module) -> type:
-    return type(model).__bases__[1] if fsdp_internals.is_unit(model) else type(model)
-
-
 def _configs(model: Any) -> dict[str, bytes]:
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return {}
     config = copy.deepcopy(model.config)
-    config.architectures = [_own_class(model).__name__]
+    config.architectures = [fsdp_internals.own_class(model).__name__]
     if dtypes := [each.dtype for each in model.parameters() if each.is_floating_point()]:
         setattr(config, "dtype" if "dtype" in vars(config) else "torch_dtype", dtypes[0])
     texts = _saved(config)
@@ -203,7 +199,8 @@ def _configs(model: Any) -> dict[str, bytes]:
 
 def _adapter_configs(model: Any) -> dict[str, bytes]:
     texts, base = {}, model.get_base_model()
-    mapping = {"base_model_class": _own_class(base).__name__, "parent_library": _own_class(base).__module__}
+    cls = fsdp_internals.own_class(base)
+    mapping = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
     for name, folder in _adapter_folders(model).items():
         config = copy.deepcopy(model.peft_config[name])
         config.inference_mode = True

@@ -93,7 +93,7 @@ def left_out_of_files(model: nn.Module) -> set[int]:
     return {
         id(tensor)
         for part in model.modules()
-        if (names := vars(part).get("_keys_to_ignore_on_save") or getattr(type(part), "_keys_to_ignore_on_save", None))
+        if (names := internals.find(part, "_keys_to_ignore_on_save"))
         for name, tensor in part.named_parameters()
         if name in names
     }
@@ -144,8 +144,10 @@ def _check_tie(model: nn.Module, names: list[str], saved: Mapping[str, Any], pat
 
 
 def _are_equal(first: Any, second: Any) -> bool:
-    if first is second or first.shape != second.shape:
-        return first is second
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
     if all(type(each) is StoredTensor and len(each.pieces) == 1 for each in (first, second)):
         pairs: Iterable[Any] = zip(first.blocks(), second.blocks(), strict=True)
     else:

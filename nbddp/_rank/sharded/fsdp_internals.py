@@ -31,13 +31,18 @@ def units(model: nn.Module) -> list[Any]:
     return list(filter(is_unit, model.modules()))
 
 
+def own_class(module: nn.Module) -> type:
+    """Its class before `fully_shard` made a subclass of that."""
+    return type(module).__bases__[1] if is_unit(module) else type(module)
+
+
 @contextlib.contextmanager
 def own_classes(model: nn.Module) -> Iterator[None]:
     """For the block, in place of the subclasses that FSDP has made."""
     with contextlib.ExitStack() as undo:
         for unit in units(model):
             undo.callback(setattr, unit, "__class__", type(unit))
-            unit.__class__ = type(unit).__bases__[1]
+            unit.__class__ = own_class(unit)
         yield
 
 
@@ -154,7 +159,7 @@ def _strip(module: nn.Module, other_hooks: Collection[int]) -> Removed:
         if name.startswith(_MARKS) or (type(value) is types.MethodType and _is_fsdps(value)):
             removed.attributes[name] = own.pop(name)
     if is_unit(module):
-        removed.cls, module.__class__ = type(module), type(module).__bases__[1]
+        removed.cls, module.__class__ = type(module), own_class(module)
         removed.registered = _registry().pop(module, None)
     return removed
 

@@ -150,8 +150,9 @@ def _apply(model: nn.Module, chosen: list[nn.Module], options: dict[str, Any], d
         options = {**options, "mesh": dist.init_device_mesh(device.type, (dist.get_world_size(),))}
     if whole := _left_whole(model, options):
         options = {**options, "ignored_params": whole}
-    for scalar in (each for each in whole if not each.dim() and not each.is_meta):
-        scalar.data = scalar.data.to(device)
+    for parameter in whole:
+        if not parameter.dim() and not parameter.is_meta:
+            parameter.data = parameter.data.to(device)
     is_sharding = True
     try:
         for module in (*chosen, model):

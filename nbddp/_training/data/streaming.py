@@ -75,9 +75,9 @@ class Streamed:
             split.is_split = split.knows_its_place if split.is_open else split.is_split
         else:
             engine.dataset.nbddp_seed(seed)
-            if split.is_open and self._is_a_loader:
-                subclassed.shuffle_alike(self._stream)
             if split.is_open:
+                if self._is_a_loader:
+                    subclassed.shuffle_alike(self._stream)
                 split.decide(self._look(loader, position, engine))
             elif split.stated is None and ranks.team()[1] > 1 and not engine.num_workers:
                 first_item = engine.dataset.nbddp_head(1)

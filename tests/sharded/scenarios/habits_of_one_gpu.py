@@ -4,9 +4,9 @@
 import contextlib
 
 X, Y = torch.randn(24, 4).double(), torch.randn(24, 2).double()
-# foreach is a GPU's default.
 plain = nn.Sequential(*[nn.Linear(4, 4) for _ in range(2)]).double()
 head, scale = nn.Linear(4, 2).double(), nn.Parameter(torch.ones(2).double())
+# foreach is a GPU's default.
 opts = [torch.optim.Adam([*plain.parameters(), scale], 0.05, foreach=True), torch.optim.SGD(head.parameters(), 0.05)]
 alone = copy.deepcopy((plain, head, scale, opts))
 

@@ -130,9 +130,9 @@ class _Files:
 
     def open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         is_read = not set(mode) & set("wxa+")
-        if (is_read and not changing_files.includes(file)) or not paths_in(file) or not is_the_program():
+        if (is_read and not changing_files.includes(file)) or not (paths := paths_in(file)) or not is_the_program():
             return original(file, mode, *args, **kwargs)
-        (path,) = paths_in(file)
+        (path,) = paths
         raw_mode = mode.replace("t", "").replace("b", "")
         options = {
             **dict(zip(("buffering", "encoding", "errors", "newline", "closefd", "opener"), args, strict=False)),

@@ -145,8 +145,9 @@ class Probe(TorchDispatchMode):
             return
         has_rows = any(_storage_of(each) in self._of_rows and self._has_rows(each) for each in tensors)
         combines = has_rows and name not in _PICKS and not any(map(self._has_rows, results))
+        is_over_all_rows = combines or not used.isdisjoint(self._counts)
         reads_a_row = not results and not used.isdisjoint(self._of_rows)
-        if not combines and not reads_a_row and used.isdisjoint(self._counts):
+        if not is_over_all_rows and not reads_a_row:
             return
         if not results:  # it gives Python a value
             is_a_truth = name in ("equal", "is_nonzero", "allclose") or tensors[0].dtype is torch.bool
@@ -155,7 +156,7 @@ class Probe(TorchDispatchMode):
         elif not any(each.is_floating_point() or each.is_complex() or self._has_rows(each) for each in results):
             self._counts |= made
             return
-        if reads_a_row and not combines and used.isdisjoint(self._counts):
+        if not is_over_all_rows:
             self.refuse_reading()
         operation = f"{name.strip('_')} " if combines else "a count or a condition "
         raise Refusal(f"it computes {operation}over all rows{_place()}")
