@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from kernels import wait_until
 
 
 def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
@@ -25,6 +26,8 @@ def test_only_torch_listens_and_only_on_loopback(trainer, tmp_path):
         launch(job)
 
     trainer.wait_for_output(cell, "all are listening")
+    # A job without a folder opens its socket for watchers only once it has lasted a while.
+    wait_until(lambda: any(each.laddr for each in trainer.process.net_connections("unix")))
     sockets = [each for process in trainer.descendants() for each in process.net_connections("all")]
     on_the_network = [each for each in sockets if each.family != socket.AF_UNIX]
     assert sum(each.status == "LISTEN" for each in on_the_network) >= 2  # gloo, in each rank
